@@ -1,0 +1,85 @@
+"""What must stop and start to get from the box as it is to a release, and why."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from seatrial.release import Release, Service
+from seatrial.runtimes.observed import Observed
+from seatrial.secrets import secret
+
+Action = Literal["keep", "start", "restart", "stop"]
+
+
+@dataclass(frozen=True)
+class Change:
+    service: str
+    action: Action
+    reasons: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{self.action:<8}{self.service}" + (f": {'; '.join(self.reasons)}" if self.reasons else "")
+
+
+def plan_changes(release: Release, observed: list[Observed]) -> list[Change]:
+    """Those that only stop come first, then the release's services in boot order."""
+    ours = {s.name: s for s in observed if s.runtime == release.runtime and s.name in release.services}
+    changes = [Change(seen.name, "stop") for seen in observed if ours.get(seen.name) is not seen]
+    for name, service in release.services.items():
+        if name not in ours:
+            changes.append(Change(name, "start"))
+        elif reasons := [*drift(service, ours[name]), *_changed_secrets(service, ours[name])]:
+            changes.append(Change(name, "restart", reasons))
+        elif not ours[name].healthy:
+            changes.append(Change(name, "restart", ["it is not healthy"]))
+        else:
+            changes.append(Change(name, "keep"))
+    return changes
+
+
+def drift(service: Service, seen: Observed) -> list[str]:
+    """How what runs differs from the service. A label can outlive a hand edit, so the rest is compared too."""
+    if not seen.running:
+        return ["it has exited" + ("" if seen.exit_code is None else f" with code {seen.exit_code}")]
+    if seen.hash != service.hash:
+        return [f"its hash is {seen.hash or 'unknown'}, and the release's is {service.hash}"]
+    differences = []
+    if seen.image != service.image:
+        differences.append(f"its image is {seen.image}, and the release's is {service.image}")
+    # On the box, an interpreter or a wrapper may stand before the arguments.
+    expected = service.argv if seen.runtime == "compose" else service.arguments
+    if (seen.argv if seen.runtime == "compose" else seen.argv[-len(expected) :]) != expected:
+        differences.append("its argv is not the release's")
+    differences += [f"its {key} is not the release's" for key, v in service.env.items() if seen.env.get(key) != v]
+    return differences
+
+
+def shape_differences(old: Release, new: Release) -> list[str]:
+    """Each key whose value differs, as `KEY: OLD -> NEW`."""
+    before, after = _flat(_comparable(old)), _flat(_comparable(new))
+    return [
+        f"{key}: {before.get(key, 'unset')} -> {after.get(key, 'unset')}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _changed_secrets(service: Service, seen: Observed) -> list[str]:
+    return [f"{name} has changed" for name in service.secrets if seen.env.get(name, "") != secret(name)]
+
+
+def _comparable(release: Release) -> dict[str, Any]:
+    board = release.board.model_dump(exclude_defaults=True) | {"name": release.shape.board}
+    return release.shape.written() | {"runtime": release.runtime, "boot_order": release.lanes, "board": board}
+
+
+def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = json.dumps(value, ensure_ascii=False)
+    return flat

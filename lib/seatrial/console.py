@@ -1,0 +1,64 @@
+"""The terminal: results on stdout, progress on stderr, and neither can stop a run by closing."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import threading
+import time
+from datetime import timedelta
+from typing import TextIO
+
+from seatrial.errors import BadInput
+
+# Colour codes and other control characters, which a model's reply or an engine's log may hold.
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub("", text)
+
+
+def say(text: str) -> None:
+    _write(sys.stderr, plain(text))
+
+
+def show(text: str) -> None:
+    _write(sys.stdout, plain(text))
+
+
+class Elapsed:
+    """Shows that a long silent wait is still alive, at intervals that grow with it."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label  # may be changed on the way, to show progress
+        self._done = threading.Event()
+
+    def __enter__(self) -> Elapsed:
+        threading.Thread(target=self._tick, args=(time.monotonic(),), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+
+    def _tick(self, began: float) -> None:
+        while not self._done.wait(min(max(10, (time.monotonic() - began) / 4), 60)):
+            say(f"{'':<11}{self.label}: {timedelta(seconds=round(time.monotonic() - began))} elapsed")
+
+
+def confirm(question: str) -> None:
+    """Ask on a terminal. Without one there is nobody to ask, and the command goes on."""
+    if not sys.stdin.isatty():
+        return
+    say(f"{question} [y/N]")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise BadInput("Not confirmed, so nothing was changed. --yes skips the question.")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())

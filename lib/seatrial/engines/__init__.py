@@ -1,0 +1,35 @@
+"""What differs by engine: one module each, behind the interface of `Engine`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
+
+from seatrial.engines import llamacpp, vllm
+
+if TYPE_CHECKING:
+    from seatrial.engines.common import Failure
+    from seatrial.shape import Lane
+
+
+class Engine(Protocol):
+    COMMAND: list[str]  # on the box
+    CONTAINER_COMMAND: list[str]  # in the engine's own image
+    FAILURES: list[Failure]
+
+    def validate(self, lane: Lane) -> None:
+        """Raise BadKey for a key that this engine cannot honour."""
+
+    def arguments(self, name: str, lane: Lane, model: str, host: str, port: int) -> list[str]:
+        """The argv after the command. `model` is as the engine's process sees it."""
+
+    def companions(self, lane: Lane) -> list[tuple[str, str | None]]:
+        """The other models that the lane's flags name, such as a drafter, each with its revision."""
+
+    def environment(self, hub: str) -> dict[str, str]:
+        """The variables that the lane's own `env` is laid over."""
+
+    def health_command(self, url: str) -> list[str]:
+        """A command that the engine's image has, and that succeeds once the lane serves."""
+
+
+ENGINES: dict[str, Engine] = {"vllm": vllm, "llamacpp": llamacpp}

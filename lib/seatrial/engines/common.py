@@ -1,0 +1,69 @@
+"""What the engines share: how `args` become flags, and how a log gives up the cause of a failed boot."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from seatrial.console import plain
+from seatrial.errors import BadKey
+
+
+@dataclass(frozen=True)
+class Failure:
+    pattern: str
+    remedy: str
+    repeats: bool = True  # a refusal that a second boot would only repeat
+
+
+def flag_name(key: str) -> str:
+    """The spelling that `max_num_seqs` and `--max-num-seqs` share."""
+    return key.lstrip("-").replace("_", "-")
+
+
+def flags(args: Mapping[str, Any]) -> list[str]:
+    argv = []
+    for key, value in args.items():
+        flag = key if key.startswith("-") else f"--{key}"
+        if value is True:
+            argv.append(flag)
+        elif value is False:
+            name = flag.lstrip("-")
+            argv.append(f"--{name.removeprefix('no-')}" if name.startswith("no-") else f"--no-{name}")
+        elif value is not None:
+            items = value if isinstance(value, list) else [value]
+            argv += [flag, *(item if isinstance(item, str) else _json(item) for item in items)]
+    return argv
+
+
+def refuse_managed_flags(args: Mapping[str, Any], managed: Mapping[str, str]) -> None:
+    for key in args:
+        if owner := managed.get(flag_name(key)):
+            raise BadKey(f"args.{key}", f"Seatrial sets this flag from {owner}. Remove it from `args`.")
+
+
+def python_health_command(url: str) -> list[str]:
+    script = f"import urllib.request as r; r.build_opener(r.ProxyHandler({{}})).open('{url}', timeout=5)"
+    return ["python3", "-c", script]
+
+
+def diagnose(log: str, failures: Sequence[Failure]) -> tuple[str, Failure | None]:
+    """The line of the log that best explains a failed boot, and the known failure that it shows."""
+    lines = [line.strip() for line in plain(log).splitlines() if line.strip()]
+    for failure in failures:
+        pattern = re.compile(failure.pattern)
+        # From the end: a traceback shows the source of a `raise` before the message that it made.
+        if found := next((line for line in reversed(lines) if pattern.search(line)), None):
+            return found, failure
+    # The first exception is the cause; later ones are other processes noticing it.
+    for pattern in (re.compile(r"\w(Error|Exception): "), re.compile(r"(?i)\b(error|fatal|failed)\b")):
+        if found := next((line for line in lines if pattern.search(line)), None):
+            return found, None
+    return (lines[-1] if lines else "(its log is empty)"), None
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

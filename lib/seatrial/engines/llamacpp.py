@@ -1,0 +1,94 @@
+"""llama.cpp's server: its flags and its log lines."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from seatrial.engines.common import Failure, flags, refuse_managed_flags
+from seatrial.errors import BadKey
+
+if TYPE_CHECKING:
+    from seatrial.shape import Lane
+
+COMMAND = ["llama-server"]
+CONTAINER_COMMAND = ["/app/llama-server"]
+
+CONTEXT_STEP = 256  # llama.cpp rounds each slot's window up to this
+
+MANAGED_FLAGS = {
+    **dict.fromkeys(["model", "m", "hf-repo", "hf", "model-url"], "`model`"),
+    **dict.fromkeys(["ctx-size", "c"], "`context`"),
+    **dict.fromkeys(["alias", "a"], "the lane's name"),
+    **dict.fromkeys(["embedding", "embeddings", "rerank", "reranking"], "`task`"),
+    **dict.fromkeys(["spec-draft-hf", "hf-repo-draft", "hfd", "hfrd"], "`model-draft`, since a boot fetches nothing"),
+    "metrics": "its need for them",
+    "host": "the runtime",
+    "port": "`port`",
+}
+
+FAILURES = [
+    Failure(
+        r"error: invalid argument|error while handling argument|error: unknown argument",
+        "Mend the flag in the lane's args: `llama-server --help` lists them.",
+    ),
+    Failure(r"couldn't bind HTTP server socket", "Free the port, or set another `port` for the lane."),
+    Failure(
+        r"failed to allocate|out of memory|bad_alloc",
+        "Lower context or parallel, use a smaller quantization, or free memory.",
+        repeats=False,
+    ),
+    Failure(r"unknown model architecture", "This llama.cpp is too old for the model. Use a newer build."),
+    Failure(
+        r"invalid magic|failed to open GGUF file|error loading model:",
+        "The model is not a whole GGUF file. Replace it, or delete it from the cache to fetch it again.",
+    ),
+]
+
+
+def validate(lane: Lane) -> None:
+    refuse_managed_flags(lane.args, MANAGED_FLAGS)
+    if lane.memory_fraction is not None:
+        raise BadKey("memory_fraction", "llama.cpp takes no fraction. Give `memory.resident_gib` instead.")
+    if lane.context % CONTEXT_STEP:
+        nearest = max(1, round(lane.context / CONTEXT_STEP)) * CONTEXT_STEP
+        raise BadKey("context", f"llama.cpp serves multiples of {CONTEXT_STEP}. Use {nearest}.")
+    if type(lane.arg("parallel", "np") or 1) is not int:
+        raise BadKey("args.parallel", "write a whole number: the size of the cache is computed from it.")
+    if lane.quantization and lane.model.lower().endswith(".gguf"):
+        raise BadKey("quantization", "a GGUF file is served as it is. Remove this key.")
+
+
+def cache_tokens(lane: Lane) -> int:
+    """`context` is one request's window. With `parallel` set, llama.cpp divides its cache between slots."""
+    slots: int = lane.arg("parallel", "np") or 1
+    return lane.context if lane.arg("kv-unified", "kvu") else lane.context * max(slots, 1)
+
+
+def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[str]:
+    managed: dict[str, Any] = {
+        "model": model,
+        "alias": name,
+        "host": host,
+        "port": port,
+        "ctx-size": cache_tokens(lane),
+        "metrics": True,
+    }
+    if lane.task != "chat":
+        managed["embeddings" if lane.task == "embed" else "reranking"] = True
+        # A pooled input must fit one batch, or the lane would refuse part of the context that it reports.
+        for names in (("batch-size", "b"), ("ubatch-size", "ub")):
+            managed[names[0]] = lane.context if lane.arg(*names) is None else None
+    return [*flags(managed), *flags(lane.args)]
+
+
+def companions(lane: Lane) -> list[tuple[str, str | None]]:
+    drafter = lane.arg("spec-draft-model", "model-draft", "md")
+    return [(str(drafter), None)] if drafter else []
+
+
+def environment(hub: str) -> dict[str, str]:
+    return {}
+
+
+def health_command(url: str) -> list[str]:
+    return ["curl", "--fail", "--silent", "--noproxy", "*", "--max-time", "5", url]

@@ -1,0 +1,106 @@
+"""vLLM: its flags and its log lines."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+from seatrial.engines.common import Failure, flags, python_health_command, refuse_managed_flags
+from seatrial.errors import BadKey
+
+if TYPE_CHECKING:
+    from seatrial.shape import Lane
+
+COMMAND = CONTAINER_COMMAND = ["vllm", "serve"]
+
+# Always rendered, because some versions read an unset fraction as the whole board.
+DEFAULT_MEMORY_FRACTION = 0.8
+
+MANAGED_FLAGS = {
+    "model": "`model`",
+    "revision": "`revision`",
+    "max-model-len": "`context`",
+    "gpu-memory-utilization": "`memory_fraction`",
+    "served-model-name": "the lane's name",
+    "host": "the runtime",
+    "port": "`port`",
+}
+
+FAILURES = [
+    Failure(
+        r"Free memory on device .* is less than desired",
+        "Boot this lane earlier, lower its memory_fraction, or free memory on the box.",
+    ),
+    Failure(r"No available memory for the cache blocks", "The weights fill the lane. Raise memory_fraction."),
+    Failure(
+        r"To serve at least one request",
+        "The KV pool is smaller than one context. Lower context, raise memory_fraction or use an fp8 cache.",
+    ),
+    Failure(r"exceeds available Mamba cache blocks", "Lower max-num-seqs, or raise memory_fraction."),
+    Failure(
+        r"is greater than the derived",
+        'Lower context to the model\'s window, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN = "1" in its env.',
+    ),
+    Failure(
+        r"Error in memory profiling",
+        "Another process changed its memory use during the boot. Set kv-cache-memory-bytes to skip profiling.",
+        repeats=False,
+    ),
+    Failure(r"error: (unrecognized arguments|argument )", "Mend the flag in the lane's args."),
+    Failure(r"CUDA out of memory|OutOfMemoryError", "Lower memory_fraction, or free memory.", repeats=False),
+    Failure(r"Address already in use", "Free the port, or set another `port` for the lane."),
+]
+
+
+def validate(lane: Lane) -> None:
+    refuse_managed_flags(lane.args, MANAGED_FLAGS)
+    if lane.quantization or lane.gguf_file:
+        key = "quantization" if lane.quantization else "gguf_file"
+        raise BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
+    try:
+        companions(lane)
+    except (ValueError, AttributeError, TypeError):
+        raise BadKey("args.speculative-config", 'write a table, like { method = "...", model = "..." }.') from None
+
+
+def memory_fraction(lane: Lane) -> float:
+    return lane.memory_fraction or DEFAULT_MEMORY_FRACTION
+
+
+def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[str]:
+    managed = {
+        "served-model-name": list(dict.fromkeys([name, lane.model_id])),
+        "host": host,
+        "port": port,
+        "revision": lane.revision,
+        "max-model-len": lane.context,
+        "gpu-memory-utilization": memory_fraction(lane),
+        "runner": "pooling" if lane.task != "chat" and lane.arg("runner") is None else None,
+    }
+    argv = [model, *flags(managed)]
+    for key, value in lane.args.items():
+        rendered = flags({key: value})
+        # argparse would read a separate value that starts with a dash as the next flag.
+        argv += ["=".join(rendered)] if isinstance(value, str) and value.startswith("-") else rendered
+    return argv
+
+
+def companions(lane: Lane) -> list[tuple[str, str | None]]:
+    drafter = lane.arg("speculative-config", "sc") or {
+        "model": lane.arg("speculative-config.model"),
+        "revision": lane.arg("speculative-config.revision"),
+    }
+    drafter = json.loads(drafter) if isinstance(drafter, str) else drafter
+    named = [
+        (drafter.get("model"), drafter.get("revision")),
+        (lane.arg("tokenizer"), lane.arg("tokenizer-revision")),
+    ]
+    return [(model, revision) for model, revision in named if model and "/" in model]  # "ngram" is no model
+
+
+def environment(hub: str) -> dict[str, str]:
+    # Offline, because all was fetched before anything stopped: a boot must not depend on the network.
+    return {"HF_HUB_CACHE": hub, "HF_HUB_OFFLINE": "1"}
+
+
+health_command = python_health_command

@@ -1,0 +1,156 @@
+"""The evidence of one run: a transcript that is appended as it goes, and a JSON record beside it."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from seatrial import paths
+from seatrial.command import Result
+from seatrial.console import plain, say
+from seatrial.files import utc_now, write_json
+from seatrial.provenance import Scrubber, provenance
+from seatrial.release import Release
+from seatrial.verdict import Check, Verdict, overall
+
+RECORD_VERSION = 1
+INDENT = " " * 11
+
+
+@dataclass
+class Recorded(Result):
+    verdict: Verdict
+    outcome: str
+    checks: list[Check]
+    transcript: Path
+    record: Path
+
+    def text(self) -> str:
+        problems = [str(check) for check in self.checks if check.verdict != "pass"]
+        return "\n".join([*problems, f"{self.verdict}: {self.outcome}", f"Transcript: {self.transcript}"])
+
+
+class Evidence:
+    def __init__(self, kind: str, name: str, release: Release | None = None) -> None:
+        self.checks: list[Check] = []
+        self.must_write = True  # False while the box is being put back, which a full disk must not stop
+        self._scrubber = Scrubber(release)
+        self._digest = hashlib.sha256()
+        started = utc_now()
+        self.transcript = _claim(paths.evidence(), f"{started[:10]}-{kind}-{re.sub(r'[^A-Za-z0-9.]+', '-', name)}")
+        self.record: dict[str, Any] = {
+            "version": RECORD_VERSION,
+            "kind": kind,
+            "shape": name,
+            "arm": release.arm if release else None,
+            "shape_hash": release.shape_hash if release else None,
+            "release": release.hash if release else None,
+            "board": release.shape.board if release else None,
+            "runtime": release.runtime if release else None,
+            "started": started,
+            **provenance(),
+            "finished": None,
+            "verdict": None,
+            "steps": [],
+            "services": {},
+            "checks": [],
+        }
+        self._append(f"Seatrial {kind}: {name}\n")
+        for key in ("arm", "shape_hash", "release", "board", "runtime", "started", "commit", "machine"):
+            if self.record[key] is not None:
+                self._append(f"{key:<11}{self.record[key]}")
+        self._append(f"{'versions':<11}{_pairs(self.record['versions'])}\n")
+        self.save()
+
+    @property
+    def current_step(self) -> str:
+        return str(self.record["steps"][-1]["name"]) if self.record["steps"] else "start"
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        entry: dict[str, Any] = {"name": name, "started": utc_now(), "seconds": None}
+        self.record["steps"].append(entry)
+        self._tell(f"{entry['started'][11:19]}Z  {name}")
+        self.save()
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            entry["seconds"] = round(time.monotonic() - began, 3)
+
+    def note(self, text: str, *, quiet: bool = False) -> None:
+        """A line under the current step. A quiet one is too long for the terminal."""
+        indented = "\n".join(INDENT + line for line in text.splitlines())
+        (self._append if quiet else self._tell)(indented)
+
+    def add_versions(self, versions: dict[str, str]) -> None:
+        if versions:
+            self.record["versions"] |= versions
+            self.note(_pairs(versions))
+
+    def add_facts(self, service: str, **facts: Any) -> None:
+        self.record["services"].setdefault(service, {}).update(facts)
+
+    def add_check(self, check: Check) -> None:
+        self.checks.append(check)
+        self.record["checks"].append(asdict(check))
+        self.note(str(check))
+
+    def finish(self, outcome: str) -> Recorded:
+        """Close the evidence. The verdict follows from the checks alone."""
+        verdict = overall(self.checks)
+        self.record |= {"finished": utc_now(), "verdict": verdict, "outcome": outcome}
+        self._append(f"\nfinished   {self.record['finished']}\noutcome    {outcome}\nverdict    {verdict}")
+        self.record["transcript_sha256"] = self._digest.hexdigest()
+        self.save()
+        said = self._scrubber.without_secrets
+        checks = [replace(check, detail=said(check.detail)) for check in self.checks]
+        return Recorded(verdict, said(outcome), checks, self.transcript, self.transcript.with_suffix(".json"))
+
+    def save(self) -> None:
+        with self.writing():
+            write_json(self.transcript.with_suffix(".json"), self._scrubber.data(self.record))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            if self.must_write:
+                raise
+
+    def _tell(self, line: str) -> None:
+        say(self._scrubber.without_secrets(line))
+        self._append(line)
+
+    def _append(self, line: str) -> None:
+        data = f"{self._scrubber.text(plain(line))}\n".encode(errors="replace")
+        with self.writing():
+            with self.transcript.open("ab") as transcript:
+                transcript.write(data)
+            self._digest.update(data)
+
+
+def _claim(folder: Path, stem: str) -> Path:
+    """Create the first free transcript of this name. Creation is exclusive, so no run overwrites another."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        path = folder / f"{stem}{f'-{number}' if number > 1 else ''}.txt"
+        if not path.with_suffix(".json").exists():
+            try:
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            break
+    return path
+
+
+def _pairs(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())

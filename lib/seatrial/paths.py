@@ -1,0 +1,46 @@
+"""Where state, downloads and evidence live."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from importlib import resources
+from pathlib import Path
+
+import platformdirs
+
+
+def home() -> Path:
+    return _from_environment("SEATRIAL_HOME") or platformdirs.user_state_path("seatrial")
+
+
+def cache() -> Path:
+    return _from_environment("SEATRIAL_CACHE") or platformdirs.user_cache_path("seatrial")
+
+
+def evidence() -> Path:
+    if chosen := _from_environment("SEATRIAL_EVIDENCE"):
+        return chosen
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (folder / "evidence").is_dir() and (folder / "shapes").is_dir():
+            return folder / "evidence"
+    return home() / "evidence"
+
+
+def hub() -> Path:
+    """Hugging Face downloads, in that library's own cache layout."""
+    return cache() / "hub"
+
+
+def packaged(name: str) -> Path:
+    return Path(str(resources.files("seatrial") / name)).resolve()
+
+
+def project() -> str:
+    """Marks the containers and processes of this home, so that two homes never touch each other's."""
+    return "seatrial-" + hashlib.sha256(os.fsencode(home().resolve())).hexdigest()[:8]
+
+
+def _from_environment(name: str) -> Path | None:
+    value = os.environ.get(name)
+    return Path(value).expanduser().resolve() if value else None

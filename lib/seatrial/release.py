@@ -1,0 +1,64 @@
+"""A release: a rendered shape, named by its content hash. It holds all that a runtime needs to start it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from seatrial.board import Board, GpuAccess, RuntimeName
+from seatrial.shape import GATEWAY, Mount, Shape
+
+
+class Service(BaseModel):
+    """A lane's engine, or the gateway."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    hash: str = ""
+    command: list[str]
+    arguments: list[str]
+    port: int
+    image: str | None = None
+    env: dict[str, str] = Field(default_factory=dict)
+    secrets: dict[str, bool] = Field(default_factory=dict)  # by name: whether it must be set
+    mounts: list[Mount] = Field(default_factory=list)
+    gpu_access: GpuAccess = "none"
+    publish_on: str | None = None  # an address of the box
+    health_url: str
+    health_command: list[str] = Field(default_factory=list)
+    boot_timeout_s: int = 60
+
+    @property
+    def argv(self) -> list[str]:
+        return [*self.command, *self.arguments]
+
+
+class Release(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    version: Literal[1] = 1
+    hash: str
+    name: str
+    source: str  # the shape's path
+    arm: str | None
+    shape_hash: str
+    runtime: RuntimeName
+    shape: Shape
+    board: Board
+    services: dict[str, Service]  # in boot order, the gateway last
+    models: dict[str, str]  # by lane: its repository, or its model's path on the box once fetched
+    gateway_files: dict[str, str]  # the gateway's source, and for Compose its Dockerfile
+
+    @property
+    def lanes(self) -> list[str]:
+        return [name for name in self.services if name != GATEWAY]
+
+    @property
+    def url(self) -> str:
+        return self.shape.gateway.url
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}{f' with arm {self.arm}' if self.arm else ''} ({self.hash})"

@@ -1,0 +1,42 @@
+"""What differs by runtime: one module each, behind the interface of `Runtime`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from seatrial.board import RuntimeName
+from seatrial.release import Release, Service
+from seatrial.runtimes import compose, process
+from seatrial.runtimes.observed import Observed
+
+
+class Runtime(Protocol):
+    def versions(self, release: Release) -> dict[str, str]:
+        """The runtime's own parts. Raises CouldNotRun, with the remedy, if one is missing."""
+
+    def prepare(self, release: Release) -> dict[str, str]:
+        """Fetch or build each service's program, and say what it is. Nothing that runs is touched."""
+
+    def observe(self, name: str | None = None) -> dict[str, Observed]:
+        """This home's services as they are now, or only the named one."""
+
+    def start(self, release: Release, service: Service) -> None:
+        """Start a service that does not exist, without waiting for it."""
+
+    def stop(self, name: str) -> None:
+        """Return once nothing is left of the service."""
+
+    def clean(self) -> None:
+        """Remove what the services shared, once all are stopped."""
+
+    def logs(self, name: str, lines: int) -> str: ...
+
+    def follow_command(self, name: str, lines: int) -> list[str]: ...
+
+
+RUNTIMES: dict[RuntimeName, Runtime] = {"compose": compose, "process": process}
+
+
+def observe_all(runtimes: Iterable[RuntimeName]) -> list[Observed]:
+    return [seen for name in dict.fromkeys(runtimes) for seen in RUNTIMES[name].observe().values()]

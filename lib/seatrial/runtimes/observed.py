@@ -1,0 +1,24 @@
+"""A service as its runtime really finds it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from seatrial.board import RuntimeName
+
+
+@dataclass(frozen=True)
+class Observed:
+    name: str
+    runtime: RuntimeName
+    hash: str
+    running: bool
+    healthy: bool = False
+    started_at: str | None = None  # UTC; a new value means a restart
+    restarts: int = 0
+    exit_code: int | None = None
+    pid: int | None = None
+    image: str | None = None
+    argv: list[str] = field(default_factory=list)
+    ports: list[int] = field(default_factory=list)  # those that it holds on the box
+    env: dict[str, str] = field(default_factory=dict, repr=False)  # holds secrets: compare it, never show it

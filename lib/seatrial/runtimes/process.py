@@ -1,0 +1,160 @@
+"""The `process` runtime: each service is a detached process on the box.
+
+There are no pid files to go stale. A service's processes carry marks in their environment, and are found
+by them: that holds through a killed driver, a reboot and a reused pid.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from seatrial import embedded, paths, runner
+from seatrial.api import is_healthy
+from seatrial.compose import STOP_GRACE_S
+from seatrial.errors import CouldNotRun
+from seatrial.release import Release, Service
+from seatrial.runtimes.observed import Observed
+from seatrial.secrets import secret
+from seatrial.shape import GATEWAY
+
+MARK_PROJECT, MARK_NAME = "SEATRIAL_PROJECT", "SEATRIAL_SERVICE"
+MARK_HASH, MARK_HEALTH = "SEATRIAL_SERVICE_HASH", "SEATRIAL_SERVICE_HEALTH"
+
+# Only what it takes to find programs and libraries. Engines read their flags from variables too
+# (LLAMA_ARG_*, VLLM_*), and the shape alone must reproduce a deployment.
+INHERITED = ("PATH", "HOME", "USER", "LANG", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_HOME")
+
+_children: dict[str, subprocess.Popen[bytes]] = {}  # started by this driver, so their exit codes are known
+
+
+def versions(release: Release) -> dict[str, str]:
+    for name in release.lanes:
+        if release.services[name].command[0] != embedded.SERVER:
+            _executable(release.services[name])
+    return {}
+
+
+def prepare(release: Release) -> dict[str, str]:
+    programs = {GATEWAY: f"aiohttp {metadata.version('aiohttp')}"}
+    for name in release.lanes:
+        service = release.services[name]
+        is_embedded = service.command[0] == embedded.SERVER
+        programs[name] = embedded.describe() if is_embedded else _executable(service)
+    return programs
+
+
+def observe(name: str | None = None) -> dict[str, Observed]:
+    found = {}
+    for each, child in _children.items():
+        if name in (None, each) and child.poll() is not None:
+            found[each] = Observed(each, "process", "", running=False, exit_code=child.returncode)
+    for each, members in _marked().items():
+        if name in (None, each) and each not in found:
+            with suppress(psutil.Error, ProcessLookupError):  # it ended while we looked
+                found[each] = _observed(each, members)
+    return found
+
+
+def start(release: Release, service: Service) -> None:
+    env = {name: os.environ[name] for name in INHERITED if name in os.environ} | service.env
+    env |= {name: secret(name) for name in service.secrets}
+    env |= {MARK_PROJECT: paths.project(), MARK_NAME: service.name}
+    env |= {MARK_HASH: service.hash, MARK_HEALTH: service.health_url}
+    env["SPT_NOENV"] = "1"  # or setproctitle, which vLLM's workers call, overwrites the marks
+    log = _log_file(service.name)
+    with suppress(FileNotFoundError):
+        log.replace(log.with_suffix(".log.1"))
+    argv = [_executable(service), *service.argv[1:]]
+    _children[service.name] = runner.spawn(argv, env, log, cwd=paths.home())
+
+
+def stop(name: str) -> None:
+    for end, patience_s in ((psutil.Process.terminate, STOP_GRACE_S), (psutil.Process.kill, 60)):
+        members = _marked().get(name, [])
+        for member in members:
+            with suppress(psutil.NoSuchProcess):
+                end(member)
+        deadline = time.monotonic() + patience_s
+        while any(map(_is_alive, members)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+    if child := _children.pop(name, None):
+        child.poll()
+    if stuck := _marked().get(name):
+        raise CouldNotRun(f"{name}: process {stuck[0].pid} survived SIGKILL. The box may need a reboot.")
+
+
+def clean() -> None:
+    """Processes share nothing. Their logs stay, to be read."""
+
+
+def logs(name: str, lines: int) -> str:
+    with suppress(FileNotFoundError), _log_file(name).open(encoding="utf-8", errors="replace") as log:
+        return "".join(deque(log, maxlen=lines))
+    return ""
+
+
+def follow_command(name: str, lines: int) -> list[str]:
+    return ["tail", "-n", str(lines), "-F", str(_log_file(name))]
+
+
+def _log_file(name: str) -> Path:
+    return paths.home() / "logs" / f"{name}.log"
+
+
+def _executable(service: Service) -> str:
+    program = service.command[0]
+    if service.name == GATEWAY:
+        return sys.executable
+    if program == embedded.SERVER:
+        return str(embedded.program(program))
+    if found := shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent):
+        return str(Path(found).absolute())
+    raise CouldNotRun(f"{service.name}: `{program}` is not on the PATH. Install it, or set the lane's `command`.")
+
+
+def _marked() -> dict[str, list[psutil.Process]]:
+    project, members = paths.project(), defaultdict(list)
+    for pid in psutil.pids():
+        with suppress(psutil.Error):  # it is gone, or another user's
+            member = psutil.Process(pid)
+            env = member.environ()
+            if env.get(MARK_PROJECT) == project and MARK_NAME in env:
+                members[env[MARK_NAME]].append(member)
+    return members
+
+
+def _is_alive(member: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        # The first thread turns zombie while the others still hold the memory and the port.
+        return member.is_running() and (member.status() != psutil.STATUS_ZOMBIE or member.num_threads() > 1)
+    return False
+
+
+def _observed(name: str, members: list[psutil.Process]) -> Observed:
+    first = min(members, key=lambda member: (member.create_time(), member.pid))
+    env = first.environ()
+    running = os.getsid(first.pid) == first.pid  # else the engine is gone, and these are its workers
+    return Observed(
+        name=name,
+        runtime="process",
+        hash=env.get(MARK_HASH, ""),
+        running=running,
+        healthy=running and is_healthy(env.get(MARK_HEALTH, "")),
+        started_at=datetime.fromtimestamp(first.create_time(), timezone.utc).isoformat(),
+        pid=first.pid,
+        argv=first.cmdline(),
+        ports=[urlsplit(env.get(MARK_HEALTH, "")).port or 0],
+        env=env,
+    )

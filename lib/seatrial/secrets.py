@@ -1,0 +1,42 @@
+"""Secrets, by name: from the environment, else from secrets.env in Seatrial's home."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from dotenv import dotenv_values
+
+from seatrial import paths
+from seatrial.errors import BadInput
+
+API_KEY = "SEATRIAL_API_KEY"
+SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|API[_-]?KEY|ACCESS[_-]KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+
+
+def secrets_file() -> Path:
+    return paths.home() / "secrets.env"
+
+
+def secret(name: str) -> str:
+    """The secret's value, or "" when it is not set."""
+    return os.environ.get(name) or _stored().get(name, "")
+
+
+def api_key() -> str:
+    key = secret(API_KEY).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadInput(f"{API_KEY} must be printable ASCII, because it travels in an HTTP header.")
+    return key
+
+
+def known_values() -> set[str]:
+    """Every value at hand that looks like a secret, for keeping out of evidence."""
+    named = {value for name, value in os.environ.items() if SECRET_NAME.search(name)}
+    return named | set(_stored().values())
+
+
+def _stored() -> dict[str, str]:
+    values = dotenv_values(secrets_file(), interpolate=False, encoding="utf-8-sig")
+    return {name: value for name, value in values.items() if value}

@@ -1,0 +1,138 @@
+"""Finding a shape, applying an arm, and reading the files that it names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seatrial import paths
+from seatrial.board import Board, detect_board, load_board, read_machine
+from seatrial.engines import ENGINES
+from seatrial.engines.common import flag_name
+from seatrial.errors import BadInput, BadKey, suggest
+from seatrial.files import MIB, content_hash
+from seatrial.shape import Lane, Shape
+from seatrial.tomlfile import read_toml, validate
+
+MAX_KEPT_BYTES = MIB
+
+
+@dataclass(frozen=True)
+class ShapeFile:
+    name: str
+    path: Path
+    arm: str | None
+    hash: str  # of the shape, its board and its kept files: the same on every machine
+    shape: Shape  # with the arm applied, and its paths made absolute
+    board: Board
+    kept: dict[str, bytes]  # small read-only mounts by path: a release keeps its own copy of each
+    stamps: dict[str, str]  # local models and large mounted files by path: they change when the file does
+
+
+def known_shapes(folder: Path = Path("shapes")) -> dict[str, Path]:
+    folders = (paths.packaged("shapes"), folder)
+    return {path.stem: path for each in folders for path in sorted(each.glob("*.toml"))}
+
+
+def choose_shape(board: str = "", shape: str = "", arm: str = "") -> ShapeFile:
+    """The shape that a command's --board, --shape and --arm stand for."""
+    if shape:
+        chosen = load_shape(shape, arm)
+        if board and load_board(board) != chosen.board:
+            raise BadInput(f"{chosen.path}: board: is {chosen.shape.board!r}, not {board!r}. Drop --board.")
+        return chosen
+    board = board or detect_board(read_machine())
+    default = load_board(board).default_shape
+    if default is None:
+        raise BadInput(f"{board}: default_shape: missing. Add it, or pass --shape.")
+    return load_shape(default, arm)
+
+
+def load_shape(name_or_path: str | Path, arm: str = "") -> ShapeFile:
+    path = _find(str(name_or_path))
+    shape = _validated(read_toml(path), path)
+    variations = {name: _with_arm(shape, name, path) for name in shape.arms}
+    if arm and arm not in variations:
+        raise BadInput(f"{path}: arms: there is no arm {arm!r}. {suggest(arm, variations)}")
+    shape = variations.get(arm, shape)
+    try:
+        board = load_board(shape.board, path.parent)
+    except BadInput as error:
+        raise BadInput(f"{path}: board: {error}") from None
+
+    lanes = {name: _with_absolute_paths(lane, path.parent) for name, lane in shape.lanes.items()}
+    kept, stamps = _read_inputs(list(lanes.values()))
+    identity = [
+        shape.written(),
+        list(shape.lanes),  # their order breaks ties in the boot order
+        board.model_dump(exclude_defaults=True),
+        [content_hash(content) for content in kept.values()],
+    ]
+    resolved = shape.model_copy(update={"lanes": lanes})
+    return ShapeFile(path.stem, path, arm or None, content_hash(identity), resolved, board, kept, stamps)
+
+
+def _find(name_or_path: str) -> Path:
+    if "/" in name_or_path or name_or_path.lower().endswith(".toml"):
+        return Path(name_or_path).expanduser().absolute()
+    shapes = known_shapes()
+    if name_or_path not in shapes:
+        raise BadInput(f"No shape is named {name_or_path!r}. {suggest(name_or_path, shapes)}")
+    return shapes[name_or_path].absolute()
+
+
+def _validated(data: dict[str, Any], path: Path) -> Shape:
+    shape = validate(Shape, data, path)
+    for name, lane in shape.lanes.items():
+        try:
+            ENGINES[lane.engine].validate(lane)
+        except BadKey as error:
+            raise BadInput(f"{path}: lanes.{name}.{error.key}: {error}") from None
+    return shape
+
+
+def _with_arm(shape: Shape, name: str, path: Path) -> Shape:
+    arm, data = shape.arms[name], shape.written()
+    lane = data["lanes"][arm.lane]
+    for key, value in (arm.model_extra or {}).items():
+        if key in ("args", "env", "memory") and isinstance(value, dict):
+            # An arm's `max_num_seqs` replaces the lane's `max-num-seqs`.
+            spelling = {flag_name(flag): flag for flag in lane.get(key, {})} if key == "args" else {}
+            value = lane.get(key, {}) | {spelling.get(flag_name(k), k): new for k, new in value.items()}
+        lane[key] = value
+    try:
+        return _validated(data, path)
+    except BadInput as error:
+        raise BadInput(str(error).replace(f": lanes.{arm.lane}.", f": arms.{name}.", 1)) from None
+
+
+def _with_absolute_paths(lane: Lane, folder: Path) -> Lane:
+    def absolute(text: str) -> str:
+        path = folder / Path(text).expanduser()
+        return str(path.parent.resolve() / path.name)  # the last part may be a link, and names the model
+
+    mounts = [mount.model_copy(update={"source": absolute(mount.source)}) for mount in lane.mounts]
+    model = absolute(lane.model) if lane.is_local else lane.model
+    return lane.model_copy(update={"mounts": mounts, "model": model})
+
+
+def _read_inputs(lanes: list[Lane]) -> tuple[dict[str, bytes], dict[str, str]]:
+    kept, stamps = {}, {}
+    for lane in lanes:
+        if lane.is_local:
+            stamps[lane.model] = _stamp(Path(lane.model))
+        for mount in lane.mounts:
+            source = Path(mount.source)
+            if not (mount.read_only and source.is_file()):
+                continue
+            if source.stat().st_size <= MAX_KEPT_BYTES:
+                kept[mount.source] = source.read_bytes()
+            else:
+                stamps[mount.source] = _stamp(source)
+    return kept, stamps
+
+
+def _stamp(path: Path) -> str:
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return content_hash([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()])

@@ -1,0 +1,98 @@
+"""The box's state: which release is live, what a driver is doing to it, and the lock that guards both."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError
+
+from seatrial import paths
+from seatrial.board import RuntimeName
+from seatrial.errors import CouldNotRun, NeedsPerson
+from seatrial.files import utc_now, write_whole
+
+
+class Holder(BaseModel):
+    who: str
+    when: str
+    why: str
+    pid: int
+
+    def __str__(self) -> str:
+        return f"{self.who} (pid {self.pid}) since {self.when}, for {self.why}"
+
+
+class State(BaseModel):
+    version: Literal[1] = 1
+    live: str | None = None  # the release that should serve: set only once it has passed acceptance
+    accepted: list[str] = Field(default_factory=list)  # oldest first
+    runtimes: list[RuntimeName] = Field(default_factory=list)  # those that may hold services of ours
+
+    def save(self) -> None:
+        write_whole(_state_file(), self.model_dump_json(indent=2))
+
+
+def load_state() -> State:
+    try:
+        return State.model_validate_json(_state_file().read_bytes())
+    except FileNotFoundError:
+        return State()
+    except ValidationError:
+        raise NeedsPerson(
+            f"{_state_file()} is damaged or from a newer Seatrial. Upgrade, or move it aside and roll out again."
+        ) from None
+
+
+def operator() -> str:
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    return f"uid {os.getuid()}"
+
+
+@contextmanager
+def locked(why: str) -> Iterator[None]:
+    """Hold the box. The kernel frees the lock when its holder dies, so it is never stale."""
+    paths.home().mkdir(parents=True, exist_ok=True)
+    lock = _lock()
+    try:
+        lock.acquire(timeout=0.5)  # long enough to outlast a `status`, which takes the lock to test it
+    except Timeout:
+        raise CouldNotRun(f"The box is locked by {_holder() or 'another run'}. Wait for it to end.") from None
+    try:
+        holder = Holder(who=f"{operator()}@{socket.gethostname()}", when=utc_now(), why=why, pid=os.getpid())
+        with suppress(OSError):  # a full disk must not prevent `down`
+            write_whole(paths.home() / "lock.json", holder.model_dump_json())
+        yield
+    finally:
+        lock.release()
+
+
+def lock_holder() -> Holder | None:
+    if not paths.home().exists():
+        return None
+    try:
+        with _lock().acquire(timeout=0.1):
+            return None
+    except Timeout:
+        return _holder()
+
+
+def _holder() -> Holder | None:
+    with suppress(OSError, ValidationError):
+        return Holder.model_validate_json((paths.home() / "lock.json").read_bytes())
+    return None
+
+
+def _lock() -> FileLock:
+    return FileLock(paths.home() / "lock")
+
+
+def _state_file() -> Path:
+    return paths.home() / "state.json"

@@ -1,0 +1,1 @@
+"""One job each, runnable alone: `python -m seatrial.scripts.NAME`."""

@@ -1,0 +1,96 @@
+"""Check the live release through its gateway, and leave evidence.
+
+python scripts/accept_lanes.py
+"""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from seatrial import command, lane_checks
+from seatrial.api import Refused, ServedModel, Server
+from seatrial.box import read_box
+from seatrial.console import Elapsed
+from seatrial.errors import CouldNotRun
+from seatrial.evidence import Evidence, Recorded
+from seatrial.shape import Lane, Shape
+from seatrial.verdict import Check, Finding, passes_if
+
+Probe = Callable[[], Finding]
+
+
+def accept_lanes() -> Recorded:
+    release = read_box().require_live()
+    evidence = Evidence("accept", release.name, release)
+    with evidence.step("accept"):
+        for check in lane_results(Server(release.url), release.shape):
+            evidence.add_check(check)
+    return evidence.finish(f"Checked {release.title} at {release.url}.")
+
+
+def lane_results(server: Server, shape: Shape, *, quick: bool = False) -> Iterator[Check]:
+    """Each lane's quick checks come before any slow one, so that a caller can stop early."""
+    served = {model.id: model for model in server.models()}
+    ready = {}
+    for name, lane in shape.lanes.items():
+        model = served.get(name) or served.get(lane.model_id)
+        yield lane_checks.health(model).named(f"{name}.health")
+        if model and model.ready:
+            ready[name] = model
+    for probes in [_quick_probes] if quick else [_quick_probes, _slow_probes]:
+        for name, model in ready.items():
+            for check, probe in probes(server, model, shape.lanes[name]):
+                yield _attempt(f"{name}.{check}", probe)
+
+
+def _quick_probes(server: Server, model: ServedModel, lane: Lane) -> Iterator[tuple[str, Probe]]:
+    yield "context", partial(lane_checks.context, model, lane.context)
+    if lane.task == "embed":
+        yield "embed", partial(lane_checks.embedding, server, model)
+    elif lane.task == "rerank":
+        yield "rerank", partial(lane_checks.reranking, server, model)
+    elif not lane.accept.known_answers:
+        yield "decode", partial(lane_checks.decode, server, model)
+    else:
+        for number, known in enumerate(lane.accept.known_answers, 1):
+            yield f"known_answer.{number}", partial(lane_checks.known_answer, server, model, known)
+
+
+def _slow_probes(server: Server, model: ServedModel, lane: Lane) -> Iterator[tuple[str, Probe]]:
+    if lane.accept.tool_calls:
+        yield "tool_call", partial(lane_checks.tool_call, server, model)
+    for tokens in lane.needle_tokens:
+        yield f"needle.{tokens}", partial(_needle, server, model, tokens)
+
+
+def _needle(server: Server, model: ServedModel, tokens: int) -> Finding:
+    code, half = (
+        str(random.randrange(10000, 100000)),
+        "The tide came in and went out again. " * (tokens // 24),
+    )
+    prompt = f"{half}\nThe secret code is {code}.\n{half}\n\nWhat is the secret code?"
+    reply = lane_checks.answer_text(lane_checks.chat(server, model, [{"role": "user", "content": prompt}]))
+    return Finding(passes_if(lane_checks.states(reply, code)), f"hid {code}, got {reply!r:.80}")
+
+
+def _attempt(name: str, probe: Probe) -> Check:
+    try:
+        with Elapsed(name):
+            return probe().named(name)
+    except Refused as error:  # a refused key says nothing about the lane; any other error is its answer
+        return Check(name, "inconclusive" if error.status in (401, 403) else "fail", str(error))
+    except CouldNotRun as error:
+        return Check(name, "inconclusive", str(error))
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        return Check(name, "fail", f"the reply is not in the OpenAI form ({type(error).__name__}: {error})")
+
+
+def main(argv: list[str] | None = None) -> int:
+    return command.run(accept_lanes, command.parser(__doc__).parse_args(argv).json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

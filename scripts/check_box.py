@@ -1,0 +1,82 @@
+"""Check that this box can roll out a shape, and say how to mend what it lacks. It changes nothing.
+
+python scripts/check_box.py --shape orin-associate
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from seatrial import command, paths, preflight
+from seatrial.board import detect_board, read_machine
+from seatrial.box import read_box
+from seatrial.errors import CheckFailed, SeatrialError
+from seatrial.files import GIB
+from seatrial.release import Release
+from seatrial.render import render_release
+from seatrial.runtimes import RUNTIMES
+from seatrial.shapefile import ShapeFile, choose_shape
+from seatrial.verdict import Check, Verdict, overall
+
+MIN_FREE_GIB = 0.1
+
+
+@dataclass
+class Diagnosis(command.Result):
+    verdict: Verdict
+    board: str  # as detected
+    shape: str
+    checks: list[Check]
+
+    def text(self) -> str:
+        return "\n".join([f"Detected board: {self.board}. Checking for {self.shape}.", *map(str, self.checks)])
+
+
+def check_box(source: ShapeFile, runtime: str = "") -> Diagnosis:
+    release, machine = render_release(source, runtime), read_machine()
+    tests: dict[str, tuple[Callable[[], str | None], str]] = {
+        "board": (partial(preflight.require_board, release), f"it can act as {release.shape.board}"),
+        "runtime": (partial(_runtime, release), release.runtime),
+        "files": (partial(preflight.require_files, release, source.kept), "all that the shape names exist"),
+        "secrets": (lambda: preflight.require_secrets(release, read_box().observed), "none is missing"),
+        "ports": (lambda: preflight.require_ports(release, read_box().observed), "free, or ours"),
+        "home": (partial(_folder, paths.home(), "SEATRIAL_HOME"), ""),
+        "cache": (partial(_folder, paths.cache(), "SEATRIAL_CACHE"), ""),
+        "evidence": (partial(_folder, paths.evidence(), "SEATRIAL_EVIDENCE"), ""),
+    }
+    checks = []
+    for name, (test, fine) in tests.items():
+        try:
+            checks.append(Check(name, "pass", test() or fine))
+        except (SeatrialError, OSError) as error:
+            checks.append(Check(name, "fail", " ".join(str(error).splitlines())))
+    return Diagnosis(overall(checks), detect_board(machine), release.name, checks)
+
+
+def _runtime(release: Release) -> str:
+    return ", ".join(f"{name} {version}" for name, version in RUNTIMES[release.runtime].versions(release).items())
+
+
+def _folder(folder: Path, variable: str) -> str:
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    free_gib = shutil.disk_usage(existing).free / GIB
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise CheckFailed(f"{existing} is not a folder that you can write to. Mend that, or set {variable}.")
+    if free_gib < MIN_FREE_GIB:
+        raise CheckFailed(f"The disk of {folder} is full. Free some, or set {variable}.")
+    return f"{folder}, {free_gib:.1f} GiB free"
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = command.parser(__doc__, "shape", "board", "arm", "runtime").parse_args(argv)
+    return command.run(lambda: check_box(choose_shape(args.board, args.shape, args.arm), args.runtime), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,99 @@
+"""Show what a rollout would stop, start and keep. It changes nothing, and works for any board.
+
+python scripts/plan_rollout.py --shape orin-associate
+"""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from seatrial import command
+from seatrial.box import Box, read_box
+from seatrial.changes import Change, plan_changes, shape_differences
+from seatrial.preflight import require_key_if_exposed
+from seatrial.release import Release
+from seatrial.render import render_release
+from seatrial.shapefile import ShapeFile, choose_shape
+from seatrial.verdict import Verdict
+
+
+@dataclass
+class Plan(command.Result):
+    verdict: Verdict
+    shape: str
+    board: str
+    runtime: str
+    release: str
+    live: str | None
+    url: str
+    has_changes: bool
+    changes: list[Change]
+    differences: list[str]  # between the live release's shape and this one
+    argv: dict[str, list[str]]  # of each lane that would start
+    check: bool = False
+
+    @property
+    def stops_something(self) -> bool:
+        return any(change.action in ("stop", "restart") for change in self.changes)
+
+    def summary(self) -> str:
+        lines = [f"{self.shape} ({self.release}) on board {self.board}, runtime {self.runtime}, at {self.url}"]
+        if self.differences:
+            lines += [
+                f"Differences from the live release ({self.live}):",
+                *(f"  {d}" for d in self.differences),
+            ]
+        lines += ["In this order:" if self.has_changes else "It is live already:"]
+        return "\n".join([*lines, *(f"  {change}" for change in self.changes)])
+
+    def text(self) -> str:
+        return "\n".join([self.summary(), *(f"{name}: {shlex.join(argv)}" for name, argv in self.argv.items())])
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in super().as_json().items() if key != "check"}
+
+    def exit_status(self) -> int:
+        return super().exit_status() or int(self.check and self.has_changes)
+
+
+def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -> Plan:
+    release = render_release(source, runtime)
+    require_key_if_exposed(release)
+    plan = plan_release(release, read_box())
+    plan.check = check
+    return plan
+
+
+def plan_release(release: Release, box: Box) -> Plan:
+    changes = plan_changes(release, box.observed)
+    starting = [change.service for change in changes if change.action in ("start", "restart")]
+    return Plan(
+        verdict="pass",
+        shape=release.name,
+        board=release.shape.board,
+        runtime=release.runtime,
+        release=release.hash,
+        live=box.state.live,
+        url=release.url,
+        has_changes=release.hash != box.state.live or any(change.action != "keep" for change in changes),
+        changes=changes,
+        differences=shape_differences(box.live, release) if box.live else [],
+        argv={name: release.services[name].argv for name in release.lanes if name in starting},
+    )
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = command.parser(__doc__, "shape", "board", "arm", "runtime", "check")
+    args = parser.parse_args(argv)
+
+    def job() -> Plan:
+        return plan_rollout(choose_shape(args.board, args.shape, args.arm), args.runtime, check=args.check)
+
+    return command.run(job, args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+"""Show the live release and the health of each lane.
+
+python scripts/show_status.py --json
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+
+from seatrial import command
+from seatrial.box import read_box
+from seatrial.runtimes.observed import Observed
+from seatrial.shape import GATEWAY
+from seatrial.verdict import Verdict, passes_if
+
+
+@dataclass
+class ServiceStatus:
+    healthy: bool
+    running: bool
+    pid: int | None = None
+    started_at: str | None = None
+    restarts: int | None = None
+
+    def __str__(self) -> str:
+        if not self.running:
+            return "not running"
+        return f"{'healthy' if self.healthy else 'NOT healthy'}, pid {self.pid}, since {self.started_at!s:.19}Z"
+
+
+@dataclass
+class Status(command.Result):
+    verdict: Verdict | None = None  # none while nothing is live
+    release: str | None = None
+    shape: str | None = None
+    arm: str | None = None
+    runtime: str | None = None
+    url: str | None = None
+    lanes: dict[str, ServiceStatus] = field(default_factory=dict)
+    gateway: ServiceStatus | None = None
+
+    def text(self) -> str:
+        if self.release is None:
+            return "No release is live."
+        arm = f" with arm {self.arm}" if self.arm else ""
+        lines = [f"{self.shape}{arm} ({self.release}) at {self.url}, runtime {self.runtime}"]
+        return "\n".join(lines + [f"  {name}: {each}" for name, each in {**self.lanes, GATEWAY: self.gateway}.items()])
+
+
+def show_status() -> Status:
+    box = read_box()
+    if box.live is None:
+        return Status()
+    live = box.live
+    observed = {seen.name: seen for seen in box.observed if seen.runtime == live.runtime}
+    services = {name: _service_status(observed.get(name)) for name in live.services}
+    return Status(
+        verdict=passes_if(all(each.healthy for each in services.values())),
+        release=live.hash,
+        shape=live.name,
+        arm=live.arm,
+        runtime=live.runtime,
+        url=live.url,
+        lanes={name: services[name] for name in live.lanes},
+        gateway=services[GATEWAY],
+    )
+
+
+def _service_status(seen: Observed | None) -> ServiceStatus:
+    if seen is None:
+        return ServiceStatus(healthy=False, running=False)
+    return ServiceStatus(seen.healthy, seen.running, seen.pid, seen.started_at, seen.restarts)
+
+
+def main(argv: list[str] | None = None) -> int:
+    return command.run(show_status, command.parser(__doc__).parse_args(argv).json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
