@@ -16,6 +16,7 @@ from seatrial.box import read_box
 from seatrial.console import Elapsed
 from seatrial.errors import CouldNotRun
 from seatrial.evidence import Evidence, Recorded
+from seatrial.prose import prose
 from seatrial.shape import Lane, Shape
 from seatrial.verdict import Check, Finding, passes_if
 
@@ -67,11 +68,11 @@ def _slow_probes(server: Server, model: ServedModel, lane: Lane) -> Iterator[tup
 
 
 def _needle(server: Server, model: ServedModel, tokens: int) -> Finding:
-    code, half = (
-        str(random.randrange(10000, 100000)),
-        "The tide came in and went out again. " * (tokens // 24),
-    )
-    prompt = f"{half}\nThe secret code is {code}.\n{half}\n\nWhat is the secret code?"
+    rng = random.Random()
+    code, text = str(rng.randrange(10000, 100000)), prose(tokens * 4, rng)[: (tokens - 80) * 4]
+    before, _, after = text[len(text) // 2 :].partition(". ")
+    prompt = f"{text[: len(text) // 2]}{before}.\n\nThe secret code is {code}.\n\n{after}"
+    prompt += "\n\nWhat is the secret code? Give only the number."
     reply = lane_checks.answer_text(lane_checks.chat(server, model, [{"role": "user", "content": prompt}]))
     return Finding(passes_if(lane_checks.states(reply, code)), f"hid {code}, got {reply!r:.80}")
 

@@ -63,7 +63,7 @@ def roll_out(release: Release, kept: dict[str, bytes], kind: str, *, yes: bool) 
         if plan.stops_something and not yes:
             confirm("This stops live services. Go on?")
         evidence = Evidence(kind, release.name, release)
-        evidence.note(plan.summary(), quiet=True)
+        evidence.describe(plan.summary())
         touched = False
         try:
             _prepare(release, kept, box, evidence)

@@ -85,6 +85,10 @@ class Evidence:
         finally:
             entry["seconds"] = round(time.monotonic() - began, 3)
 
+    def describe(self, text: str) -> None:
+        """A paragraph of the transcript, outside any step."""
+        self._append(f"{text}\n")
+
     def note(self, text: str, *, quiet: bool = False) -> None:
         """A line under the current step. A quiet one is too long for the terminal."""
         indented = "\n".join(INDENT + line for line in text.splitlines())

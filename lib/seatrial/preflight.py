@@ -23,7 +23,7 @@ def require_board(release: Release) -> None:
     if not can_act_as(machine, release.board):
         raise BadInput(
             f"{release.name} is for the board {release.shape.board!r}, and this machine is not one "
-            f"({machine.describe()}).\nTo see what it would do there, run `seatrial plan --shape {release.name}`."
+            f"({machine.describe()}).\nTo see what it would do there, run `seatrial plan` with the same flags."
         )
 
 

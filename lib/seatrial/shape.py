@@ -98,7 +98,9 @@ class KnownAnswer(Table):
 
 
 class Accept(Table):
-    known_answers: list[KnownAnswer] = Field(default=[KnownAnswer(prompt="What is 17+25?", expect="42")])
+    known_answers: list[KnownAnswer] = Field(
+        default=[KnownAnswer(prompt="What is the capital of France?", expect="Paris")]
+    )
     needle_tokens: list[Annotated[int, Field(ge=200)]] | None = None
     reply_tokens: int = Field(default=64, ge=16)
     tool_calls: bool = False

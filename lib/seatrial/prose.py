@@ -1,0 +1,39 @@
+"""Varied prose to fill prompts with. It has no digits and never speaks of a code or a secret."""
+
+from __future__ import annotations
+
+import random
+
+_WHEN = """At dawn|By noon|That evening|In early spring|After the storm|Before supper|On market day|Late in autumn|
+During the thaw|Every winter|Long ago|Some weeks later|As the fog lifted|When the rain stopped|Soon afterwards|
+In the dry season|Toward dusk|The next morning|Over the summer|While the town slept|At low tide|Before the frost|
+After the harvest|On a calm night|Now and then|Without warning|As usual|In the end|Once again|For a while"""
+_WHO = """the old ferryman|a young baker|the village doctor|her quiet neighbour|a travelling painter|the miller|
+the harbour pilot|a tired shepherd|the school teacher|his elder sister|a cheerful cook|the night porter|a carpenter|
+the lighthouse keeper|a patient gardener|the new apprentice|a wool merchant|the mayor|a careful tailor|the blacksmith|
+a curious child|the innkeeper|a retired sailor|the beekeeper|an anxious clerk|the postman|a visiting cousin|a potter"""
+_DID = """mended|painted|carried|borrowed|sold|polished|measured|admired|sketched|inspected|cleaned|weighed|dropped|
+wrapped|bought|moved|noticed|returned|forgot|repaired|lifted|described|traded|fetched|covered|stacked|rinsed|delivered"""
+_WHAT = """a wooden crate|the copper kettle|a coil of rope|the garden bench|a basket of pears|the broken oar|a lantern|
+an iron wheel|the blue canoe|a sack of barley|the kitchen table|a woollen blanket|the heavy anchor|a clay jug|a ladder|
+the fishing net|a leather saddle|the brass bell|a bundle of reeds|the old piano|a barrel of cider|the canvas sail|
+a straw hat|the oak chest|a tray of seedlings|the weather vane|a pair of boots|the rusty plough|a marble basin"""
+_WHERE = """beside the river|near the orchard|behind the chapel|under the bridge|on the quay|in the courtyard|
+at the crossroads|along the canal|outside the barn|by the mill pond|across the square|on the hillside|in the meadow|
+below the cliffs|inside the workshop|past the vineyard|at the station|among the pines|on the terrace|near the dunes"""
+_THEN = """.|.|.|.| and went home.|, humming softly.| while gulls circled.|, though nobody asked.| and sat down to rest.|
+, then made some tea.| as the wind rose.|, which took all afternoon.| and waved to a friend.|, hoping for sun.|
+ before the shops closed.|, with great care.| and talked about the weather.|, a little out of breath."""
+
+_PARTS = [part.replace("\n", "").split("|") for part in (_WHEN, _WHO, _DID, _WHAT, _WHERE, _THEN)]
+_SENTENCES_A_PARAGRAPH = 8
+
+
+def prose(chars: int, rng: random.Random) -> str:
+    """At least this many characters, in whole paragraphs."""
+    paragraphs, size = [], 0
+    while size < chars:
+        columns = [rng.choices(part, k=_SENTENCES_A_PARAGRAPH) for part in _PARTS]
+        paragraphs.append(" ".join(map("{}, {} {} {} {}{}".format, *columns)) + "\n")
+        size += len(paragraphs[-1])
+    return "".join(paragraphs)

@@ -1,0 +1,59 @@
+"""Test sessions. `nox` runs those that CI runs; `nox -s bench` is on request."""
+
+import shutil
+import subprocess
+import sys
+
+import nox
+
+PYTHONS = nox.project.python_versions(nox.project.load_toml("pyproject.toml"))
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_venv = "yes"
+
+
+def is_at_hand(version: str) -> bool:
+    python = shutil.which(f"python{version}")
+    return python is not None and subprocess.run([python, "-V"], capture_output=True).returncode == 0
+
+
+OLDEST = PYTHONS[0]
+NEWEST = next((version for version in reversed(PYTHONS) if is_at_hand(version)), OLDEST)
+
+
+@nox.session(python=False)
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code."""
+    session.run(sys.executable, "-m", "ruff", "check", ".")
+    session.run(sys.executable, "-m", "ruff", "format", "--check", ".")
+
+
+@nox.session(python=False)
+def types(session: nox.Session) -> None:
+    """Run strict mypy on the source."""
+    session.run(sys.executable, "-m", "mypy")
+
+
+@nox.session(python=list(dict.fromkeys([OLDEST, NEWEST])), download_python="never")
+def tests(session: nox.Session) -> None:
+    """Run the unit tests on the oldest supported Python and the newest at hand."""
+    session.install("--editable", ".[test]")
+    session.run("pytest", "tests/unit", "--numprocesses=2", *session.posargs)
+
+
+@nox.session(python=False)
+def e2e(session: nox.Session) -> None:
+    """Roll out on real llama.cpp and real Docker Compose."""
+    session.run(sys.executable, "-m", "pytest", "tests/e2e", *session.posargs)
+
+
+@nox.session(python=False)
+def package(session: nox.Session) -> None:
+    """Install from the wheel and from git, and roll out in an empty folder."""
+    session.run(sys.executable, "-m", "pytest", "tests/package", *session.posargs)
+
+
+@nox.session(python=False, default=False)
+def bench(session: nox.Session) -> None:
+    """Measure Seatrial against its targets, and record the figures in evidence/."""
+    session.run(sys.executable, "-m", "bench", *session.posargs)

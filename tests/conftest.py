@@ -1,0 +1,79 @@
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from seatrial import paths, runner
+from seatrial.errors import CouldNotRun
+from seatrial.render import render_release
+from seatrial.runtimes import compose
+from seatrial.scripts.fetch_shape import fetch_shape
+from seatrial.shapefile import load_shape
+from tests.support.box import ScratchBox, unavailable
+from tests.support.image import ensure_image
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """No test reaches the user's home, evidence or key. Downloads are shared, since they are large."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SEATRIAL_CACHE", str(paths.cache()))
+        patch.setenv("SEATRIAL_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("SEATRIAL_EVIDENCE", str(tmp_path_factory.mktemp("evidence")))
+        patch.delenv("SEATRIAL_API_KEY", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEATRIAL_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("SEATRIAL_EVIDENCE", str(tmp_path / "evidence"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def box(tmp_path):
+    scratch = ScratchBox(tmp_path)
+    yield scratch
+    if (tmp_path / "home" / "lock").exists():
+        scratch.run("down")
+
+
+@pytest.fixture(scope="session")
+def compose_command():
+    try:
+        return list(compose.compose_command()[0])
+    except CouldNotRun:
+        unavailable("Docker Compose 2 or newer is not installed")
+
+
+@pytest.fixture(scope="session")
+def docker(compose_command):
+    if runner.attempt(["docker", "info"]) is None or not shutil.which("curl"):
+        unavailable("no Docker engine answers, or curl is not installed")
+    ensure_image()
+
+
+@pytest.fixture
+def compose_box(docker, box):
+    box.runtime = "compose"
+    return box
+
+
+@pytest.fixture(params=["box", "compose_box"])
+def either_box(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The path of SmolLM2-135M in Q8_0, with llama.cpp fetched."""
+    source = load_shape("cpu-small")
+    try:
+        fetch_shape(source)
+    except CouldNotRun as error:
+        unavailable(f"llama.cpp or the model cannot be fetched: {error}")
+    return render_release(source).models["chat"]

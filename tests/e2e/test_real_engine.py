@@ -1,0 +1,100 @@
+"""The main job, on real llama.cpp and real models."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+import requests
+
+from seatrial import embedded, paths
+from tests.support.box import IMAGE, failed
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = {"engine": "llamacpp", "model": SMOL, "quantization": "q8_0", "context": 1024}
+CHAT |= {"accept": {"needle_tokens": [400], "reply_tokens": 32}}
+EMBED = {"engine": "llamacpp", "task": "embed", "model": "sentence-transformers/all-MiniLM-L6-v2", "context": 512}
+
+pytestmark = pytest.mark.usefixtures("real_model")
+
+
+def test_the_cpu_board_serves_passes_and_stops(box):
+    shape = box.folder / "cpu-small.toml"  # the built-in one, on a port that a live demo does not hold
+    shape.write_text(paths.packaged("shapes/cpu-small.toml").read_text().replace("8001", str(box.port)))
+    printed = box.text("rollout", "--shape", shape)
+
+    transcript = Path(re.search(r"Transcript: (.*)", printed)[1])
+    record = json.loads(transcript.with_suffix(".json").read_text())
+    assert record["verdict"] == "pass"
+    assert {"chat.health", "chat.context", "chat.known_answer.1"} < {check["name"] for check in record["checks"]}
+    assert record["services"]["chat"]["argv"][0].endswith("llama-server")
+    assert "seatrial down" in printed
+    curl = subprocess.run(re.search(r"curl .*", printed)[0], shell=True, capture_output=True, check=True)
+    assert json.loads(curl.stdout)["choices"][0]["message"]["content"]
+
+    client = openai.OpenAI(base_url=f"{box.url}/v1", api_key="unused")
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    chunks = client.chat.completions.create(model=SMOL, messages=messages, temperature=0, stream=True)
+    pieces = [chunk.choices[0].delta.content or "" for chunk in chunks]
+    assert len(pieces) > 3
+    assert "Paris" in "".join(pieces)
+    assert [model.id for model in client.models.list()] == ["chat"]
+
+    processes = [psutil.Process(pid) for pid in box.pids().values()]
+    assert box.run("down")["stopped"] == ["gateway", "chat"]
+    assert not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    assert box.run("status")["release"] is None
+
+
+def test_two_lanes_boot_in_order_through_compose(compose_box):
+    engine = str(embedded.install())
+    contained = {"image": IMAGE, "command": ["/engine/bin/llama-server"]}
+    contained["mounts"] = [{"source": engine, "target": "/engine"}]
+    lanes = {"chat": CHAT | contained, "embed": EMBED | contained}
+    result = compose_box.roll_out(lanes, boot_order=["embed", "chat"])
+
+    assert {"embed.embed", "chat.context"} < {check["name"] for check in result["checks"]}
+    status = compose_box.run("status")
+    starts = [status["lanes"]["embed"]["started_at"], status["lanes"]["chat"]["started_at"]]
+    assert starts[0] < starts[1] < status["gateway"]["started_at"]
+    assert "Paris" in compose_box.ask()
+    assert "server is listening" in compose_box.run("logs", "--lane", "chat")["logs"]["chat"]
+
+    compose_box.run("down")
+    for kind in (["ps", "--all"], ["network", "ls"]):
+        label = f"--filter=label=com.docker.compose.project={paths.project()}"
+        assert subprocess.check_output(["docker", *kind, "--quiet", label]) == b""
+
+
+def test_the_converted_models_compute_what_transformers_does(box):
+    """The expected figures are from transformers in float32. Leaving out the q and k reordering breaks them."""
+    unchecked = {"quantization": "f16", "accept": {"needle_tokens": []}}
+    box.roll_out({"chat": CHAT | unchecked, "embed": EMBED})
+    body = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 1}
+    reply = requests.post(f"{box.url}/v1/chat/completions", json=body | {"logprobs": True, "top_logprobs": 3}).json()
+    top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    assert reply["usage"]["prompt_tokens"] == 37
+    assert [token["id"] for token in top] == [504, 38634, 1653]
+    assert [token["logprob"] for token in top] == pytest.approx([-0.1849, -3.1831, -4.0023], abs=0.03)
+
+    reply = requests.post(f"{box.url}/v1/embeddings", json={"input": "Unbelievably, the Café opened."}).json()
+    assert reply["data"][0]["embedding"][:4] == pytest.approx([0.0639, -0.0059, -0.0199, 0.0975], abs=0.002)
+
+
+def test_a_context_that_the_model_lacks_fails(box):
+    result = box.roll_out({"embed": EMBED | {"context": 1024}}, code=1)
+    assert failed(result) == {"embed.context": "the lane serves 512 tokens, and the shape asks for 1024"}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"args": {"no-such-flag": 1}}, "invalid argument: --no-such-flag"), ({"model": "./torn.gguf"}, "whole GGUF")],
+)
+def test_a_boot_failure_is_quoted_from_the_real_log(box, real_model, change, cause):
+    with Path(real_model).open("rb") as whole:
+        (box.folder / "torn.gguf").write_bytes(whole.read(5_000_000))
+    lane = {"engine": "llamacpp", "model": real_model, "context": 512} | change
+    assert cause in failed(box.roll_out({"chat": lane}, code=1))["boot chat"]

@@ -1,0 +1,78 @@
+"""A scratch box: its own home, evidence folder and port, driven through the real command."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import requests
+import tomlkit
+
+from tests.support.servers import FAKE_ENGINE, free_port
+
+IMAGE = "seatrial-test-root:1"
+
+
+def unavailable(reason):
+    """Skip on a user's machine. CI has promised every service, so there it is a failure."""
+    (pytest.fail if os.environ.get("SEATRIAL_TEST_ALL") else pytest.skip)(reason)
+
+
+class ScratchBox:
+    def __init__(self, folder, runtime="process"):
+        self.folder, self.runtime, self.port = folder, runtime, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.evidence = folder / "evidence"
+        self.command = [sys.executable, "-m", "seatrial"]
+        (folder / "fake.gguf").touch()
+
+    def fake_lane(self, script=None, **keys):
+        lane = {"engine": "llamacpp", "model": "./fake.gguf", "context": 1024, "accept": {"needle_tokens": []}}
+        if self.runtime == "compose":
+            mounts = [{"source": str(FAKE_ENGINE), "target": "/fake.py"}, *keys.pop("mounts", [])]
+            lane |= {"image": IMAGE, "command": ["python3", "/fake.py"], "mounts": mounts}
+        else:
+            lane["command"] = [sys.executable, str(FAKE_ENGINE)]
+        if keys.get("task", "chat") != "chat":
+            del lane["accept"]
+        return lane | keys | {"env": {"FAKE": json.dumps(script or {}), **keys.get("env", {})}}
+
+    def shape(self, lanes=None, name="scratch", **keys):
+        gateway = {"port": self.port, "base_image": IMAGE, **keys.pop("gateway", {})}
+        data = {"schema": 1, "board": "cpu", "runtime": self.runtime, "gateway": gateway, **keys}
+        path = self.folder / f"{name}.toml"
+        path.write_text(tomlkit.dumps(data | {"lanes": lanes or {"chat": self.fake_lane()}}))
+        return path
+
+    def start(self, *argv, **options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([*self.command, *map(str, argv)], cwd=self.folder, **pipes | options)
+
+    def text(self, *argv, code=0):
+        process = self.start(*argv)
+        stdout, stderr = process.communicate(timeout=900)
+        assert process.returncode == code, stdout + stderr
+        assert "Traceback" not in stderr, stderr
+        return stdout
+
+    def run(self, *argv, code=0):
+        return json.loads(self.text(*argv, "--json", code=code))
+
+    def roll_out(self, lanes=None, *flags, code=0, **keys):
+        return self.run("rollout", "--shape", self.shape(lanes, **keys), *flags, code=code)
+
+    def pids(self):
+        status = self.run("status")
+        return {name: lane["pid"] for name, lane in {**status["lanes"], "gateway": status["gateway"]}.items()}
+
+    def ask(self, lane="chat", prompt="What is the capital of France?"):
+        body = {"model": lane, "messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 16}
+        reply = requests.post(f"{self.url}/v1/chat/completions", json=body)
+        reply.raise_for_status()
+        return reply.json()["choices"][0]["message"]["content"]
+
+
+def failed(result):
+    """The checks of a result that did not pass, as name: detail."""
+    return {check["name"]: check["detail"] for check in result["checks"] if check["verdict"] != "pass"}
