@@ -21,7 +21,7 @@ a straw hat|the oak chest|a tray of seedlings|the weather vane|a pair of boots|t
 _WHERE = """beside the river|near the orchard|behind the chapel|under the bridge|on the quay|in the courtyard|
 at the crossroads|along the canal|outside the barn|by the mill pond|across the square|on the hillside|in the meadow|
 below the cliffs|inside the workshop|past the vineyard|at the station|among the pines|on the terrace|near the dunes"""
-_THEN = """.|.|.|.| and went home.|, humming softly.| while gulls circled.|, though nobody asked.| and sat down to rest.|
+_THEN = """.|.|.|.| and went home.|, humming softly.| while gulls circled.|, though nobody asked.| and sat down.|
 , then made some tea.| as the wind rose.|, which took all afternoon.| and waved to a friend.|, hoping for sun.|
  before the shops closed.|, with great care.| and talked about the weather.|, a little out of breath."""
 

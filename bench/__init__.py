@@ -1,0 +1,1 @@
+"""Benchmarks: `nox -s bench`, or `nox -s bench -- NAME`. docs/benchmarks.md gives the methods."""

@@ -1,0 +1,39 @@
+import subprocess
+import sys
+
+import pytest
+
+from seatrial import paths
+from seatrial.board import Machine, read_machine
+
+SCRIPTS = sorted(path for path in paths.packaged("scripts").glob("*.py") if path.stem != "__init__")
+
+
+def loaded_by(code):
+    printed = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
+    return {name.partition(".")[0] for name in printed.split()}
+
+
+def test_listing_tasks_loads_no_heavy_library():
+    assert not loaded_by("import seatrial.tasks") & {"pydantic", "requests", "rich", "numpy", "aiohttp", "psutil"}
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_each_script_runs_alone(script):
+    assert f"python scripts/{script.name}" in subprocess.check_output([sys.executable, script, "--help"], text=True)
+
+
+def test_another_board_is_refused_but_can_be_planned(box):
+    if read_machine() != Machine():
+        pytest.skip("this machine may be an Orin")
+    assert "seatrial plan" in box.run("rollout", "--board", "orin", code=2)["error"]
+    plan = box.run("plan", "--board", "orin")
+    assert [change["service"] for change in plan["changes"]] == ["associate", "embed", "rerank", "gateway"]
+    box.run("plan", "--board", "orin", "--check", code=1)
+    assert box.run("doctor", "--board", "orin", code=1)["checks"][0]["verdict"] == "fail"
+    assert not paths.home().exists()
+
+
+@pytest.mark.parametrize("argv", [["rollout", "--bogus"], ["logs", "--lines", "many"], ["accept"], ["logs"]])
+def test_bad_input_exits_2(box, argv):
+    assert box.text(*argv, code=2) == ""

@@ -1,0 +1,107 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from seatrial.board import Machine, can_act_as, detect_board, load_board
+from seatrial.errors import BadInput
+from seatrial.shapefile import choose_shape, load_shape
+
+GOOD = """\
+schema = 1
+board = "cpu"
+[lanes.chat]
+engine = "llamacpp"
+model = "org/model"
+context = 1024
+"""
+SECOND = '[lanes.embed]\nengine = "vllm"\ntask = "embed"\nmodel = "org/e"\ncontext = 512\n'
+
+
+def load(text, arm=""):
+    Path("mine.toml").write_bytes(text.encode() if isinstance(text, str) else text)
+    return load_shape("mine.toml", arm)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (GOOD.replace("context", "contxt"), "lanes.chat.contxt: unknown key. Did you mean 'context'?"),
+        (GOOD.replace("engine", "Engine"), "lanes.chat.Engine: unknown key. Did you mean 'engine'?"),
+        (GOOD.replace("1024", '"1k"'), "lanes.chat.context: got '1k'. Write a whole number."),
+        (GOOD.replace("1024", "true"), "lanes.chat.context: got True. Write a whole number."),
+        (GOOD.replace("1024", "1000"), "lanes.chat.context: llama.cpp serves multiples of 256. Use 1024."),
+        (GOOD.replace("llamacpp", "llama.cpp"), "lanes.chat.engine: 'llama.cpp' is not allowed. Did you mean"),
+        (GOOD.replace('"cpu"', '"orrin"'), "board: No board is named 'orrin'. Did you mean 'orin'?"),
+        (GOOD.replace("org/model", "a b/c"), "lanes.chat.model: write a repository as ORG/NAME"),
+        (GOOD.replace("lanes.chat", "lanes.gateway"), "lanes.gateway: that name is taken"),
+        (GOOD.replace("lanes.chat", 'lanes."../x"'), "'../x' is not allowed"),
+        (GOOD.replace("schema = 1", "schema = 2"), "schema: 2 is not allowed"),
+        ('boot_order = ["chat"]\n' + GOOD + SECOND, "boot_order: lane 'embed' is missing. Add it"),
+        ('boot_order = ["chatt"]\n' + GOOD, "boot_order: 'chatt' is not a lane. Did you mean 'chat'?"),
+        ('boot_order = ["chat", "chat"]\n' + GOOD, "boot_order: 'chat' is listed twice"),
+        (GOOD + "port = 8001\n", "lanes.chat.port: port 8001 clashes with the gateway"),
+        (GOOD + "port = 9\n" + SECOND + "port = 9\n", "lanes.embed.port: port 9 clashes with lane 'chat'"),
+        (GOOD + '[arms.a]\nlane = "cht"\n', "arms.a.lane: 'cht' is no lane. Did you mean 'chat'?"),
+        (GOOD + '[arms.a]\nlane = "chat"\nmodle = "x"\n', "arms.a.modle: unknown key. Did you mean 'model'?"),
+        (GOOD + "args = { ctx-size = 9 }\n", "lanes.chat.args.ctx-size: Seatrial sets this flag from `context`"),
+        (GOOD + "args = { seed = 2026-12-25 }\n", "lanes.chat.args.seed: dates, inf and nan cannot be flags"),
+        (GOOD + 'args = { x = "\\u0000" }\n', "lanes.chat.args.x: holds a NUL"),
+        (GOOD + 'env = { HF_TOKEN = "hf_1" }\n', "lanes.chat.env.HF_TOKEN: a shape holds no secret"),
+        (GOOD + 'mounts = [{ source = "a", targt = "/a" }]\n', "mounts[0].targt: unknown key. Did you mean 'target'?"),
+        (GOOD + "accept = { needle_tokens = [1000] }\n", "a needle and its reply must fit. Use at most 960."),
+        (GOOD + "context = 2\n", "not valid TOML"),
+        (GOOD + "args = { x = " + "[" * 40 + "]" * 40 + " }\n", "nested deeper than the limit of 32"),
+        (GOOD.encode("utf-16"), "not UTF-8 text"),
+        pytest.param(GOOD + "#" * 2**20, "larger than the limit of 1 MiB", id="large"),
+    ],
+)
+def test_a_mistake_is_refused_with_the_file_the_key_and_a_remedy(text, message):
+    with pytest.raises(BadInput, match=f"mine.toml: .*{re.escape(message)}"):
+        load(text)
+
+
+def test_the_hash_follows_values_not_layout():
+    windows = ("\ufeff# a comment\n" + GOOD.replace("1024", "1_024")).replace("\n", "\r\n")
+    assert load(windows).hash == load(GOOD).hash != load(GOOD.replace("1024", "2048")).hash
+
+
+def test_an_arm_replaces_keys_and_merges_args_env_and_memory():
+    lane = load_shape("orin-associate", "w4a16").shape.lanes["associate"]
+    assert lane.model.endswith("W4A16")
+    assert (lane.args["quantization"], lane.args["max-num-seqs"]) == ("compressed-tensors", 2)
+    assert (lane.memory.consumed_gib, lane.memory.kv_bytes_per_token) == (22.82, 6144)
+
+
+def test_an_arm_may_spell_a_flag_another_way():
+    text = GOOD + 'args = { cache-ram = 1 }\n[arms.a]\nlane = "chat"\nargs = { "--cache_ram" = 2 }\n'
+    assert load(text, "a").shape.lanes["chat"].args == {"cache-ram": 2}
+
+
+def test_a_local_shape_hides_a_built_in_one():
+    Path("shapes").mkdir()
+    Path("shapes/cpu-small.toml").write_text(GOOD)
+    assert choose_shape(board="cpu").shape.lanes["chat"].model == "org/model"
+
+
+def test_a_board_that_contradicts_the_shape_is_refused():
+    with pytest.raises(BadInput, match="is 'cpu', not 'orin'"):
+        choose_shape(board="orin", shape="cpu-small")
+
+
+@pytest.mark.parametrize(
+    ("machine", "board"),
+    [
+        (Machine("NVIDIA Jetson AGX Orin Developer Kit", ("Orin (nvgpu)",)), "orin"),
+        (Machine("NVIDIA Jetson AGX Thor Developer Kit", ("NVIDIA Thor",)), "thor"),
+        (Machine("NVIDIA Jetson Orin Nano Developer Kit", ("Orin (nvgpu)",)), "cpu"),
+        (Machine("", ("NVIDIA GB10",)), "spark"),
+        (Machine("", ("NVIDIA GeForce RTX 4090",)), "cuda"),
+        (Machine("Raspberry Pi 5 Model B"), "cpu"),
+        (Machine(), "cpu"),
+    ],
+)
+def test_board_detection(machine, board):
+    assert detect_board(machine) == board
+    assert can_act_as(machine, load_board("cpu"))
+    assert choose_shape(board=board).shape.board == board
