@@ -10,13 +10,16 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from seatrial import command, lane_checks
+from seatrial import box_checks, command, lane_checks
 from seatrial.api import Refused, ServedModel, Server
 from seatrial.box import read_box
 from seatrial.console import Elapsed
 from seatrial.errors import CouldNotRun
 from seatrial.evidence import Evidence, Recorded
 from seatrial.prose import prose
+from seatrial.release import Release
+from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.observed import Observed
 from seatrial.shape import Lane, Shape
 from seatrial.verdict import Check, Finding, passes_if
 
@@ -24,17 +27,35 @@ Probe = Callable[[], Finding]
 
 
 def accept_lanes() -> Recorded:
-    release = read_box().require_live()
+    box = read_box()
+    release = box.require_live()
     evidence = Evidence("accept", release.name, release)
     with evidence.step("accept"):
-        for check in lane_results(Server(release.url), release.shape):
+        before = {seen.name: seen for seen in box.observed if seen.runtime == release.runtime}
+        for check in release_results(release, before, evidence):
             evidence.add_check(check)
     return evidence.finish(f"Checked {release.title} at {release.url}.")
 
 
+def release_results(release: Release, before: dict[str, Observed], evidence: Evidence) -> Iterator[Check]:
+    """The lanes' checks, between proof that it is the release that runs and proof that it ran throughout."""
+    for name, service in release.services.items():
+        if seen := before.get(name):
+            evidence.add_facts(name, hash=seen.hash, argv=seen.argv, image=seen.image, started_at=seen.started_at)
+        yield box_checks.as_released(service, seen).named(f"{name}.release")
+    yield from lane_results(Server(release.url), release.shape)
+    after = RUNTIMES[release.runtime].observe()
+    for name in release.services:
+        yield box_checks.stayed_up(before.get(name), after.get(name)).named(f"{name}.stayed_up")
+
+
 def lane_results(server: Server, shape: Shape, *, quick: bool = False) -> Iterator[Check]:
     """Each lane's quick checks come before any slow one, so that a caller can stop early."""
-    served = {model.id: model for model in server.models()}
+    try:
+        served = {model.id: model for model in server.models()}
+    except CouldNotRun as error:
+        yield Check("models", "inconclusive", str(error))
+        return
     ready = {}
     for name, lane in shape.lanes.items():
         model = served.get(name) or served.get(lane.model_id)
@@ -74,7 +95,7 @@ def _needle(server: Server, model: ServedModel, tokens: int) -> Finding:
     prompt = f"{text[: len(text) // 2]}{before}.\n\nThe secret code is {code}.\n\n{after}"
     prompt += "\n\nWhat is the secret code? Give only the number."
     reply = lane_checks.answer_text(lane_checks.chat(server, model, [{"role": "user", "content": prompt}]))
-    return Finding(passes_if(lane_checks.states(reply, code)), f"hid {code}, got {reply!r:.80}")
+    return Finding(passes_if(lane_checks.states(reply, code)), f"hid {code}, got {reply!r:.80}", {"reply": reply})
 
 
 def _attempt(name: str, probe: Probe) -> Check:

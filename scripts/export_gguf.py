@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial import command, embedded, runner
+from seatrial.engines.llamacpp import QUANTIZATIONS
 from seatrial.files import MIB, replacing
-from seatrial.gguf_writer import check_quantization, write_gguf
+from seatrial.gguf_writer import write_gguf
 
 UNQUANTIZED = "f16"
 
@@ -30,7 +31,7 @@ class Exported(command.Result):
 
 
 def export_gguf(model: Path, out: Path, quantization: str = UNQUANTIZED) -> Exported:
-    quantization = check_quantization(quantization)
+    quantization = quantization.lower()
     with replacing(out) as draft:
         if quantization == UNQUANTIZED:
             write_gguf(model, draft)
@@ -52,7 +53,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__)
     parser.add_argument("--model", type=Path, required=True, help="A folder with config.json and safetensors.")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--quantization", default=UNQUANTIZED, help="As llama-quantize names it.")
+    parser.add_argument("--quantization", type=str.lower, choices=QUANTIZATIONS, default=UNQUANTIZED)
     args = parser.parse_args(argv)
     return command.run(lambda: export_gguf(args.model, args.out, args.quantization), args.json)
 

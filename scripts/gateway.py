@@ -139,18 +139,22 @@ class Gateway:
             return await handler(request)
         except Refusal as refusal:
             return refusal.response
+        except web.RequestPayloadError:
+            return Refusal(400, "invalid_body", "The body is not what its headers say.").response
         except web.HTTPClientError as error:
             return Refusal(error.status, "no_route", f"{request.method} {request.path}: {error.reason}.").response
 
     async def health(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
 
-    async def models(self, _: web.Request) -> web.Response:
+    async def models(self, request: web.Request) -> web.Response:
         data = [
             {"id": name, "object": "model", "created": 0, "owned_by": lane["engine"] or "seatrial"}
             | {"root": lane["model"], "max_model_len": lane["context"], **lane}
             for name, lane in (await self._read_lanes()).items()
         ]
+        if name := request.match_info.get("model"):
+            return web.json_response(data[self.lanes.index(self._route(name, "chat"))])
         return web.json_response({"object": "list", "data": data})
 
     async def capabilities(self, _: web.Request) -> web.Response:
@@ -259,6 +263,7 @@ def serve(lanes: list[Lane], bind: str, port: int, read_timeout_s: float, api_ke
     app.cleanup_ctx.append(gateway.connected)
     app.router.add_get("/health", gateway.health)
     app.router.add_get("/v1/models", gateway.models)
+    app.router.add_get("/v1/models/{model:.+}", gateway.models)
     app.router.add_get("/capabilities", gateway.capabilities)
     app.router.add_get("/metrics", gateway.metrics)
     app.add_routes(web.post(path, gateway.forward) for path in TASK_OF)

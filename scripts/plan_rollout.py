@@ -62,7 +62,7 @@ class Plan(command.Result):
 def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -> Plan:
     release = render_release(source, runtime)
     require_key_if_exposed(release)
-    plan = plan_release(release, read_box())
+    plan = plan_release(release, read_box(release.runtime))
     plan.check = check
     return plan
 

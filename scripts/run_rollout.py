@@ -6,13 +6,13 @@ python scripts/run_rollout.py --board cpu
 from __future__ import annotations
 
 import json
+import os
 import shlex
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from seatrial import command, preflight
-from seatrial.api import Server
 from seatrial.boot import bring_up, stop_all
 from seatrial.box import Box, read_box
 from seatrial.console import confirm, say
@@ -21,10 +21,10 @@ from seatrial.evidence import Evidence, Recorded
 from seatrial.release import Release
 from seatrial.render import render_release
 from seatrial.runtimes import RUNTIMES, observe_all
-from seatrial.scripts.accept_lanes import lane_results
+from seatrial.scripts.accept_lanes import release_results
 from seatrial.scripts.fetch_shape import fetch_release
 from seatrial.scripts.plan_rollout import plan_release
-from seatrial.secrets import API_KEY, api_key
+from seatrial.secrets import API_KEY, api_key, secrets_file
 from seatrial.shapefile import ShapeFile, choose_shape
 from seatrial.state import locked
 from seatrial.store import store_release
@@ -56,7 +56,7 @@ def roll_out(release: Release, kept: dict[str, bytes], kind: str, *, yes: bool) 
     preflight.require_board(release)
     preflight.require_files(release, kept)
     with locked(f"the {kind} of {release.title}"):
-        box = read_box()
+        box = read_box(release.runtime)
         preflight.require_secrets(release, box.observed)
         plan = plan_release(release, box)
         say(plan.summary())
@@ -92,10 +92,9 @@ def _boot_and_accept(release: Release, box: Box, evidence: Evidence) -> None:
     state = box.state
     state.runtimes = list(dict.fromkeys([*state.runtimes, release.runtime]))
     state.save()
-    for name, seen in bring_up(release, state, evidence).items():
-        evidence.add_facts(name, hash=seen.hash, argv=seen.argv, image=seen.image, started_at=seen.started_at)
+    healthy = bring_up(release, state, evidence)
     with evidence.step("accept"):
-        _require(lane_results(Server(release.url), release.shape), evidence)
+        _require(release_results(release, healthy, evidence), evidence)
     with evidence.step("commit"):
         accepted = [*(each for each in state.accepted if each != release.hash), release.hash]
         state.model_copy(update={"live": release.hash, "accepted": accepted, "runtimes": [release.runtime]}).save()
@@ -154,11 +153,12 @@ def _result(recorded: Recorded, tried: Release, live: Release | None, code: int)
 
 def _curl(release: Release) -> str:
     key = f' -H "Authorization: Bearer ${API_KEY}"' if api_key() else ""
+    curl = "curl" if os.environ.get(API_KEY) or not key else f". {shlex.quote(str(secrets_file()))} && curl"
     for name, lane in release.shape.lanes.items():
         if lane.task == "chat":
             body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}]})
-            return f"curl {release.url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'"
-    return f"curl {release.url}/v1/models{key}"
+            return f"{curl} {release.url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'"
+    return f"{curl} {release.url}/v1/models{key}"
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from seatrial import command
 from seatrial.box import read_box
+from seatrial.changes import drift
 from seatrial.runtimes.observed import Observed
 from seatrial.shape import GATEWAY
 from seatrial.verdict import Verdict, passes_if
@@ -39,24 +40,30 @@ class Status(command.Result):
     url: str | None = None
     lanes: dict[str, ServiceStatus] = field(default_factory=dict)
     gateway: ServiceStatus | None = None
+    drift: list[str] = field(default_factory=list)  # how the box differs from its release
 
     def text(self) -> str:
-        if self.release is None:
-            return "No release is live."
-        arm = f" with arm {self.arm}" if self.arm else ""
-        lines = [f"{self.shape}{arm} ({self.release}) at {self.url}, runtime {self.runtime}"]
-        return "\n".join(lines + [f"  {name}: {each}" for name, each in {**self.lanes, GATEWAY: self.gateway}.items()])
+        lines = ["No release is live."]
+        if self.release:
+            arm = f" with arm {self.arm}" if self.arm else ""
+            lines = [f"{self.shape}{arm} ({self.release}) at {self.url}, runtime {self.runtime}"]
+            lines += [f"  {name}: {each}" for name, each in {**self.lanes, GATEWAY: self.gateway}.items()]
+        if self.drift:
+            lines += ["Drift, which a rollout mends:", *(f"  {each}" for each in self.drift)]
+        return "\n".join(lines)
 
 
 def show_status() -> Status:
     box = read_box()
-    if box.live is None:
-        return Status()
     live = box.live
-    observed = {seen.name: seen for seen in box.observed if seen.runtime == live.runtime}
-    services = {name: _service_status(observed.get(name)) for name in live.services}
+    ours = {s.name: s for s in box.observed if live and s.runtime == live.runtime and s.name in live.services}
+    strays = [f"{s.name}: it belongs to no live release" for s in box.observed if ours.get(s.name) is not s]
+    if live is None:
+        return Status("fail" if strays else None, drift=strays)
+    services = {name: _service_status(ours.get(name)) for name in live.services}
+    drifted = [f"{name}: {each}" for name, service in live.services.items() for each in drift(service, ours.get(name))]
     return Status(
-        verdict=passes_if(all(each.healthy for each in services.values())),
+        verdict=passes_if(all(each.healthy for each in services.values()) and not (drifted or strays)),
         release=live.hash,
         shape=live.name,
         arm=live.arm,
@@ -64,6 +71,7 @@ def show_status() -> Status:
         url=live.url,
         lanes={name: services[name] for name in live.lanes},
         gateway=services[GATEWAY],
+        drift=drifted + strays,
     )
 
 

@@ -9,10 +9,10 @@ import sys
 from dataclasses import dataclass
 
 from seatrial import command
-from seatrial.board import RuntimeName
 from seatrial.console import confirm
+from seatrial.errors import NeedsPerson
 from seatrial.runtimes import RUNTIMES, observe_all
-from seatrial.state import load_state, locked
+from seatrial.state import State, load_state, locked
 
 
 @dataclass
@@ -25,14 +25,17 @@ class Stopped(command.Result):
 
 def stop_release(*, yes: bool = False) -> Stopped:
     with locked("down"):
-        state = load_state()
-        runtimes: list[RuntimeName] = [*state.runtimes, "process"]  # looking for processes needs nothing
-        observed = sorted(observe_all(runtimes), key=lambda seen: seen.started_at or "", reverse=True)
+        try:
+            state = load_state()
+        except NeedsPerson:  # `down` is the way out of a damaged state
+            state = State()
+        observed = observe_all(state.runtimes, if_present=RUNTIMES)
+        observed.sort(key=lambda seen: seen.started_at or "", reverse=True)
         if observed and not yes:
             confirm(f"This stops {', '.join(seen.name for seen in observed)}. Go on?")
         for seen in observed:
             RUNTIMES[seen.runtime].stop(seen.name)
-        for name in runtimes:
+        for name in {*state.runtimes, *(seen.runtime for seen in observed)}:
             RUNTIMES[name].clean()
         state.live, state.runtimes = None, []
         state.save()

@@ -6,6 +6,7 @@ from invoke import Collection, Program
 from invoke.exceptions import Exit, ParseError
 
 from seatrial import __version__, tasks
+from seatrial.command import report_error
 from seatrial.errors import BadInput
 
 
@@ -13,8 +14,9 @@ class Seatrial(Program):
     def parse_tasks(self) -> None:
         try:
             super().parse_tasks()
-        except (ParseError, ValueError) as error:  # Invoke would exit 1, which here means a failed check
-            raise Exit(f"error: {error} See `seatrial --help`.", BadInput.exit_code) from None
+        except ParseError as error:  # Invoke would exit 1, which here means a failed check
+            message = f"{error} See `seatrial --help`."
+            raise Exit(code=report_error(message, BadInput.exit_code, "--json" in sys.argv)) from None
 
 
 def main() -> None:

@@ -49,7 +49,7 @@ def built_in_boards() -> dict[str, Path]:
 
 def load_board(name_or_path: str, folder: Path = Path()) -> Board:
     built_in = built_in_boards()
-    path = built_in.get(name_or_path.lower()) or folder / Path(name_or_path).expanduser()
+    path = built_in.get(name_or_path.lower()) or folder / paths.expand(name_or_path)
     if not path.is_file():
         raise BadInput(f"No board is named {name_or_path!r}. {suggest(name_or_path, built_in)}")
     return validate(Board, read_toml(path), path)

@@ -47,6 +47,7 @@ def stop_all(observed: list[Observed], evidence: Evidence) -> None:
 def _boot(release: Release, service: Service, evidence: Evidence) -> Observed:
     runtime, began = RUNTIMES[release.runtime], time.monotonic()
     evidence.note(f"$ {shlex.join(service.argv)}", quiet=True)
+    evidence.add_facts(service.name, hash=service.hash, argv=service.argv)
     runtime.start(release, service)
     with Elapsed(f"waiting for {service.name}"):
         while True:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from seatrial.board import RuntimeName
 from seatrial.errors import BadInput
 from seatrial.release import Release
 from seatrial.runtimes import observe_all
@@ -24,6 +25,7 @@ class Box:
         return self.live
 
 
-def read_box() -> Box:
+def read_box(*also: RuntimeName) -> Box:
+    """`also` names runtimes that may hold services which no rollout started, as after a plain `up`."""
     state = load_state()
-    return Box(state, load_release(state.live) if state.live else None, observe_all(state.runtimes))
+    return Box(state, load_release(state.live) if state.live else None, observe_all(state.runtimes, if_present=also))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from seatrial.files import content_hash
 from seatrial.release import Release, Service
 from seatrial.runtimes.observed import Observed
 from seatrial.secrets import secret
@@ -39,8 +41,10 @@ def plan_changes(release: Release, observed: list[Observed]) -> list[Change]:
     return changes
 
 
-def drift(service: Service, seen: Observed) -> list[str]:
+def drift(service: Service, seen: Observed | None) -> list[str]:
     """How what runs differs from the service. A label can outlive a hand edit, so the rest is compared too."""
+    if seen is None:
+        return ["it is not running"]
     if not seen.running:
         return ["it has exited" + ("" if seen.exit_code is None else f" with code {seen.exit_code}")]
     if seen.hash != service.hash:
@@ -58,12 +62,7 @@ def drift(service: Service, seen: Observed) -> list[str]:
 
 def shape_differences(old: Release, new: Release) -> list[str]:
     """Each key whose value differs, as `KEY: OLD -> NEW`."""
-    before, after = _flat(_comparable(old)), _flat(_comparable(new))
-    return [
-        f"{key}: {before.get(key, 'unset')} -> {after.get(key, 'unset')}"
-        for key in {**before, **after}
-        if before.get(key) != after.get(key)
-    ]
+    return list(_differences(_comparable(old), _comparable(new), ""))
 
 
 def _changed_secrets(service: Service, seen: Observed) -> list[str]:
@@ -71,15 +70,20 @@ def _changed_secrets(service: Service, seen: Observed) -> list[str]:
 
 
 def _comparable(release: Release) -> dict[str, Any]:
-    board = release.board.model_dump(exclude_defaults=True) | {"name": release.shape.board}
+    board = f"{release.shape.board} ({content_hash(release.board.model_dump(exclude_defaults=True))})"
     return release.shape.written() | {"runtime": release.runtime, "boot_order": release.lanes, "board": board}
 
 
-def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in table.items():
-        if isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = json.dumps(value, ensure_ascii=False)
-    return flat
+def _differences(before: dict[str, Any], after: dict[str, Any], prefix: str) -> Iterator[str]:
+    for key in {**before, **after}:
+        old, new = before.get(key), after.get(key)
+        if prefix in ("lanes.", "arms.") and None in (old, new):
+            yield f"{prefix}{key}: {'added' if old is None else 'removed'}"
+        elif {type(old), type(new)} - {type(None)} == {dict}:
+            yield from _differences(old or {}, new or {}, f"{prefix}{key}.")
+        elif _shown(old) != _shown(new):
+            yield f"{prefix}{key}: {_shown(old)} -> {_shown(new)}"
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)

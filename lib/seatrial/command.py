@@ -57,17 +57,17 @@ def run(job: Callable[[], Result], as_json: bool) -> int:
     try:
         result = job()
     except SeatrialError as error:
-        return _report(str(error), error.exit_code, as_json)
+        return report_error(str(error), error.exit_code, as_json)
     except OSError as error:
-        return _report(str(error), CouldNotRun.exit_code, as_json)
+        return report_error(str(error), CouldNotRun.exit_code, as_json)
     except KeyboardInterrupt:
-        return _report("Interrupted.", INTERRUPTED, as_json)
+        return report_error("Interrupted.", INTERRUPTED, as_json)
     if output := json.dumps(result.as_json(), default=str) if as_json else result.text():
         show(output)
     return result.exit_status()
 
 
-def _report(message: str, code: int, as_json: bool) -> int:
+def report_error(message: str, code: int, as_json: bool) -> int:
     say(f"error: {message}")
     if as_json:
         verdict = {number: name for name, number in EXIT_CODES.items()}.get(code)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from seatrial.errors import BadInput, suggest
+from seatrial.errors import BadInput
 from seatrial.files import read_text
 
 ARCHITECTURES = {"LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA, "BertModel": gguf.MODEL_ARCH.BERT}
@@ -27,13 +27,6 @@ UNUSED_TENSORS = (
     "rotary_emb.inv_freq",
 )
 REMEDY = "Name a GGUF repository or a .gguf file as the lane's model instead."
-
-
-def check_quantization(name: str) -> str:
-    known = [kind.name.partition("_")[2].lower() for kind in gguf.LlamaFileType if "_" in kind.name]
-    if name.lower() not in known:
-        raise BadInput(f"quantization: {name!r} is not a GGUF type. {suggest(name, known)}")
-    return name.lower()
 
 
 def check_convertible(folder: Path) -> gguf.MODEL_ARCH:

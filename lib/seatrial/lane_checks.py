@@ -48,9 +48,13 @@ def context(model: ServedModel, expected: int) -> Finding:
 
 def known_answer(server: Server, model: ServedModel, known: KnownAnswer) -> Finding:
     began = time.monotonic()
-    reply = answer_text(chat(server, model, [{"role": "user", "content": known.prompt}]))
+    message = chat(server, model, [{"role": "user", "content": known.prompt}])
+    reply = answer_text(message)
     figures = {**known.model_dump(), "reply": reply[:500], "wall_s": round(time.monotonic() - began, 3)}
     detail = f"{known.prompt!r:.80} got {reply!r:.120}, expecting {known.expect!r:.80}"
+    if message["finish_reason"] == "length" and (not reply or states(reply, known.expect)):
+        # When a template opens the thinking, nothing tells cut-off guesses from an answer.
+        return Finding("inconclusive", f"{detail}, but the reply never ended. Ask for a short answer", figures)
     return Finding(passes_if(states(reply, known.expect)), detail, figures)
 
 
@@ -85,7 +89,8 @@ def reranking(server: Server, model: ServedModel) -> Finding:
 def chat(server: Server, model: ServedModel, messages: list[dict[str, Any]], **extra: Any) -> dict[str, Any]:
     most = min(ANSWER_TOKENS, (model.context or ANSWER_TOKENS) // 4)
     body = {"model": model.id, "messages": messages, "temperature": 0, "max_tokens": most, **extra}
-    return dict(server.post("/v1/chat/completions", body)["choices"][0]["message"])
+    choice = server.post("/v1/chat/completions", body)["choices"][0]
+    return {**choice["message"], "finish_reason": choice.get("finish_reason")}
 
 
 def answer_text(message: dict[str, Any]) -> str:

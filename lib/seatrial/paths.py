@@ -41,6 +41,11 @@ def project() -> str:
     return "seatrial-" + hashlib.sha256(os.fsencode(home().resolve())).hexdigest()[:8]
 
 
+def expand(text: str) -> Path:
+    """Unlike Path.expanduser, this leaves `~nobody` as it is, to be reported as a missing file."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def _from_environment(name: str) -> Path | None:
     value = os.environ.get(name)
-    return Path(value).expanduser().resolve() if value else None
+    return expand(value).resolve() if value else None

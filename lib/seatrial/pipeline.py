@@ -7,9 +7,28 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from invoke import Exit, Task
+from invoke import Argument, Exit, Task
 
 from seatrial import command
+from seatrial.errors import BadInput
+
+
+class Number(Argument):
+    def set_value(self, value: Any, cast: bool = True) -> None:
+        try:
+            super().set_value(value, cast)
+        except ValueError:  # Invoke would show a traceback
+            raise Exit(f"error: --{self.names[0]}: {value!r} is not a valid number.", BadInput.exit_code) from None
+
+
+class Pipeline(Task[Any]):
+    def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        return [
+            Number(names=each.names, kind=each.kind, default=each.default, help=each.help, attr_name=each.attr_name)
+            if each.kind in (int, float)
+            else each
+            for each in super().get_arguments(ignore_unknown_help)
+        ]
 
 
 def pipeline(function: Callable[..., command.Result]) -> Task[Any]:
@@ -22,4 +41,4 @@ def pipeline(function: Callable[..., command.Result]) -> Task[Any]:
 
     names = list(inspect.signature(function).parameters)[1:]
     helps = {name: command.HELP[name.replace("_", "-")] for name in names}
-    return Task(body, help=helps, auto_shortflags=False)
+    return Pipeline(body, help=helps, auto_shortflags=False)

@@ -39,9 +39,9 @@ def require_key_if_exposed(release: Release) -> None:
 def require_secrets(release: Release, observed: list[Observed]) -> None:
     require_key_if_exposed(release)
     where = f"Export it, or put it in {secrets_file()}."
-    for name, lane in release.shape.lanes.items():
-        if missing := [each for each in lane.secrets if not secret(each)]:
-            raise BadInput(f"{release.source}: lanes.{name}.secrets: {missing[0]} is not set. {where}")
+    for name, service in release.services.items():
+        if missing := [each for each, required in service.secrets.items() if required and not secret(each)]:
+            raise BadInput(f"{release.source}: {name} needs the secret {missing[0]}, which is not set. {where}")
     if not api_key() and any(seen.name == GATEWAY and seen.env.get(API_KEY) for seen in observed):
         raise BadInput(f"The live gateway has a key, and {API_KEY} is not set. {where}\n`down` drops the key.")
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from seatrial.release import Release
 
 MIN_SECRET_CHARS = 6  # masking a shorter one would garble words and figures
+SECRET_HEAD_CHARS = 10
 
 
 def provenance() -> dict[str, Any]:
@@ -58,19 +59,25 @@ class Scrubber:
         if sys.prefix != sys.base_prefix:
             folders[Path(sys.prefix)] = "$VIRTUAL_ENV"
         folders |= {paths.home(): "$SEATRIAL_HOME", paths.cache(): "$SEATRIAL_CACHE"}
-        self._secrets = sorted((v.strip() for v in values if len(v.strip()) >= MIN_SECRET_CHARS), key=len)[::-1]
+        # Also as repr and JSON would spell each.
+        spellings = {each for v in map(str.strip, values) for each in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
+        self._secrets = [spelling for spelling in spellings if len(spelling) >= MIN_SECRET_CHARS]
         self._names = {str(folder): name for folder, name in folders.items() if folder != Path("/")}
         longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
         self._folders = re.compile(rf"(?<![\w.-])({longest_first})(?![\w-])")
 
     def without_secrets(self, text: str) -> str:
-        for value in self._secrets:
-            text = text.replace(value, "[secret]")
+        """Masks the start of a secret too, since a quoted line may have been cut in the middle of one."""
+        for head in {value[:SECRET_HEAD_CHARS] for value in self._secrets}:
+            first, *rests = text.split(head)
+            tails = [value[len(head) :] for value in self._secrets if value.startswith(head)]
+            lengths = (max(len(os.path.commonprefix([rest, tail])) for tail in tails) for rest in rests)  # noqa: RUF071
+            text = "[secret]".join([first, *(rest[length:] for rest, length in zip(rests, lengths, strict=True))])
         return text
 
     def text(self, text: str) -> str:
         text = self._folders.sub(lambda match: self._names[match[1]], self.without_secrets(text))
-        return re.sub(r"(?<![\w.-])/home/[^/\s\"']+", "~", text)  # another user's, as under sudo
+        return re.sub(r"(/\w+)?/home/[^/\s\"']+", "~", text)  # another user's, as under sudo
 
     def data(self, value: Any) -> Any:
         if isinstance(value, dict):

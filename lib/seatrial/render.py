@@ -15,7 +15,7 @@ from seatrial.engines.common import python_health_command
 from seatrial.errors import BadInput, suggest
 from seatrial.files import content_hash
 from seatrial.release import Release, Service
-from seatrial.secrets import API_KEY
+from seatrial.secrets import API_KEY, api_key
 from seatrial.shape import GATEWAY, Lane, Mount
 from seatrial.shapefile import ShapeFile
 
@@ -162,9 +162,11 @@ def _process(source: ShapeFile, name: str, mounts: list[Mount]) -> Service:
 
     on_box = functools.partial(path_on_box, mounts)  # a process has no mounts
     arguments = engine.arguments(name, lane, _model(source, lane), "127.0.0.1", port)
+    program, *leading = lane.command or engine.COMMAND
+    program = str(source.path.parent / paths.expand(program)) if "/" in program else program
     return Service(
         name=name,
-        command=[on_box(word) for word in lane.command or engine.COMMAND],
+        command=[on_box(word) for word in (program, *leading)],
         arguments=[on_box(word) for word in arguments],
         port=port,
         env=engine.environment(str(paths.hub())) | {key: on_box(value) for key, value in lane.env.items()},
@@ -197,7 +199,7 @@ def _gateway_service(source: ShapeFile, lanes: dict[str, Service], runtime: Runt
             *(["--behind-published-port"] if contained and not gateway.is_exposed else []),
         ],
         port=gateway.port,
-        secrets={API_KEY: gateway.is_exposed},
+        secrets={API_KEY: gateway.is_exposed or bool(api_key())},  # so a plain `up` cannot drop the key
         publish_on=gateway.bind,
         health_url=health_url,
         health_command=python_health_command(health_url) if contained else [],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from pathlib import Path
@@ -10,9 +11,11 @@ from dotenv import dotenv_values
 
 from seatrial import paths
 from seatrial.errors import BadInput
+from seatrial.files import read_text
 
 API_KEY = "SEATRIAL_API_KEY"
-SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|API[_-]?KEY|ACCESS[_-]KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|(API)?KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+SECRET_VALUE = re.compile(r"(hf_|sk-)[\w-]{12,}")
 
 
 def secrets_file() -> Path:
@@ -38,5 +41,6 @@ def known_values() -> set[str]:
 
 
 def _stored() -> dict[str, str]:
-    values = dotenv_values(secrets_file(), interpolate=False, encoding="utf-8-sig")
+    text = read_text(secrets_file(), limit_mib=1) if secrets_file().exists() else ""
+    values = dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False)
     return {name: value for name, value in values.items() if value}

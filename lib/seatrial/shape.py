@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 from seatrial.board import EngineName, RuntimeName
 from seatrial.engines.common import flag_name
 from seatrial.errors import BadKey, suggest
-from seatrial.secrets import SECRET_NAME
+from seatrial.secrets import API_KEY, SECRET_NAME, SECRET_VALUE
 from seatrial.tomlfile import Table
 
 Task = Literal["chat", "embed", "rerank"]
@@ -111,7 +111,7 @@ class Lane(Table):
     task: Task = "chat"
     model: Text
     revision: Word | None = None
-    quantization: Annotated[str, _matching(r"\w+", "Name a GGUF type, such as q8_0.")] | None = None
+    quantization: str | None = None
     gguf_file: Annotated[str, _matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
     context: Count
     memory_fraction: float | None = Field(default=None, gt=0, le=1)
@@ -151,11 +151,13 @@ class Lane(Table):
     def _is_consistent(self) -> Lane:
         if not self.is_local and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.model):
             raise BadKey("model", "write a repository as ORG/NAME, or a path that starts with / or ./")
-        for table, keys in (("env", self.env), ("args", self.args)):
-            for key in keys:
-                is_secret = flag_name(key) in ("api-key", "hf-token", "hft")
-                if is_secret or (table == "env" and SECRET_NAME.search(key)) or key in self.secrets:
-                    raise BadKey(f"{table}.{key}", "a shape holds no secret. Name its variable in `secrets`.")
+        written = [f"args.{key}" for key in self.args if flag_name(key) in ("api-key", "hf-token", "hft")]
+        written += [f"env.{key}" for key in self.env if SECRET_NAME.search(key) or key in self.secrets]
+        written += [f"env.{key}" for key, value in self.env.items() if SECRET_VALUE.fullmatch(value)]
+        if written:
+            raise BadKey(written[0], "a shape holds no secret. Name its variable in `secrets`.")
+        if {"VLLM_API_KEY", "LLAMA_API_KEY"} & set(self.secrets):
+            raise BadKey("secrets", f"the gateway holds the key, and would be locked out. Set {API_KEY} instead.")
         for values, key in (
             ([flag_name(key) for key in self.args], "args"),
             ([mount.target for mount in self.mounts], "mounts"),

@@ -75,7 +75,7 @@ def load_shape(name_or_path: str | Path, arm: str = "") -> ShapeFile:
 
 def _find(name_or_path: str) -> Path:
     if "/" in name_or_path or name_or_path.lower().endswith(".toml"):
-        return Path(name_or_path).expanduser().absolute()
+        return paths.expand(name_or_path).absolute()
     shapes = known_shapes()
     if name_or_path not in shapes:
         raise BadInput(f"No shape is named {name_or_path!r}. {suggest(name_or_path, shapes)}")
@@ -109,7 +109,7 @@ def _with_arm(shape: Shape, name: str, path: Path) -> Shape:
 
 def _with_absolute_paths(lane: Lane, folder: Path) -> Lane:
     def absolute(text: str) -> str:
-        path = folder / Path(text).expanduser()
+        path = folder / paths.expand(text)
         return str(path.parent.resolve() / path.name)  # the last part may be a link, and names the model
 
     mounts = [mount.model_copy(update={"source": absolute(mount.source)}) for mount in lane.mounts]

@@ -46,7 +46,7 @@ def load_state() -> State:
         return State()
     except ValidationError:
         raise NeedsPerson(
-            f"{_state_file()} is damaged or from a newer Seatrial. Upgrade, or move it aside and roll out again."
+            f"{_state_file()} is damaged or from a newer Seatrial. Upgrade, or run `seatrial down`."
         ) from None
 
 

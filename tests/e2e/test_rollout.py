@@ -1,6 +1,8 @@
 """The driver, in both runtimes, with scripted engines."""
 
 import json
+import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -9,10 +11,13 @@ import requests
 
 from seatrial import paths
 from seatrial.api import is_healthy
+from seatrial.runtimes import process
+from seatrial.scripts.fetch_shape import fetch_shape
 from seatrial.scripts.render_compose import render_compose
 from seatrial.shapefile import load_shape
+from seatrial.store import release_folder
 from tests.support.box import failed
-from tests.support.servers import wait_until
+from tests.support.servers import free_port, wait_until
 
 ODD = '$HOME ${X:-y} $$ "q" \'q\' \\ a\nb {"k": [1]} é'
 
@@ -70,8 +75,7 @@ def test_a_key_guards_the_gateway_and_is_never_dropped_by_accident(box, monkeypa
 
 def test_a_plain_compose_up_boots_in_order(compose_box, compose_command):
     box = compose_box
-    box.roll_out()  # builds the gateway's image, for which Compose itself would need buildx
-    box.run("down")
+    fetch_shape(load_shape(box.shape()))  # builds the gateway's image, for which Compose would need buildx
     lanes = {"a": box.fake_lane(), "b": box.fake_lane({"boot_s": 1})}
     file = render_compose(load_shape(box.shape(lanes, boot_order=["b", "a"])), box.folder / "out").path
     compose = [*compose_command, "--file", file]
@@ -84,5 +88,28 @@ def test_a_plain_compose_up_boots_in_order(compose_box, compose_command):
         assert first_healthy < state["a"]["StartedAt"] < state["gateway"]["StartedAt"]
         wait_until(lambda: is_healthy(f"{box.url}/health"))
         assert box.ask("a") == "Paris."
+        assert box.run("down")["stopped"] == ["gateway", "a", "b"]
     finally:
         subprocess.run([*compose, "down", "--timeout", "1"], check=True, capture_output=True)
+
+
+def test_a_lane_that_dies_after_its_own_checks_fails_the_rollout(box):
+    port = free_port()
+    lanes = {"one": box.fake_lane(), "two": box.fake_lane({"ttft_s": 3}, port=port)}
+    driver = box.start("rollout", "--shape", box.shape(lanes), "--json")
+    wait_until(
+        lambda: is_healthy(f"{box.url}/health") and requests.get(f"http://127.0.0.1:{port}/seen").json()["received"]
+    )
+    os.kill(process.observe("one")["one"].pid, signal.SIGKILL)
+    assert list(failed(json.loads(driver.communicate()[0]))) == ["one.stayed_up"]
+
+
+def test_a_container_edited_by_hand_is_drift(compose_box, compose_command):
+    box = compose_box
+    file = release_folder(box.roll_out()["release"]) / "compose.yaml"
+    file.write_text(file.read_text().replace('"--metrics"', '"--by-hand"'))
+    subprocess.run([*compose_command, "--file", file, "up", "--detach", "--no-deps", "chat"], check=True)
+    assert box.run("status", code=1)["drift"] == ["chat: its argv is not the release's"]
+    assert "chat.release" in failed(box.run("accept", code=1))
+    box.roll_out()
+    assert box.run("status")["drift"] == []

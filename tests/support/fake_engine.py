@@ -23,6 +23,7 @@ SCRIPT = {
     "ttft_s": 0,
     "token_s": 0,
     "answer": None,  # to reply this, whatever is asked
+    "finish": "stop",
     "tools": True,
     "fault": None,
 }
@@ -83,7 +84,7 @@ async def generate(request, body):
     if not body.get("stream"):
         await asyncio.sleep(SCRIPT["ttft_s"])
         message = {"role": "assistant", "content": " ".join(words), "tool_calls": tool_call_for(body)}
-        return web.json_response({"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage})
+        return web.json_response({"choices": [{"message": message, "finish_reason": SCRIPT["finish"]}], "usage": usage})
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
 

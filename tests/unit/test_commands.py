@@ -34,6 +34,9 @@ def test_another_board_is_refused_but_can_be_planned(box):
     assert not paths.home().exists()
 
 
-@pytest.mark.parametrize("argv", [["rollout", "--bogus"], ["logs", "--lines", "many"], ["accept"], ["logs"]])
+@pytest.mark.parametrize(
+    "argv",
+    [["rollout", "--bogus"], ["logs", "--lines", "many"], ["plan", "--shape", "~nobody9/x"], ["accept"], ["logs"]],
+)
 def test_bad_input_exits_2(box, argv):
     assert box.text(*argv, code=2) == ""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from seatrial import paths
 from seatrial.evidence import Evidence
+from seatrial.provenance import Scrubber
 from seatrial.verdict import Check
 
 
@@ -47,3 +48,9 @@ def test_evidence_goes_beside_the_nearest_shapes_folder(monkeypatch, tmp_path):
         (tmp_path / name).mkdir(parents=True)
     monkeypatch.chdir("shapes/deeper")
     assert paths.evidence() == tmp_path / "evidence"
+
+
+def test_a_secret_that_was_cut_or_escaped_is_still_masked(monkeypatch):
+    value = "abc\\defghijklmnopqrstuvwxyz"
+    monkeypatch.setenv("SOME_TOKEN", value)
+    assert Scrubber().text(f"{value[:15]}, {value!r}") == "[secret], '[secret]'"

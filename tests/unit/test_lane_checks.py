@@ -3,6 +3,7 @@ import pytest
 from seatrial import lane_checks
 from seatrial.api import Server, root_url
 from seatrial.errors import BadInput
+from seatrial.shape import KnownAnswer
 from seatrial.verdict import worst
 from tests.support.servers import fake_engine
 
@@ -63,3 +64,9 @@ def test_a_url_works_with_or_without_v1(url):
 def test_a_bad_url_is_bad_input(url):
     with pytest.raises(BadInput):
         root_url(url)
+
+
+def test_a_reply_that_was_cut_off_is_no_answer():
+    with fake_engine(answer="It could be Paris or Lyon, let me", finish="length") as engine:
+        server, known = Server(engine.url), KnownAnswer(prompt="Which?", expect="Paris")
+        assert lane_checks.known_answer(server, server.chat_model(), known).verdict == "inconclusive"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from seatrial.engines.common import Failure, flags, refuse_managed_flags
-from seatrial.errors import BadKey
+from seatrial.errors import BadKey, suggest
 
 if TYPE_CHECKING:
     from seatrial.shape import Lane
@@ -14,6 +14,11 @@ COMMAND = ["llama-server"]
 CONTAINER_COMMAND = ["/app/llama-server"]
 
 CONTEXT_STEP = 256  # llama.cpp rounds each slot's window up to this
+
+QUANTIZATIONS = [
+    *("f32", "f16", "bf16", "q8_0", "q6_k", "q5_0", "q5_1", "q5_k_s", "q5_k_m", "q4_0", "q4_1", "q4_k_s", "q4_k_m"),
+    *("q3_k_s", "q3_k_m", "q3_k_l", "q2_k", "iq4_nl", "iq4_xs", "iq3_s", "iq3_m"),
+]
 
 MANAGED_FLAGS = {
     **dict.fromkeys(["model", "m", "hf-repo", "hf", "model-url"], "`model`"),
@@ -54,6 +59,9 @@ def validate(lane: Lane) -> None:
         raise BadKey("context", f"llama.cpp serves multiples of {CONTEXT_STEP}. Use {nearest}.")
     if type(lane.arg("parallel", "np") or 1) is not int:
         raise BadKey("args.parallel", "write a whole number: the size of the cache is computed from it.")
+    if lane.quantization and lane.quantization.lower() not in QUANTIZATIONS:
+        problem = f"{lane.quantization!r} is not a GGUF type. {suggest(lane.quantization, QUANTIZATIONS)}"
+        raise BadKey("quantization", problem)
     if lane.quantization and lane.model.lower().endswith(".gguf"):
         raise BadKey("quantization", "a GGUF file is served as it is. Remove this key.")
 

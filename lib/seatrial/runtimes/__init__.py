@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from seatrial.board import RuntimeName
+from seatrial.errors import CouldNotRun
 from seatrial.release import Release, Service
 from seatrial.runtimes import compose, process
 from seatrial.runtimes.observed import Observed
@@ -38,5 +39,13 @@ class Runtime(Protocol):
 RUNTIMES: dict[RuntimeName, Runtime] = {"compose": compose, "process": process}
 
 
-def observe_all(runtimes: Iterable[RuntimeName]) -> list[Observed]:
-    return [seen for name in dict.fromkeys(runtimes) for seen in RUNTIMES[name].observe().values()]
+def observe_all(runtimes: Iterable[RuntimeName], if_present: Iterable[RuntimeName] = ()) -> list[Observed]:
+    """One of `runtimes` that cannot be asked is an error: unknown must not read as empty."""
+    required, observed = set(runtimes), list[Observed]()
+    for name in sorted({*required, *if_present}):
+        try:
+            observed += RUNTIMES[name].observe().values()
+        except CouldNotRun:
+            if name in required:
+                raise
+    return observed

@@ -121,7 +121,7 @@ def _executable(service: Service) -> str:
         return str(embedded.program(program))
     if found := shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent):
         return str(Path(found).absolute())
-    raise CouldNotRun(f"{service.name}: `{program}` is not on the PATH. Install it, or set the lane's `command`.")
+    raise CouldNotRun(f"{service.name}: `{program}` was not found. Install it, or set the lane's `command`.")
 
 
 def _marked() -> dict[str, list[psutil.Process]]:
