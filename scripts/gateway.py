@@ -113,23 +113,25 @@ class ModelFinder:
 
 
 class Gateway:
-    session: aiohttp.ClientSession
+    pooled: aiohttp.ClientSession
+    fresh: aiohttp.ClientSession
 
     def __init__(self, lanes: list[Lane], read_timeout_s: float, api_key: str) -> None:
         self.lanes, self.read_timeout_s, self.api_key = lanes, read_timeout_s, api_key
 
     async def connected(self, _: web.Application) -> AsyncIterator[None]:
-        # A new connection and look-up each time: a restarted lane has neither its old socket nor its address.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True, use_dns_cache=False)
-        timeout = aiohttp.ClientTimeout(connect=10, sock_read=self.read_timeout_s)
-        self.session = aiohttp.ClientSession(
-            connector=connector,
-            timeout=timeout,
+        # Both engines close a connection after five idle seconds, so let go of it well before.
+        async with self._session(keepalive_timeout=2) as self.pooled, self._session(force_close=True) as self.fresh:
+            yield
+
+    def _session(self, **reuse: Any) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            # No DNS cache: a restarted container's old address may now be another lane's.
+            connector=aiohttp.TCPConnector(limit=0, use_dns_cache=False, **reuse),
+            timeout=aiohttp.ClientTimeout(connect=10, sock_read=self.read_timeout_s),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["Accept-Encoding"],
         )
-        async with self.session:
-            yield
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -193,18 +195,14 @@ class Gateway:
         return min(matches, key=lambda lane: (lane.name != model, lane.task != task))
 
     async def _relay(self, request: web.Request, lane: Lane, body: IO[bytes] | None) -> web.StreamResponse:
-        headers = [(name, value) for name, value in request.headers.items() if name.lower() not in NOT_RELAYED]
-        data: bytes | AsyncIterator[bytes] | None = None
-        if body is not None:
-            size = body.tell()
-            body.seek(0)
-            data = body.read() if size <= IN_MEMORY_BYTES else _chunks(body)
-            headers.append(("Content-Length", str(size)))
-        url = lane.url + request.path
         response = web.StreamResponse()
         try:
+            try:
+                upstream = await _send(self.pooled, request, lane, body)
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
+                upstream = await _send(self.fresh, request, lane, body)  # the lane had closed the kept connection
             # When the client leaves, aiohttp cancels this handler, which closes the lane's connection.
-            async with self.session.request(request.method, url, data=data, headers=headers) as upstream:
+            async with upstream:
                 response.set_status(upstream.status)
                 response.headers.extend((k, v) for k, v in upstream.headers.items() if k.lower() not in NOT_RELAYED)
                 if upstream.status == 503:  # llama.cpp, while it loads
@@ -242,14 +240,27 @@ class Gateway:
         }
         brief = aiohttp.ClientTimeout(total=5)
         try:
-            async with self.session.get(f"{lane.url}/health", timeout=brief, raise_for_status=True):
+            async with self.fresh.get(f"{lane.url}/health", timeout=brief, raise_for_status=True):
                 pass
-            async with self.session.get(f"{lane.url}/v1/models", timeout=brief, raise_for_status=True) as reply:
+            async with self.fresh.get(f"{lane.url}/v1/models", timeout=brief, raise_for_status=True) as reply:
                 entry = (await reply.json(content_type=None))["data"][0]
             context = entry.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx")
         except (aiohttp.ClientError, asyncio.TimeoutError, ValueError, LookupError, TypeError):
             return facts
         return facts | {"ready": True, "context": context}
+
+
+async def _send(
+    session: aiohttp.ClientSession, request: web.Request, lane: Lane, body: IO[bytes] | None
+) -> aiohttp.ClientResponse:
+    headers = [(name, value) for name, value in request.headers.items() if name.lower() not in NOT_RELAYED]
+    data: bytes | AsyncIterator[bytes] | None = None
+    if body is not None:
+        size = body.seek(0, os.SEEK_END)
+        body.seek(0)
+        data = body.read() if size <= IN_MEMORY_BYTES else _chunks(body)
+        headers.append(("Content-Length", str(size)))
+    return await session.request(request.method, lane.url + request.path, data=data, headers=headers)
 
 
 async def _chunks(body: IO[bytes]) -> AsyncIterator[bytes]:

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import time
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -39,6 +40,7 @@ NAME = flag("--served-model-name", "--alias", default="fake")
 CONTEXT = int(flag("--max-model-len", "--ctx-size", default=4096))
 counts = Counter()
 received = []
+used_connections = weakref.WeakSet()
 
 
 def prompt_of(body):
@@ -65,6 +67,10 @@ def tool_call_for(body):
 async def chat(request):
     body = await request.json()
     received.append({"headers": dict(request.headers), "bytes": request.content_length, "model": body.get("model")})
+    if SCRIPT["fault"] == "stale" and request.transport in used_connections:
+        request.transport.close()
+        return web.Response()
+    used_connections.add(request.transport)
     if SCRIPT["die_on_decode"]:
         print("RuntimeError: CUDA error: no kernel image is available", flush=True)
         os._exit(1)

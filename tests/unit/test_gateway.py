@@ -86,6 +86,11 @@ def test_a_stream_that_the_lane_cuts_is_cut_for_the_client(url, lane):
         requests.post(url + CHAT, json=HELLO | {"stream": True})
 
 
+def test_a_kept_connection_that_the_lane_closes_costs_no_request(url, lane):
+    lane.script(fault="stale")
+    assert [requests.post(url + CHAT, json=HELLO).status_code for _ in range(3)] == [200] * 3
+
+
 def test_the_read_timeout_counts_silence(lane):
     with gateway({"chat": {"url": lane.url}}, "--read-timeout-s", "2") as front:
         lane.script(ttft_s=0.2)
