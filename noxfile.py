@@ -53,7 +53,9 @@ def package(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "pytest", "tests/package", *session.posargs)
 
 
-@nox.session(python=False, default=False)
+@nox.session(default=False)
 def bench(session: nox.Session) -> None:
-    """Measure Seatrial against its targets, and record the figures in evidence/."""
-    session.run(sys.executable, "-m", "bench", *session.posargs)
+    """Measure Seatrial against its targets and its peer, and record the figures in evidence/."""
+    session.install("llama-benchy==0.4.0")  # in a venv of its own, so that it changes nothing in ours
+    peer = {"LLAMA_BENCHY": f"{session.bin}/llama-benchy"}
+    session.run(sys.executable, "-m", "bench", *session.posargs, env=peer, external=True)

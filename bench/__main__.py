@@ -4,7 +4,7 @@ import sys
 from seatrial import command
 from seatrial.evidence import Evidence
 
-SUITES = ["overhead"]
+SUITES = ["overhead", "client"]
 
 
 def run(suite):

@@ -2,7 +2,9 @@
 
 import re
 import subprocess
+import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.verdict import Check, passes_if
@@ -22,3 +24,21 @@ def wall_s(argv, **options):
 
 def peak_mib(pid):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+@dataclass
+class Cost:
+    cpu_s: float
+    peak_mib: float
+    stdout: str
+
+
+def cost_of(argv, env=None):
+    """The whole process tree, start-up included. A small launcher measures, since a child inherits its parent's peak."""
+    launcher = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); used = resource.getrusage(-1);"
+        "print('\\n', used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)"
+    )
+    done = subprocess.run([sys.executable, "-c", launcher, *map(str, argv)], env=env, capture_output=True, text=True)
+    stdout, _, last = done.stdout.rstrip().rpartition("\n")
+    return Cost(*map(float, last.split()), stdout)

@@ -5,7 +5,6 @@ python scripts/accept_lanes.py
 
 from __future__ import annotations
 
-import random
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,14 +13,15 @@ from seatrial import box_checks, command, lane_checks
 from seatrial.api import Refused, ServedModel, Server
 from seatrial.box import read_box
 from seatrial.console import Elapsed
-from seatrial.errors import CouldNotRun
+from seatrial.errors import BadInput, CouldNotRun
 from seatrial.evidence import Evidence, Recorded
-from seatrial.prose import prose
 from seatrial.release import Release
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
+from seatrial.scripts.needle_probe import Work, probe_cell
 from seatrial.shape import Lane, Shape
-from seatrial.verdict import Check, Finding, passes_if
+from seatrial.target import Target
+from seatrial.verdict import Check, Finding
 
 Probe = Callable[[], Finding]
 
@@ -29,8 +29,7 @@ Probe = Callable[[], Finding]
 def accept_lanes() -> Recorded:
     box = read_box()
     release = box.require_live()
-    evidence = Evidence("accept", release.name, release)
-    with evidence.step("accept"):
+    with Evidence("accept", release.name, release) as evidence, evidence.step("accept"):
         before = {seen.name: seen for seen in box.observed if seen.runtime == release.runtime}
         for check in release_results(release, before, evidence):
             evidence.add_check(check)
@@ -84,18 +83,16 @@ def _quick_probes(server: Server, model: ServedModel, lane: Lane) -> Iterator[tu
 def _slow_probes(server: Server, model: ServedModel, lane: Lane) -> Iterator[tuple[str, Probe]]:
     if lane.accept.tool_calls:
         yield "tool_call", partial(lane_checks.tool_call, server, model)
+    target = Target(server, model)
     for tokens in lane.needle_tokens:
-        yield f"needle.{tokens}", partial(_needle, server, model, tokens)
+        yield f"needle.{tokens}", partial(_needle, target, Work(tokens, gen_tokens=lane.accept.reply_tokens))
 
 
-def _needle(server: Server, model: ServedModel, tokens: int) -> Finding:
-    rng = random.Random()
-    code, text = str(rng.randrange(10000, 100000)), prose(tokens * 4, rng)[: (tokens - 80) * 4]
-    before, _, after = text[len(text) // 2 :].partition(". ")
-    prompt = f"{text[: len(text) // 2]}{before}.\n\nThe secret code is {code}.\n\n{after}"
-    prompt += "\n\nWhat is the secret code? Give only the number."
-    reply = lane_checks.answer_text(lane_checks.chat(server, model, [{"role": "user", "content": prompt}]))
-    return Finding(passes_if(lane_checks.states(reply, code)), f"hid {code}, got {reply!r:.80}", {"reply": reply})
+def _needle(target: Target, work: Work) -> Finding:
+    cell = probe_cell(target, work)
+    if cell.verdict == "pass" and not cell.cold:  # the check is of a cold prefill, so that needs proof
+        cell.verdict = "inconclusive"
+    return cell.finding()
 
 
 def _attempt(name: str, probe: Probe) -> Check:
@@ -104,7 +101,7 @@ def _attempt(name: str, probe: Probe) -> Check:
             return probe().named(name)
     except Refused as error:  # a refused key says nothing about the lane; any other error is its answer
         return Check(name, "inconclusive" if error.status in (401, 403) else "fail", str(error))
-    except CouldNotRun as error:
+    except (CouldNotRun, BadInput) as error:
         return Check(name, "inconclusive", str(error))
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         return Check(name, "fail", f"the reply is not in the OpenAI form ({type(error).__name__}: {error})")

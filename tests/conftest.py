@@ -11,6 +11,7 @@ from seatrial.scripts.fetch_shape import fetch_shape
 from seatrial.shapefile import load_shape
 from tests.support.box import ScratchBox, unavailable
 from tests.support.image import ensure_image
+from tests.support.servers import fake_engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -40,6 +41,20 @@ def box(tmp_path):
     yield scratch
     if (tmp_path / "home" / "lock").exists():
         scratch.run("down")
+
+
+@pytest.fixture(scope="session", params=["vllm", "llamacpp"])
+def running_engine(request):
+    with fake_engine(engine=request.param, context=65536) as started:
+        started.dialect = request.param
+        yield started
+
+
+@pytest.fixture
+def engine(running_engine):
+    """A scripted engine in each dialect."""
+    running_engine.script(reset=True)
+    return running_engine
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,8 @@ HELP = {
     "shape": "A shape's name (in ./shapes, then built in) or its path.",
     "arm": "Apply this arm of the shape.",
     "runtime": "compose or process. Default: the shape's, else the board's.",
+    "url": "An OpenAI-compatible server, with or without /v1. Default: the live release.",
+    "model": "Default: the server's only chat model.",
     "yes": "Do not ask before stopping live lanes.",
     "check": "Exit 1 if the plan has changes.",
     "lane": "Only this lane, or `gateway`.",

@@ -69,6 +69,16 @@ class Evidence:
         self._append(f"{'versions':<11}{_pairs(self.record['versions'])}\n")
         self.save()
 
+    def __enter__(self) -> Evidence:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """A run that an error ends is sealed too, and can be no pass."""
+        if error is not None and self.record["finished"] is None:
+            self.must_write = False
+            self.add_check(Check(self.current_step, "inconclusive", str(error) or type(error).__name__))
+            self.finish("Ended early.")
+
     @property
     def current_step(self) -> str:
         return str(self.record["steps"][-1]["name"]) if self.record["steps"] else "start"

@@ -1,8 +1,15 @@
-"""Varied prose to fill prompts with. It has no digits and never speaks of a code or a secret."""
+"""Varied prose to fill prompts with, whose size in tokens does not depend on chance.
+
+Sentences are dealt like cards: each deck holds the same phrases, shuffled into other sentences. Tokenizers split
+at spaces, so every deck has as many tokens as any other. Measuring one deck therefore sizes a prompt of any length,
+and each new prompt of that size is fresh. The prose has no digits, and never speaks of a code.
+"""
 
 from __future__ import annotations
 
 import random
+
+DECK = 30  # sentences
 
 _WHEN = """At dawn|By noon|That evening|In early spring|After the storm|Before supper|On market day|Late in autumn|
 During the thaw|Every winter|Long ago|Some weeks later|As the fog lifted|When the rain stopped|Soon afterwards|
@@ -25,15 +32,24 @@ _THEN = """.|.|.|.| and went home.|, humming softly.| while gulls circled.|, tho
 , then made some tea.| as the wind rose.|, which took all afternoon.| and waved to a friend.|, hoping for sun.|
  before the shops closed.|, with great care.| and talked about the weather.|, a little out of breath."""
 
-_PARTS = [part.replace("\n", "").split("|") for part in (_WHEN, _WHO, _DID, _WHAT, _WHERE, _THEN)]
-_SENTENCES_A_PARAGRAPH = 8
+_COLUMNS = [(part.replace("\n", "").split("|") * 2)[:DECK] for part in (_WHEN, _WHO, _DID, _WHAT, _WHERE, _THEN)]
+_TOPICS = ["work", "water", "trade", "food", "weather", "travel", "music", "tools", "boats", "land", "trees", "town"]
 
 
-def prose(chars: int, rng: random.Random) -> str:
-    """At least this many characters, in whole paragraphs."""
-    paragraphs, size = [], 0
-    while size < chars:
-        columns = [rng.choices(part, k=_SENTENCES_A_PARAGRAPH) for part in _PARTS]
-        paragraphs.append(" ".join(map("{}, {} {} {} {}{}".format, *columns)) + "\n")
-        size += len(paragraphs[-1])
-    return "".join(paragraphs)
+def topics(rng: random.Random) -> str:
+    """An opening that differs from its first words on, so that no two prompts share a prefix worth caching."""
+    return f"Notes on {', '.join(rng.sample(_TOPICS, len(_TOPICS)))}."
+
+
+def sentences(count: int, rng: random.Random) -> list[str]:
+    """Each starts with its space: a word may split differently without one."""
+    dealt: list[str] = []
+    for start in range(0, count, DECK):
+        size = min(DECK, count - start)
+        dealt += map(" {}, {} {} {} {}{}".format, *(rng.sample(column[:size], size) for column in _COLUMNS))
+    return dealt
+
+
+def padding(words: int) -> str:
+    """Words that are one token each in any vocabulary, to make up a size exactly."""
+    return "".join((" and", " so", " it", " went", " on")[index % 5] for index in range(words))

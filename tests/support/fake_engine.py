@@ -4,6 +4,7 @@ The script is JSON, in the variable FAKE or posted to /script. A token is a word
 """
 
 import asyncio
+import itertools
 import json
 import os
 import re
@@ -23,11 +24,19 @@ SCRIPT = {
     "context": None,  # to report another than argv's
     "ttft_s": 0,
     "token_s": 0,
+    "tokens_a_chunk": 1,  # after the first, as under speculative decoding
+    "thinking": 0,  # tokens of reasoning before the answer
     "answer": None,  # to reply this, whatever is asked
     "finish": "stop",
     "tools": True,
-    "fault": None,
+    "cached": 0,  # prompt tokens to take from the cache, even when told not to
+    "cached_in_usage": True,
+    "dropped": 0,  # tokens to cut from a long prompt
+    "metrics": True,
+    "tokenizer": True,
+    "fault": None,  # cut, error, no_done, no_usage, http_500, stale, flat
 }
+DEFAULTS = dict(SCRIPT)
 TEMPLATE_TOKENS = 7
 
 
@@ -40,6 +49,8 @@ NAME = flag("--served-model-name", "--alias", default="fake")
 CONTEXT = int(flag("--max-model-len", "--ctx-size", default=4096))
 counts = Counter()
 received = []
+prefilled = set()
+STARTED = time.time()
 used_connections = weakref.WeakSet()
 
 
@@ -51,7 +62,8 @@ def reply_to(body):
     prompt = prompt_of(body)
     if SCRIPT["answer"] is not None:
         return SCRIPT["answer"]
-    if codes := re.findall(r"secret code[a-z ]* is (\d+)", prompt):
+    asked = re.search(r"secret codes?( for the \w+)?\?", prompt[-200:])
+    if asked and (codes := re.findall(rf"secret code{asked[1] or ''} is (\d+)", prompt)):
         return " ".join(codes)
     return "Paris." if "France" in prompt else "42" if "17" in prompt else "Hello there."
 
@@ -84,27 +96,66 @@ async def chat(request):
         counts["running"] -= 1
 
 
+def plan_reply(body):
+    """The reply's words, each with the field that it goes in, and the counts that the engine would report."""
+    prompt, most = prompt_of(body), body.get("max_tokens", 4096)
+    words = [("reasoning" if VLLM else "reasoning_content", "hmm")] * SCRIPT["thinking"]
+    words += [("content", word) for word in reply_to(body).split()]
+    words += [("content", "more")] * ((most if body.get("ignore_eos") else body.get("min_tokens", 0)) - len(words))
+    tokens = len(prompt.split()) + TEMPLATE_TOKENS
+    tokens -= SCRIPT["dropped"] if tokens > 2 * SCRIPT["dropped"] else 0
+    key = (hash(prompt), body.get("cache_salt"))
+    cached = tokens - 1 if key in prefilled and body.get("cache_prompt", True) else SCRIPT["cached"]
+    prefilled.add(key)
+    usage = {"prompt_tokens": tokens, "completion_tokens": len(words[:most])}
+    finish = "length" if len(words) >= most else SCRIPT["finish"]
+    return words[:most], finish, usage, cached
+
+
+def count(usage, cached):
+    counts.update(requests=1, generated=usage["completion_tokens"], hits=cached)
+    counts["prompt"] += usage["prompt_tokens"] - (0 if VLLM else cached)
+    counts["drafts"] += (usage["completion_tokens"] - 1) // SCRIPT["tokens_a_chunk"] * (SCRIPT["tokens_a_chunk"] > 1)
+    if SCRIPT["fault"] == "no_usage":
+        return {}
+    if not SCRIPT["cached_in_usage"]:
+        return {"usage": usage}
+    details = {"prompt_tokens_details": {"cached_tokens": cached}}
+    return {"usage": usage | details} if VLLM else {"usage": usage, "timings": {"cache_n": cached}}
+
+
 async def generate(request, body):
-    began, words = time.monotonic(), reply_to(body).split()
-    usage = {"prompt_tokens": len(prompt_of(body).split()) + TEMPLATE_TOKENS, "completion_tokens": len(words)}
+    began = time.monotonic()
+    words, finish, usage, cached = plan_reply(body)
+    if sum(usage.values()) > CONTEXT or (SCRIPT["fault"] == "http_500" and body.get("stream")):
+        return web.json_response({"error": {"message": "too long, or broken"}}, status=500)
     if not body.get("stream"):
-        await asyncio.sleep(SCRIPT["ttft_s"])
-        message = {"role": "assistant", "content": " ".join(words), "tool_calls": tool_call_for(body)}
-        return web.json_response({"choices": [{"message": message, "finish_reason": SCRIPT["finish"]}], "usage": usage})
+        await asyncio.sleep(SCRIPT["ttft_s"] + (len(words) - 1) * SCRIPT["token_s"])
+        message = {field: " ".join(word for each, word in words if each == field) for field, _ in words}
+        choice = {"message": message | {"tool_calls": tool_call_for(body)}, "finish_reason": finish}
+        return web.json_response({"choices": [choice], **count(usage, cached)})
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
 
-    async def send(event):
+    async def send(delta, finish=None):
+        event = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
         await response.write(f"data: {json.dumps(event)}\n\n".encode())
 
-    for index, word in enumerate(words):
-        await asyncio.sleep(began + SCRIPT["ttft_s"] + index * SCRIPT["token_s"] - time.monotonic())
-        await send({"choices": [{"index": 0, "delta": {"content": f"{word} "}}]})
+    await send({"role": "assistant", "content": "" if VLLM else None})
+    await response.write(b"" if VLLM else b":\n\n")
+    ends = [*range(1, len(words), SCRIPT["tokens_a_chunk"]), len(words)]
+    for start, end in itertools.pairwise([0, *ends]):
+        await asyncio.sleep(began + SCRIPT["ttft_s"] + (end - 1) * SCRIPT["token_s"] - time.monotonic())
+        await send({words[start][0]: "".join(f"{word} " for _, word in words[start:end])})
         if SCRIPT["fault"] == "cut":
             request.transport.close()
             return response
-    await send({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})
-    await response.write(b"data: [DONE]\n\n")
+        if SCRIPT["fault"] == "error":
+            await response.write(b'data: {"error": {"message": "EngineCore died"}}\n\ndata: [DONE]\n\n')
+            return response
+    await send({}, finish)
+    await response.write(f"data: {json.dumps({'choices': [], **count(usage, cached)})}\n\n".encode())
+    await response.write(b"" if SCRIPT["fault"] == "no_done" else b"data: [DONE]\n\n")
     return response
 
 
@@ -130,15 +181,47 @@ async def rerank(request):
 
 
 async def tokenize(request):
-    return web.json_response({"lane": NAME})
+    if not SCRIPT["tokenizer"]:
+        raise web.HTTPNotFound
+    size = len((await request.json()).get("prompt" if VLLM else "content", "").split())
+    return web.Response(text=f'{{"lane": "{NAME}", "tokens": [{",".join(["12345"] * size)}]}}')
 
 
 async def metrics(request):
-    return web.Response(text=f'lane{{name="{NAME}"}} 1\n')
+    if not SCRIPT["metrics"]:
+        raise web.HTTPNotFound
+    lines = [f'lane{{name="{NAME}"}} 1']
+    if not VLLM:
+        values = {"requests_processing": "running", "requests_deferred": "waiting"}
+        values |= {"prompt_tokens_total": "prompt", "tokens_predicted_total": "generated"}
+        lines += [f"llamacpp:{name} {counts[key]:g}" for name, key in values.items()]
+        return web.Response(text="\n".join(lines), headers={"Process-Start-Time-Unix": str(STARTED)})
+    values = {"num_requests_running": "running", "num_requests_waiting": "waiting", "prompt_tokens_total": "prompt"}
+    values |= {"generation_tokens_total": "generated", "request_success_total": "requests"}
+    values |= {"prefix_cache_hits_total": "hits", "spec_decode_num_drafts_total": "drafts"}
+    lines += [f'vllm:{name}{{engine="0"}} {counts[key]}' for name, key in values.items()]
+    accepted = SCRIPT["tokens_a_chunk"] - 1  # of five drafted, each time
+    lines += [
+        f"vllm:prompt_tokens_created {STARTED}",
+        f"vllm:spec_decode_num_draft_tokens_total {counts['drafts'] * 5}",
+        f"vllm:spec_decode_num_accepted_tokens_total {counts['drafts'] * accepted}",
+        *(
+            f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="{at}"}} {counts["drafts"] * (at < accepted)}'
+            for at in range(5)
+        ),
+    ]
+    return web.Response(text="\n".join(lines))
 
 
 async def script(request):
-    SCRIPT.update(await request.json())
+    global STARTED
+    changes = await request.json()
+    if changes.pop("reset", False):
+        SCRIPT.update(DEFAULTS)
+    if changes.pop("restart", False):  # but keep the counters, as if other clients had brought them back up
+        STARTED = time.time()
+    counts.update(changes.pop("counts", {}))
+    SCRIPT.update(changes)
     return web.json_response({})
 
 

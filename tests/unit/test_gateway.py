@@ -42,7 +42,7 @@ def lane(engines, url):
     ("model", "expected"), [("chat", "chat"), ("org/talker", "chat"), ("embed", "embed"), (None, "chat")]
 )
 def test_it_routes_by_lane_or_model_id(url, model, expected):
-    assert requests.post(f"{url}/tokenize", json={"model": model}).json() == {"lane": expected}
+    assert requests.post(f"{url}/tokenize", json={"model": model}).json()["lane"] == expected
     assert f'name="{expected}"' in requests.get(f"{url}/metrics", params={"model": model}).text
 
 

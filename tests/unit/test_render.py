@@ -84,7 +84,8 @@ def test_only_set_knobs_render_and_each_kind_of_value_has_its_form():
     argv = render_release(shape({"a": VLLM | {"args": args}}), "compose").services["a"].argv
     assert " ".join(argv) == (
         "vllm serve org/m --served-model-name a org/m --host 0.0.0.0 --port 8000 --max-model-len 4096 "
-        '--gpu-memory-utilization 0.8 --on --no-off --many 1 b --dash=-x --table {"a":[true]}'
+        "--gpu-memory-utilization 0.8 --enable-prompt-tokens-details "
+        '--on --no-off --many 1 b --dash=-x --table {"a":[true]}'
     )
 
 

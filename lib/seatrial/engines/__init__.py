@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from seatrial.engines import llamacpp, vllm
 
@@ -15,6 +15,10 @@ class Engine(Protocol):
     COMMAND: list[str]  # on the box
     CONTAINER_COMMAND: list[str]  # in the engine's own image
     FAILURES: list[Failure]
+    METRICS: dict[str, str]  # Prometheus names, and what Seatrial calls them
+    COUNTS_CACHED_TOKENS: bool  # whether its prompt counter includes what came from the cache
+    COUNTER_DIGITS: int  # how many digits of a counter it prints exactly
+    TOKENIZE_KEY: str  # where /tokenize takes its text
 
     def validate(self, lane: Lane) -> None:
         """Raise BadKey for a key that this engine cannot honour."""
@@ -27,6 +31,9 @@ class Engine(Protocol):
 
     def environment(self, hub: str) -> dict[str, str]:
         """The variables that the lane's own `env` is laid over."""
+
+    def request_options(self, at_least: int, salt: str, warm: bool) -> dict[str, Any]:
+        """What makes a request cold, or lets it reuse the prefill of an earlier one with this salt."""
 
     def health_command(self, url: str) -> list[str]:
         """A command that the engine's image has, and that succeeds once the lane serves."""

@@ -1,4 +1,4 @@
-"""llama.cpp's server: its flags and its log lines."""
+"""llama.cpp's server: its flags, log lines, metrics and request options."""
 
 from __future__ import annotations
 
@@ -30,6 +30,16 @@ MANAGED_FLAGS = {
     "host": "the runtime",
     "port": "`port`",
 }
+
+METRICS = {
+    "llamacpp:requests_processing": "running",
+    "llamacpp:requests_deferred": "waiting",
+    "llamacpp:prompt_tokens_total": "prompt_tokens",
+    "llamacpp:tokens_predicted_total": "generation_tokens",
+}
+COUNTS_CACHED_TOKENS = False
+COUNTER_DIGITS = 6  # it prints 1234567 as 1.23457e+06
+TOKENIZE_KEY = "content"
 
 FAILURES = [
     Failure(
@@ -96,6 +106,10 @@ def companions(lane: Lane) -> list[tuple[str, str | None]]:
 
 def environment(hub: str) -> dict[str, str]:
     return {}
+
+
+def request_options(at_least: int, salt: str, warm: bool) -> dict[str, Any]:
+    return {"cache_prompt": warm}
 
 
 def health_command(url: str) -> list[str]:

@@ -1,9 +1,9 @@
-"""vLLM: its flags and its log lines."""
+"""vLLM: its flags, log lines, metrics and request options."""
 
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from seatrial.engines.common import Failure, flags, python_health_command, refuse_managed_flags
 from seatrial.errors import BadKey
@@ -16,6 +16,7 @@ COMMAND = CONTAINER_COMMAND = ["vllm", "serve"]
 # Always rendered, because some versions read an unset fraction as the whole board.
 DEFAULT_MEMORY_FRACTION = 0.8
 
+DETAILS_FLAG = "enable-prompt-tokens-details"
 MANAGED_FLAGS = {
     "model": "`model`",
     "revision": "`revision`",
@@ -25,6 +26,28 @@ MANAGED_FLAGS = {
     "host": "the runtime",
     "port": "`port`",
 }
+
+METRICS = {
+    "vllm:num_requests_running": "running",
+    "vllm:num_requests_waiting": "waiting",
+    "vllm:prompt_tokens_total": "prompt_tokens",
+    "vllm:generation_tokens_total": "generation_tokens",
+    "vllm:request_success_total": "requests",  # aborts and errors too
+    "vllm:prefix_cache_queries_total": "prefix_cache_queries",
+    "vllm:prefix_cache_hits_total": "prefix_cache_hits",
+    "vllm:external_prefix_cache_hits_total": "prefix_cache_hits",
+    "vllm:num_preemptions_total": "preemptions",
+    "vllm:spec_decode_num_drafts_total": "spec_drafts",
+    "vllm:spec_decode_num_draft_tokens_total": "spec_draft_tokens",
+    "vllm:spec_decode_num_accepted_tokens_total": "spec_accepted_tokens",
+    "vllm:spec_decode_num_accepted_tokens_per_pos_total": "spec_accepted_at",
+    "vllm:cache_config_info": "cache_config",
+    "vllm:prompt_tokens_created": "started",
+    "process_start_time_seconds": "started",
+}
+COUNTS_CACHED_TOKENS = True
+COUNTER_DIGITS = 15
+TOKENIZE_KEY = "prompt"
 
 FAILURES = [
     Failure(
@@ -76,6 +99,8 @@ def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[s
         "max-model-len": lane.context,
         "gpu-memory-utilization": memory_fraction(lane),
         "runner": "pooling" if lane.task != "chat" and lane.arg("runner") is None else None,
+        # Each reply then proves by itself that it was cold, even while other clients use the lane.
+        DETAILS_FLAG: True if lane.task == "chat" and lane.arg(DETAILS_FLAG) is None else None,
     }
     argv = [model, *flags(managed)]
     for key, value in lane.args.items():
@@ -101,6 +126,10 @@ def companions(lane: Lane) -> list[tuple[str, str | None]]:
 def environment(hub: str) -> dict[str, str]:
     # Offline, because all was fetched before anything stopped: a boot must not depend on the network.
     return {"HF_HUB_CACHE": hub, "HF_HUB_OFFLINE": "1"}
+
+
+def request_options(at_least: int, salt: str, warm: bool) -> dict[str, Any]:
+    return {"cache_salt": salt, "min_tokens": at_least}
 
 
 health_command = python_health_command

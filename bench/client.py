@@ -1,0 +1,70 @@
+"""What the probes cost, and how true their clock is."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from bench.measure import at_most, cost_of
+from bench.paced_server import TTFT_S
+from seatrial import hub
+from tests.support.servers import fake_engine, serving
+
+
+def paced_server():
+    return serving(sys.executable, "-m", "bench.paced_server")
+
+
+def probe(script, url, *flags):
+    with tempfile.TemporaryDirectory() as scratch:
+        argv = [sys.executable, "-m", f"seatrial.scripts.{script}", "--url", url, "--no-wait", "--json", *flags]
+        cost = cost_of(argv, os.environ | {"SEATRIAL_EVIDENCE": scratch, "SEATRIAL_HOME": scratch})
+    return cost, json.loads(cost.stdout)["cells"][0]
+
+
+def llama_benchy(url):
+    tokenizer = hub.fetch_snapshot("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    with tempfile.TemporaryDirectory() as scratch:
+        result = Path(scratch, "result.json")
+        argv = [os.environ["LLAMA_BENCHY"], "--base-url", f"{url}/v1", "--model", "m", "--tokenizer", tokenizer]
+        argv += ["--pp", 512, "--tg", 256, "--concurrency", 64, "--runs", 4, "--no-warmup", "--skip-coherence"]
+        argv += ["--latency-mode", "none", "--book-url", f"{url}/book", "--format", "json", "--save-result", result]
+        cost = cost_of(argv, os.environ | {"HOME": scratch, "HF_HUB_OFFLINE": "1"})
+        return cost, json.loads(result.read_text())["benchmarks"][0]["e2e_ttft"]["mean"]
+
+
+def beside_llama_benchy():
+    """64 streams, 256 requests, 512 tokens in and 256 out, from a loopback server whose first token comes after 200 ms
+    and the rest every 10 ms. One run of load_bench and one of llama-benchy 0.4.0: whole process tree, with start-up."""
+    with paced_server() as server:
+        work = ["--concurrency", 64, "--requests", 256, "--prompt-tokens", 512, "--gen-tokens", 256]
+        ours, cell = probe("load_bench", server.url, *work)
+        peer, peer_ttft_ms = llama_benchy(server.url)
+    assert (cell["ok"], cell["total_output_tokens"]) == (256, 256 * 256)
+    ratio, ttft_ms = ours.cpu_s / peer.cpu_s, cell["ttft_ms"]["p50"]
+    yield at_most("load_bench.cpu", ratio, 0.4, "times llama-benchy's", ours_s=ours.cpu_s, peer_s=peer.cpu_s)
+    yield at_most("load_bench.peak_memory", ours.peak_mib, 80, "MiB", peer_mib=peer.peak_mib)
+    error = abs(ttft_ms / (TTFT_S * 1000) - 1) * 100
+    figures = {"median_ms": ttft_ms, "mean_ms": cell["ttft_ms"]["mean"], "peer_mean_ms": peer_ttft_ms}
+    yield at_most("load_bench.ttft_error", error, 3, "%", **figures)
+
+
+def a_thousand_streams():
+    """2,000 requests of 256 tokens from the same server, 1,000 at once."""
+    with paced_server() as server:
+        cost, cell = probe("load_bench", server.url, "--concurrency", 1000, "--requests", 2000, "--gen-tokens", 256)
+    yield at_most("load_bench.failed_of_2000", 2000 - cell["ok"], 0, "requests", cpu_s=cost.cpu_s, mib=cost.peak_mib)
+
+
+def long_needles():
+    """The whole needle_probe command, with start-up and sizing, against a scripted engine whose tokens are words."""
+    with fake_engine(engine="vllm", context=2**24) as engine:
+        (one, first), (ten, second) = (probe("needle_probe", engine.url, "--tokens", size) for size in (10**6, 10**7))
+    assert first["verdict"] == second["verdict"] == "pass"
+    yield at_most("needle.1m_cpu", one.cpu_s, 3, "s")
+    yield at_most("needle.1m_peak_memory", one.peak_mib, 150, "MiB")
+    yield at_most("needle.10m_cpu", ten.cpu_s / one.cpu_s, 12, "times that of 1M", cpu_s=ten.cpu_s, mib=ten.peak_mib)
+
+
+BENCHMARKS = [beside_llama_benchy, a_thousand_streams, long_needles]

@@ -1,0 +1,170 @@
+"""The history of measurements: JSON Lines, one row for each configuration. Part of the stable API."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from seatrial.errors import BadInput
+from seatrial.files import MIB, utc_now, write_whole
+
+SCHEMA_VERSION = 1
+KEY = ("board", "model", "image", "config")
+MAX_MIB = 256
+# For a cell that has no `workload` table: those of its own keys that describe the work.
+WORKLOAD_KEYS = (
+    *("probe", "kind", "variant", "stream", "tokens", "depth"),
+    *("concurrency", "rate", "requests", "prompt_tokens", "gen_tokens"),
+)
+
+Row = dict[str, Any]
+
+__all__ = ["SCHEMA_VERSION", "HistoryWarning", "append_record", "load_records"]
+
+
+class HistoryWarning(UserWarning):
+    """A line is not a row. It is never thrown away."""
+
+
+def load_records(path: str | os.PathLike[str]) -> list[Row]:
+    """Every row as it was stored, oldest first. A row without `schema_version` is legacy."""
+    path = Path(path).resolve()
+    if not path.exists():
+        return []
+    with _locked(path, fcntl.LOCK_SH):
+        lines = _lines(path)
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if (row := _row(line)) is not None:
+            rows.append(row)
+        elif line.strip():
+            what = "is torn, and the next append sets it aside" if _is_torn(line) else "is not a JSON object"
+            warnings.warn(f"{path}: line {number} {what}. It was skipped.", HistoryWarning, stacklevel=2)
+    return rows
+
+
+def append_record(path: str | os.PathLike[str], record: Mapping[str, Any]) -> None:
+    """Merge the record's `cells` into the row of the same configuration, or else add it as a new row."""
+    path, row = Path(path).resolve(), dict(record)
+    is_keyed = all(name in row for name in KEY) and row["config"] is not None
+    if is_keyed:
+        row = _stamped({"schema_version": SCHEMA_VERSION, **row})
+    line = _line(row)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _locked(path, fcntl.LOCK_EX):
+        _mend_last_line(path)
+        if is_keyed and row["schema_version"] == SCHEMA_VERSION and _merge(path, json.loads(line)):
+            return
+        with path.open("ab") as file:
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _merge(path: Path, row: Row) -> bool:
+    lines, identity = _lines(path) if path.exists() else [], _identity(row)
+    # Most lines can be passed over without parsing them: JSON writes plain names in only one way.
+    names = [json.dumps(row[key]).encode() for key in KEY if isinstance(row[key], str)]
+    names = [name for name in names if b"\\" not in name and b"/" not in name]
+    for index in reversed(range(len(lines))):
+        stored = _row(lines[index]) if all(name in lines[index] for name in names) else None
+        if stored is None or _identity(stored) != identity:
+            continue
+        old, new = _stamped(stored).get("cells"), row.get("cells")
+        if isinstance(old, list) and isinstance(new, list):
+            rerun = {_workload(cell) for cell in new}
+            cells: Any = [cell for cell in old if _workload(cell) not in rerun] + new
+        elif isinstance(old, dict) and isinstance(new, dict):
+            cells = old | new
+        else:
+            continue
+        lines[index] = json.dumps(stored | row | {"cells": cells}).encode() + b"\n"
+        write_whole(path, b"".join(lines))
+        return True
+    return False
+
+
+def _identity(row: Row) -> Row:
+    """Any `config_*` key counts, so that a configuration which changed under its old name stays apart."""
+    return {
+        name: value for name, value in row.items() if name in (*KEY, "schema_version") or name.startswith("config_")
+    }
+
+
+def _workload(cell: Any) -> str:
+    if isinstance(cell, dict):
+        cell = cell.get("workload") or {key: cell[key] for key in WORKLOAD_KEYS if key in cell} or cell
+    return json.dumps(cell, sort_keys=True)
+
+
+def _stamped(row: Row) -> Row:
+    """Each cell takes its own date and clean flag, since a merge moves the row's."""
+    own = {"date": row.get("date") or utc_now(), "clean": row.get("clean")}
+
+    def stamp(cell: Any) -> Any:
+        return cell | {key: cell.get(key, value) for key, value in own.items()} if isinstance(cell, dict) else cell
+
+    cells = row.get("cells")
+    if isinstance(cells, list):
+        return row | {"cells": [stamp(cell) for cell in cells]}
+    return row | {"cells": {name: stamp(cell) for name, cell in cells.items()}} if isinstance(cells, dict) else row
+
+
+def _mend_last_line(path: Path) -> None:
+    """A writer that was killed leaves part of a line, which the next row must not be glued to."""
+    if not path.exists() or path.stat().st_size == 0:
+        return
+    with path.open("r+b") as file:
+        size = file.seek(-1, os.SEEK_END) + 1
+        if file.read() == b"\n":
+            return
+        last = _lines(path)[-1]
+        if not _is_torn(last):
+            file.write(b"\n")
+            return
+        aside = path.with_name(f"{path.name}.torn")
+        write_whole(aside, (aside.read_bytes() if aside.exists() else b"") + last + b"\n")
+        file.truncate(size - len(last))
+    warnings.warn(f"{path}: its last line was torn, and is kept in {aside.name}.", HistoryWarning, stacklevel=3)
+
+
+def _is_torn(line: bytes) -> bool:
+    return bool(line.strip()) and not line.endswith((b"\n", b"\r")) and _row(line) is None
+
+
+def _lines(path: Path) -> list[bytes]:
+    if path.stat().st_size > MAX_MIB * MIB:
+        raise BadInput(f"{path}: larger than the limit of {MAX_MIB} MiB. Move it aside to start a new one.")
+    return path.read_bytes().splitlines(keepends=True)
+
+
+def _row(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line.decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None
+
+
+def _line(row: Row) -> bytes:
+    try:
+        return json.dumps(row, allow_nan=False).encode() + b"\n"
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"A history row must be plain JSON, with null for unknown: {error}.") from None
+
+
+@contextmanager
+def _locked(path: Path, mode: int) -> Iterator[None]:
+    """Locks the folder, because a merge replaces the file, and a lock file would litter a repository."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, mode)
+        yield
+    finally:
+        os.close(folder)

@@ -1,0 +1,114 @@
+"""What the probes share: their flags, their table, and the row that they leave in the history."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from seatrial import command, paths
+from seatrial.box import read_box
+from seatrial.changes import drift
+from seatrial.errors import BadInput, SeatrialError
+from seatrial.files import content_hash, utc_now
+from seatrial.history import SCHEMA_VERSION, append_record
+from seatrial.provenance import Scrubber
+from seatrial.stream import DEFAULT_SILENCE_S
+from seatrial.target import Target
+
+MAX_CELLS = 1000
+Number = TypeVar("Number", int, float)
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def parser(doc: str | None) -> argparse.ArgumentParser:
+    made = command.parser(doc, "url", "model")
+    made.add_argument("--no-wait", action="store_true", help="Do not wait for an idle server first.")
+    made.add_argument("--config", default="", help="A name for a server that is not the live release, for the history.")
+    made.add_argument("--history", type=Path, help="Default: history.jsonl in the evidence folder.")
+    made.add_argument(
+        "--timeout-s", type=number(float, 0.001), default=DEFAULT_SILENCE_S, help="How long a request may stay silent."
+    )
+    return made
+
+
+def number(kind: type[Number], least: float, most: float = math.inf) -> Callable[[str], Number]:
+    def read(text: str) -> Number:
+        with suppress(ValueError):
+            if least <= (value := kind(text)) <= most and math.isfinite(value):
+                return value
+        span = f"from {least:g} to {most:.10g}" if math.isfinite(most) else f"of {least:g} or more"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' if kind is int else ''}number {span}")
+
+    return read
+
+
+def listed(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: list(dict.fromkeys(read(part.strip()) for part in text.split(",")))
+
+
+def grid(rows: Sequence[A], columns: Sequence[B]) -> list[tuple[A, B]]:
+    if len(rows) * len(columns) > MAX_CELLS:
+        raise BadInput(f"That is {len(rows) * len(columns)} cells, and the limit is {MAX_CELLS}. Ask for fewer.")
+    return [(row, column) for row in rows for column in columns]
+
+
+def connect(args: argparse.Namespace) -> Target:
+    return Target.at(args.url or read_box().require_live().url, args.model, args.timeout_s)
+
+
+def record(target: Target, cells: Sequence[dict[str, Any]], config: str = "", history: Path | None = None) -> None:
+    row = {"schema_version": SCHEMA_VERSION, "date": utc_now(), **_configuration(target, config), "cells": cells}
+    append_record(history or paths.evidence() / "history.jsonl", Scrubber().data(row))
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    used = [i for i in range(len(headers)) if any(row[i] != "" for row in rows)]  # "" does not apply; None is unknown
+    columns = (Column(headers[i], justify="right") for i in used)
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for row in rows:
+        drawn.add_row(*(shown(row[i]) for i in used))
+    text = io.StringIO()
+    Console(file=text, width=200, markup=False, color_system=None).print(drawn)
+    return text.getvalue().rstrip("\n")
+
+
+def shown(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "-", True: "yes", False: "NO"}[value]
+    return f"{value:.{0 if value >= 1000 else 1 if value >= 10 else 2}f}" if isinstance(value, float) else str(value)
+
+
+def _configuration(target: Target, name: str) -> dict[str, Any]:
+    """The live release's lane, if that is what the target is. Otherwise only what the server tells of itself."""
+    model = target.model
+    with suppress(SeatrialError):
+        box = read_box()
+        live = box.live
+        if live and live.url == target.server.root.replace("localhost", "127.0.0.1") and model.id in live.lanes:
+            service = live.services[model.id]
+            if any(seen.name == model.id and not drift(service, seen) for seen in box.observed):
+                return {
+                    "board": live.shape.board,
+                    "model": live.shape.lanes[model.id].model_id,
+                    "image": service.image or live.shape.lanes[model.id].engine,
+                    "config": name or "/".join(filter(None, (live.name, live.arm, model.id))),
+                    "config_hash": service.hash,
+                }
+    told = content_hash([target.server.root, model.engine, model.context])
+    return {
+        "board": None,
+        "model": model.root or model.id,
+        "image": model.engine,
+        "config": name or None,
+        "config_hash": told,
+    }

@@ -1,0 +1,173 @@
+"""A chat completion's bytes, each with its time of arrival, into figures. Pure: the network is in stream.py."""
+
+from __future__ import annotations
+
+import json
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from seatrial.api import error_text
+
+BOM = b"\xef\xbb\xbf"
+DONE = b"[DONE]"
+
+
+@dataclass
+class Response:
+    """What arrived. Times are seconds from the moment that the request was written."""
+
+    status: int | None = None
+    is_stream: bool = False
+    chunks: list[bytes] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    ended_s: float = 0
+    broken: str | None = None  # why the HTTP message is not whole
+
+
+@dataclass
+class Reply:
+    error: str | None = None  # if set, the request failed, whatever its status
+    status: int | None = None
+    text: str = ""
+    reasoning: str = ""
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None  # all counts are the server's: a chunk may hold any number of tokens
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    draft_tokens: int | None = None
+    accepted_tokens: int | None = None
+    ttft_s: float | None = None  # the first content, reasoning or tool call
+    first_answer_s: float | None = None  # the first content or tool call
+    last_token_s: float | None = None
+    wall_s: float = 0
+
+    @property
+    def tpot_s(self) -> float | None:
+        """Time per token after the first. Unknown if all came at once, as through a proxy that buffers."""
+        if self.ttft_s is None or self.last_token_s is None or (self.completion_tokens or 0) < 2:
+            return None
+        return (self.last_token_s - self.ttft_s) / ((self.completion_tokens or 0) - 1) or None
+
+
+class _Failed(Exception):
+    pass
+
+
+def read_reply(response: Response) -> Reply:
+    reply = Reply(status=response.status, wall_s=response.ended_s)
+    body = b"".join(response.chunks)
+    try:
+        if response.status is None:
+            raise _Failed(response.broken or "no response")
+        if response.status != 200:
+            raise _Failed(f"the server answered {error_text(response.status, body[:2000].decode(errors='replace'))}")
+        if response.is_stream or body.lstrip(BOM).lstrip().startswith((b"data:", b":")):
+            _read_stream(body, response, reply)
+        elif response.broken:
+            raise _Failed(response.broken)
+        else:
+            _read_whole(_object(body), reply)
+        if reply.finish_reason in (None, "abort", "error"):
+            raise _Failed(f"the reply did not finish (finish_reason is {reply.finish_reason})")
+    except _Failed as failure:
+        reply.error = str(failure)
+    except (LookupError, TypeError, AttributeError) as error:
+        reply.error = f"the reply is not in the OpenAI form ({type(error).__name__}: {error})"
+    return reply
+
+
+def _read_whole(whole: dict[str, Any], reply: Reply) -> None:
+    choice = whole["choices"][0]
+    reply.text = "" + (choice["message"].get("content") or "")
+    reply.reasoning = _reasoning(choice["message"]) or ""
+    reply.finish_reason = choice.get("finish_reason")
+    _read_counts(whole, reply)
+
+
+def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
+    text: list[str] = []
+    reasoning: list[str] = []
+    first = first_answer = last = None  # offsets in the body
+    for data, offset in _events(body):
+        if data == DONE:
+            break
+        event = _object(data)
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
+            content, thought = delta.get("content"), _reasoning(delta)
+            if content:
+                text.append(content)
+            if thought:
+                reasoning.append(thought)
+            calls = delta.get("tool_calls")
+            if first_answer is None and (content or calls):
+                first_answer = offset
+            if first is None and (content or calls or thought):
+                first = offset
+            # After the first, an empty text is a token too: a special one, or half a character.
+            if first is not None and (calls or content is not None or thought is not None):
+                last = offset
+            reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
+        if event.get("usage") or event.get("timings"):
+            _read_counts(event, reply)
+    else:
+        raise _Failed(f"the stream ended early: {response.broken or 'it has no [DONE]'}")
+    ends = list(accumulate(map(len, response.chunks)))
+    reply.ttft_s, reply.first_answer_s, reply.last_token_s = (
+        None if offset is None else response.times[bisect_right(ends, offset)] for offset in (first, first_answer, last)
+    )
+    reply.text, reply.reasoning = "".join(text), "".join(reasoning)
+
+
+def _events(body: bytes) -> Iterator[tuple[bytes, int]]:
+    """Each server-sent event's data, with the offset of the byte that completed it."""
+    offset = len(BOM) if body.startswith(BOM) else 0
+    data: list[bytes] = []
+    is_error = False
+    for line in body[offset:].splitlines(keepends=True):
+        if line[0] in b"\r\n":
+            if is_error:
+                raise _Failed(f"the stream carried an error: {b' '.join(data).decode(errors='replace'):.300}")
+            if joined := b"\n".join(data).strip():
+                yield joined, offset
+            data = []
+        else:
+            name, _, value = line.partition(b":")
+            if name == b"data" or name == b"error":  # the second is older llama.cpp's
+                data.append(value.rstrip(b"\r\n").removeprefix(b" "))
+            is_error = is_error or name == b"error" or (name == b"event" and value.strip() == b"error")
+        offset += len(line)
+    if data == [DONE]:  # whole, though its blank line is missing
+        yield DONE, offset
+
+
+def _object(data: bytes) -> dict[str, Any]:
+    try:
+        value: dict[str, Any] = json.loads(data.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        raise _Failed(f"the reply is not JSON: {data[:100]!r}") from None
+    if value.get("error") or value.get("object") == "error":
+        raise _Failed(f"the reply carried an error: {json.dumps(value.get('error') or value):.300}")
+    return value
+
+
+def _reasoning(message: dict[str, Any]) -> str | None:
+    return message.get("reasoning") or message.get("reasoning_content")
+
+
+def _read_counts(event: dict[str, Any], reply: Reply) -> None:
+    usage, timings = event.get("usage") or {}, event.get("timings") or {}
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    counts = {
+        "prompt_tokens": usage.get("prompt_tokens"),
+        "completion_tokens": usage.get("completion_tokens"),
+        "cached_tokens": timings.get("cache_n", cached),
+        "draft_tokens": timings.get("draft_n"),
+        "accepted_tokens": timings.get("draft_n_accepted"),
+    }
+    for name, count in counts.items():
+        if type(count) is int:
+            setattr(reply, name, count)

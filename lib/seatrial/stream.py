@@ -1,0 +1,136 @@
+"""The client for every timed request.
+
+While a response arrives it only notes the time and keeps the bytes. They are parsed once it has ended, so that
+parsing one stream does not delay the clock of another. Each request has a connection of its own, and its clock starts
+when it is written: connecting and TLS are not the model's time.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import resource
+import ssl
+from collections.abc import Coroutine
+from time import perf_counter
+from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
+
+import httptools
+import uvloop
+
+from seatrial.api import CONNECT_TIMEOUT_S
+from seatrial.files import MIB
+from seatrial.reply import Reply, Response, read_reply
+from seatrial.secrets import api_key
+
+DEFAULT_SILENCE_S = 4 * 3600
+MAX_RESPONSE_BYTES = 256 * MIB
+T = TypeVar("T")
+
+
+def run(job: Coroutine[Any, Any, T]) -> T:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 would cap the streams
+    return uvloop.run(job)
+
+
+class Client:
+    def __init__(self, root: str, silence_s: float = DEFAULT_SILENCE_S) -> None:
+        url = urlsplit(root)
+        self.silence_s = silence_s
+        self._tls = ssl.create_default_context() if url.scheme == "https" else None
+        self._address = (url.hostname or "", url.port or (443 if self._tls else 80))
+        lines = [
+            f"POST {quote(url.path, safe='/%')}/v1/chat/completions HTTP/1.1",
+            f"Host: {url.netloc}",
+            "Connection: close",
+            "Accept-Encoding: identity",
+            "Content-Type: application/json",
+            *([f"Authorization: Bearer {key}"] if (key := api_key()) else []),
+        ]
+        self._head = "\r\n".join(lines).encode()
+
+    def chat(self, body: dict[str, Any]) -> Reply:
+        return read_reply(run(self.exchange(encode(body)))[0])
+
+    async def exchange(self, payload: bytes) -> tuple[Response, float]:
+        """The response, and the `perf_counter` at which the request was written. A failure is in the response."""
+        loop = asyncio.get_running_loop()
+        exchange = _Exchange(b"%s\r\nContent-Length: %d\r\n\r\n" % (self._head, len(payload)), payload)
+        try:
+            connecting = loop.create_connection(lambda: exchange, *self._address, ssl=self._tls)
+            transport, _ = await asyncio.wait_for(connecting, 6 * CONNECT_TIMEOUT_S)
+        except (OSError, asyncio.TimeoutError) as error:
+            return Response(broken=f"cannot connect: {error or 'timed out'}"), perf_counter()
+        try:
+            while not exchange.ended.done():
+                if (left_s := exchange.heard_at + self.silence_s - perf_counter()) <= 0:
+                    exchange.end(f"the server was silent for {self.silence_s:g} s")
+                await asyncio.wait([exchange.ended], timeout=left_s)
+        finally:
+            transport.abort()  # when interrupted, this is what cancels the request on the server
+        return exchange.response, exchange.sent_at
+
+
+def encode(body: dict[str, Any]) -> bytes:
+    usage = {"stream_options": {"include_usage": True}} if body.get("stream") else {}
+    return json.dumps(body | usage).encode()
+
+
+class _Exchange(asyncio.Protocol):
+    """One request and its response. The `on_` methods are called by httptools."""
+
+    def __init__(self, head: bytes, payload: bytes) -> None:
+        self.response = Response()
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.sent_at = self.heard_at = perf_counter()
+        self._request = [head, payload]
+        self._parser: Any = httptools.HttpResponseParser(self)
+        self._is_framed = False
+        self._size = 0
+
+    def connection_made(self, transport: Any) -> None:
+        self.sent_at = self.heard_at = perf_counter()
+        transport.writelines(self._request)
+        self._request = []
+
+    def data_received(self, data: bytes) -> None:
+        self.heard_at = perf_counter()
+        self._size += len(data)
+        if self._size > MAX_RESPONSE_BYTES:
+            self.end(f"the response is over the limit of {MAX_RESPONSE_BYTES // MIB} MiB")
+        if self._parser is not None:
+            try:
+                self._parser.feed_data(data)
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+                self.end("the response is not valid HTTP")
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.heard_at = perf_counter()
+        ends_by_closing = self.response.status and not self._is_framed and error is None
+        self.end(None if ends_by_closing else f"the connection was cut{f' ({error})' if error else ''}")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name in (b"content-length", b"transfer-encoding"):
+            self._is_framed = True
+        elif name == b"content-type":
+            self.response.is_stream = b"event-stream" in value.lower()
+
+    def on_headers_complete(self) -> None:
+        self.response.status = self._parser.get_status_code()
+
+    def on_body(self, body: bytes) -> None:
+        self.response.chunks.append(body)
+        self.response.times.append(self.heard_at - self.sent_at)
+
+    def on_message_complete(self) -> None:
+        if (self.response.status or 0) >= 200:
+            self.end(None)
+
+    def end(self, broken: str | None) -> None:
+        if not self.ended.done():
+            self.response.broken, self.response.ended_s = broken, self.heard_at - self.sent_at
+            self._parser = None  # it points back here, and the cycle would hold the bytes until a collection
+            self.ended.set_result(None)

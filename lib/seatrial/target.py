@@ -1,0 +1,116 @@
+"""The model that a probe measures: how to ask it cold, how to force its length, and how to count its tokens."""
+
+from __future__ import annotations
+
+import random
+import secrets
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlencode
+
+from seatrial import prose
+from seatrial.api import Refused, ServedModel, Server, send
+from seatrial.engines import ENGINES, vllm
+from seatrial.errors import BadInput, CouldNotRun
+from seatrial.gate import CleanWindow
+from seatrial.reply import Reply
+from seatrial.stream import DEFAULT_SILENCE_S, Client
+
+MAX_PROMPT_TOKENS = 16_000_000
+TEMPLATE_TOKENS = 32  # of a server that cannot be told to skip its cache: every chat starts with these
+
+
+class Target:
+    def __init__(self, server: Server, model: ServedModel, silence_s: float = DEFAULT_SILENCE_S) -> None:
+        self.server, self.model = server, model
+        self.client = Client(server.root, silence_s)
+        self.engine = ENGINES.get(model.engine or "")
+        self.metrics_url = f"{server.root}/metrics?{urlencode({'model': model.id})}"
+        self.thinks = False
+        self._template_tokens: int | None = None  # None: the server has no tokenizer to ask
+        self._is_calibrated = False
+
+    @classmethod
+    def at(cls, url: str, model: str = "", silence_s: float = DEFAULT_SILENCE_S) -> Target:
+        server = Server(url)
+        return cls(server, server.chat_model(model), silence_s)
+
+    def request(
+        self, prompt: str, at_least: int, at_most: int, *, stream: bool = True, salt: str = "", warm: bool = False
+    ) -> dict[str, Any]:
+        """A cold request. With `warm`, and the `salt` of an earlier one, it may reuse that one's prefill."""
+        body = {"model": self.model.id, "temperature": 0, "stream": stream, "max_tokens": at_most}
+        body |= {"ignore_eos": True} if at_least == at_most else {}
+        if self.engine:
+            body |= self.engine.request_options(at_least, salt or secrets.token_hex(16), warm)
+        return body | {"messages": [{"role": "user", "content": prompt}]}
+
+    def room(self, tokens: int, reply_tokens: int) -> int:
+        """The size to aim at for a prompt of `tokens`, so that its reply fits the window too."""
+        if not 0 < tokens <= MAX_PROMPT_TOKENS:
+            raise BadInput(f"A prompt must have from 1 to {MAX_PROMPT_TOKENS:,} tokens, not {tokens:,}.")
+        most = self.largest_prompt(reply_tokens) or tokens
+        if tokens - most > max(tokens // 200, 1):
+            raise BadInput(
+                f"A prompt of {tokens} tokens and a reply of {reply_tokens} do not fit {self.model.id}'s "
+                f"window of {self.model.context}. Ask for at most {max(most, 0)}."
+            )
+        return min(tokens, most)
+
+    def largest_prompt(self, reply_tokens: int) -> int | None:
+        # llama.cpp stops one token short of its window.
+        return None if self.model.context is None else (self.model.context - reply_tokens - 1) or -1
+
+    def calibrate(self) -> None:
+        """One small request: it warms the engine, shows whether it thinks, and gives its template's size."""
+        if self._is_calibrated:
+            return
+        text = prose.topics(random.Random())
+        reply = self._ask(text, 4)
+        self.thinks = bool(reply.reasoning) or "<think>" in reply.text
+        if (bare := self._tokenized(text)) is not None:
+            self._template_tokens = (reply.prompt_tokens or 0) - bare
+        self._is_calibrated = True
+
+    @property
+    def has_tokenizer(self) -> bool:
+        self.calibrate()
+        return self._template_tokens is not None
+
+    def count(self, prompt: str) -> int:
+        """The prompt's tokens with its chat template: by the server's tokenizer, or else by really sending it."""
+        if self.has_tokenizer and (bare := self._tokenized(prompt)) is not None:
+            return bare + (self._template_tokens or 0)
+        return self._ask(prompt, 1).prompt_tokens or 0
+
+    def was_cold(self, replies: Sequence[Reply], window: CleanWindow) -> bool | None:
+        """From the replies' own cache figures, or else the server's counter. None if neither can tell."""
+        allowed = 0 if self.engine else TEMPLATE_TOKENS
+        if any((reply.cached_tokens or 0) > allowed for reply in replies):
+            return False
+        if replies and all(reply.cached_tokens is not None for reply in replies):
+            return True
+        hits = window.delta.get("prefix_cache_hits")
+        if hits is None or not replies:
+            return None
+        return True if hits <= allowed * len(replies) else False if window.clean else None  # else they may be another's
+
+    def _ask(self, prompt: str, tokens: int) -> Reply:
+        reply = self.client.chat(self.request(prompt, 1, tokens, stream=False))
+        if reply.error:
+            raise Refused(f"{self.model.id}: a small request failed: {reply.error}", reply.status or 0)
+        if reply.prompt_tokens is None:
+            raise CouldNotRun(f"{self.server.root} reports no `usage`, and token counts come from nowhere else.")
+        return reply
+
+    def _tokenized(self, text: str) -> int | None:
+        body = {"model": self.model.id, (self.engine or vllm).TOKENIZE_KEY: text}
+        try:
+            answer = send("POST", f"{self.server.root}/tokenize", body, 600).content
+        except Refused:
+            if self._is_calibrated:
+                raise
+            return None
+        # Counted in place: parsed, a million tokens would take 36 MiB of Python's integers.
+        start = answer.find(b"[", answer.find(b'"tokens"')) if b'"tokens"' in answer else -1
+        return None if start < 0 else answer.count(b",", start, answer.find(b"]", start)) + 1

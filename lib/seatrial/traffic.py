@@ -1,0 +1,97 @@
+"""Sends a load, closed or open, and keeps watch on whether the client itself kept up."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from time import perf_counter, process_time
+
+from seatrial.reply import Reply, Response, read_reply
+from seatrial.stream import Client
+
+MAX_IN_FLIGHT = 10_000
+TICK_S = 0.02
+
+
+@dataclass
+class Traffic:
+    replies: list[Reply] = field(default_factory=list)
+    send_lags_s: list[float] = field(default_factory=list)  # from when a request was due until it was written
+    clock_lags_s: list[float] = field(default_factory=list)  # how late a timer fired: an arrival is noted as late
+    most_in_flight: int = 0
+    wall_s: float = 0  # from the first request written to the last byte read
+    cpu_share: float = 0
+
+
+class Sender:
+    def __init__(self, client: Client, payload: Callable[[], bytes], requests: int) -> None:
+        self.client, self.payload, self.requests = client, payload, requests
+        self.traffic = Traffic()
+        self._unread: asyncio.Queue[Response] = asyncio.Queue()
+        self._in_flight = self._begun = 0
+        self._first_at, self._last_at = float("inf"), 0.0
+
+    async def closed_loop(self, concurrency: int) -> Traffic:
+        """Each of `concurrency` users sends its next request when the last one ends."""
+
+        async def user() -> None:
+            due = perf_counter()
+            while self._begun < self.requests:
+                due = await self._send(self.payload(), due)
+
+        return await self._watched(asyncio.gather(*(user() for _ in range(concurrency))))
+
+    async def poisson(self, rate: float, rng: random.Random) -> Traffic:
+        """Requests arrive by themselves, however many are still open."""
+
+        async def arrivals() -> None:
+            due, places = perf_counter(), asyncio.Semaphore(MAX_IN_FLIGHT)
+            sending: set[asyncio.Task[float]] = set()
+            for _ in range(self.requests):
+                payload = self.payload()
+                await places.acquire()
+                await asyncio.sleep(due - perf_counter())
+                task = asyncio.create_task(self._send(payload, due))
+                sending.add(task)
+                task.add_done_callback(sending.discard)
+                task.add_done_callback(lambda _: places.release())
+                due += rng.expovariate(rate)
+            await asyncio.gather(*sending)
+
+        return await self._watched(arrivals())
+
+    async def _send(self, payload: bytes, due: float) -> float:
+        self._begun += 1
+        self._in_flight += 1
+        self.traffic.most_in_flight = max(self.traffic.most_in_flight, self._in_flight)
+        response, sent_at = await self.client.exchange(payload)
+        self._in_flight -= 1
+        self._unread.put_nowait(response)
+        self.traffic.send_lags_s.append(max(sent_at - due, 0))
+        self._first_at, self._last_at = min(self._first_at, sent_at), max(self._last_at, sent_at + response.ended_s)
+        return sent_at + response.ended_s
+
+    async def _watched(self, sending: Awaitable[object]) -> Traffic:
+        began, cpu_s = perf_counter(), process_time()
+        clock, reader = asyncio.create_task(self._watch_clock()), asyncio.create_task(self._read())
+        await sending
+        self.traffic.cpu_share = (process_time() - cpu_s) / (perf_counter() - began)
+        self.traffic.wall_s = self._last_at - self._first_at
+        clock.cancel()
+        await reader
+        return self.traffic
+
+    async def _read(self) -> None:
+        for _ in range(self.requests):
+            reply = read_reply(await self._unread.get())
+            reply.text = reply.reasoning = ""  # only the figures are kept, so that memory does not grow with the text
+            self.traffic.replies.append(reply)
+            await asyncio.sleep(0)  # one reply a turn: sockets are read in between
+
+    async def _watch_clock(self) -> None:
+        while True:
+            due = perf_counter() + TICK_S
+            await asyncio.sleep(TICK_S)
+            self.traffic.clock_lags_s.append(max(perf_counter() - due, 0))
