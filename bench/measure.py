@@ -34,7 +34,7 @@ class Cost:
 
 
 def cost_of(argv, env=None):
-    """The whole process tree, start-up included. A small launcher measures, since a child inherits its parent's peak."""
+    """The whole process tree, start-up included. A small launcher measures: a child inherits its parent's peak."""
     launcher = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); used = resource.getrusage(-1);"
         "print('\\n', used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)"

@@ -10,15 +10,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seatrial import paths
 from seatrial.command import Result
 from seatrial.console import plain, say
 from seatrial.files import utc_now, write_json
 from seatrial.provenance import Scrubber, provenance
-from seatrial.release import Release
 from seatrial.verdict import Check, Verdict, overall
+
+if TYPE_CHECKING:
+    from seatrial.release import Release
 
 RECORD_VERSION = 1
 INDENT = " " * 11

@@ -27,6 +27,10 @@ def evidence() -> Path:
     return home() / "evidence"
 
 
+def state_file() -> Path:
+    return home() / "state.json"
+
+
 def hub() -> Path:
     """Hugging Face downloads, in that library's own cache layout."""
     return cache() / "hub"

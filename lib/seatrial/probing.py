@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from seatrial import command, paths
-from seatrial.box import read_box
-from seatrial.changes import drift
 from seatrial.errors import BadInput, SeatrialError
 from seatrial.files import content_hash, utc_now
 from seatrial.history import SCHEMA_VERSION, append_record
@@ -59,7 +57,11 @@ def grid(rows: Sequence[A], columns: Sequence[B]) -> list[tuple[A, B]]:
 
 
 def connect(args: argparse.Namespace) -> Target:
-    return Target.at(args.url or read_box().require_live().url, args.model, args.timeout_s)
+    if args.url:
+        return Target.at(args.url, args.model, args.timeout_s)
+    from seatrial.box import read_box
+
+    return Target.at(read_box().require_live().url, args.model, args.timeout_s)
 
 
 def record(target: Target, cells: Sequence[dict[str, Any]], config: str = "", history: Path | None = None) -> None:
@@ -91,24 +93,29 @@ def shown(value: Any) -> str:
 def _configuration(target: Target, name: str) -> dict[str, Any]:
     """The live release's lane, if that is what the target is. Otherwise only what the server tells of itself."""
     model = target.model
+    if paths.state_file().exists() and (lane := _live_lane(target)):
+        return lane | {"config": name or lane["config"]}
+    told = content_hash([target.server.root, model.engine, model.context])
+    named = {"board": None, "model": model.root or model.id, "image": model.engine}
+    return named | {"config": name or None, "config_hash": told}
+
+
+def _live_lane(target: Target) -> dict[str, Any] | None:
+    # Imported here: they load pydantic, a third of the start-up of a probe that has no box.
+    from seatrial.box import read_box
+    from seatrial.changes import drift
+
+    name = target.model.id
     with suppress(SeatrialError):
         box = read_box()
-        live = box.live
-        if live and live.url == target.server.root.replace("localhost", "127.0.0.1") and model.id in live.lanes:
-            service = live.services[model.id]
-            if any(seen.name == model.id and not drift(service, seen) for seen in box.observed):
-                return {
-                    "board": live.shape.board,
-                    "model": live.shape.lanes[model.id].model_id,
-                    "image": service.image or live.shape.lanes[model.id].engine,
-                    "config": name or "/".join(filter(None, (live.name, live.arm, model.id))),
-                    "config_hash": service.hash,
-                }
-    told = content_hash([target.server.root, model.engine, model.context])
-    return {
-        "board": None,
-        "model": model.root or model.id,
-        "image": model.engine,
-        "config": name or None,
-        "config_hash": told,
-    }
+        live = box.require_live()
+        is_ours = live.url == target.server.root.replace("localhost", "127.0.0.1") and name in live.lanes
+        if is_ours and any(seen.name == name and not drift(live.services[name], seen) for seen in box.observed):
+            return {
+                "board": live.shape.board,
+                "model": live.shape.lanes[name].model_id,
+                "image": live.services[name].image or live.shape.lanes[name].engine,
+                "config": "/".join(filter(None, (live.name, live.arm, name))),
+                "config_hash": live.services[name].hash,
+            }
+    return None

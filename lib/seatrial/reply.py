@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from bisect import bisect_right
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -69,7 +69,7 @@ def read_reply(response: Response) -> Reply:
         elif response.broken:
             raise _Failed(response.broken)
         else:
-            _read_whole(_object(body), reply)
+            _read_whole(_objects([body])[0], reply)
         if reply.finish_reason in (None, "abort", "error"):
             raise _Failed(f"the reply did not finish (finish_reason is {reply.finish_reason})")
     except _Failed as failure:
@@ -81,7 +81,7 @@ def read_reply(response: Response) -> Reply:
 
 def _read_whole(whole: dict[str, Any], reply: Reply) -> None:
     choice = whole["choices"][0]
-    reply.text = "" + (choice["message"].get("content") or "")
+    reply.text = str(choice["message"].get("content") or "")
     reply.reasoning = _reasoning(choice["message"]) or ""
     reply.finish_reason = choice.get("finish_reason")
     _read_counts(whole, reply)
@@ -91,10 +91,8 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
     text: list[str] = []
     reasoning: list[str] = []
     first = first_answer = last = None  # offsets in the body
-    for data, offset in _events(body):
-        if data == DONE:
-            break
-        event = _object(data)
+    datas, offsets, is_done = _events(body)
+    for event, offset in zip(_objects(datas), offsets, strict=True):
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             content, thought = delta.get("content"), _reasoning(delta)
@@ -113,7 +111,7 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
             reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
         if event.get("usage") or event.get("timings"):
             _read_counts(event, reply)
-    else:
+    if not is_done:
         raise _Failed(f"the stream ended early: {response.broken or 'it has no [DONE]'}")
     ends = list(accumulate(map(len, response.chunks)))
     reply.ttft_s, reply.first_answer_s, reply.last_token_s = (
@@ -122,36 +120,50 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
     reply.text, reply.reasoning = "".join(text), "".join(reasoning)
 
 
-def _events(body: bytes) -> Iterator[tuple[bytes, int]]:
-    """Each server-sent event's data, with the offset of the byte that completed it."""
+def _events(body: bytes) -> tuple[list[bytes], list[int], bool]:
+    """Each server-sent event's data, the offset of the byte that completed it, and whether [DONE] came."""
     offset = len(BOM) if body.startswith(BOM) else 0
-    data: list[bytes] = []
-    is_error = False
+    datas, offsets = [], []
+    data, is_error = b"", False
     for line in body[offset:].splitlines(keepends=True):
-        if line[0] in b"\r\n":
+        if line.startswith(b"data:"):
+            data += line[5:]  # with its line end, which JSON takes for a space
+        elif line[0] in b"\r\n":
             if is_error:
-                raise _Failed(f"the stream carried an error: {b' '.join(data).decode(errors='replace'):.300}")
-            if joined := b"\n".join(data).strip():
-                yield joined, offset
-            data = []
-        else:
-            name, _, value = line.partition(b":")
-            if name == b"data" or name == b"error":  # the second is older llama.cpp's
-                data.append(value.rstrip(b"\r\n").removeprefix(b" "))
-            is_error = is_error or name == b"error" or (name == b"event" and value.strip() == b"error")
+                raise _Failed(f"the stream carried an error: {data.strip().decode(errors='replace'):.300}")
+            data = data.strip()
+            if data == DONE:
+                break
+            if data:
+                datas.append(data)
+                offsets.append(offset)
+                data = b""
+        elif line.startswith(b"error:"):  # older llama.cpp's
+            data, is_error = line[6:], True
+        elif line.startswith(b"event:"):
+            is_error = line[6:].strip() == b"error"
         offset += len(line)
-    if data == [DONE]:  # whole, though its blank line is missing
-        yield DONE, offset
+    return datas, offsets, data.strip() == DONE
 
 
-def _object(data: bytes) -> dict[str, Any]:
+def _objects(datas: list[bytes]) -> list[dict[str, Any]]:
+    """One call parses them all, at half the cost. Only if that fails is each parsed, to name the bad one."""
+    values = []
+    with suppress(ValueError, RecursionError):
+        values = json.loads((b"[%s]" % b",".join(datas)).decode(errors="replace"))
+    if len(values) != len(datas):
+        values = [_parsed(data) for data in datas]
+    for value in values:
+        if value.get("error") or value.get("object") == "error":
+            raise _Failed(f"the reply carried an error: {json.dumps(value.get('error') or value):.300}")
+    return values
+
+
+def _parsed(data: bytes) -> Any:
     try:
-        value: dict[str, Any] = json.loads(data.decode(errors="replace"))
+        return json.loads(data.decode(errors="replace"))
     except (ValueError, RecursionError):
         raise _Failed(f"the reply is not JSON: {data[:100]!r}") from None
-    if value.get("error") or value.get("object") == "error":
-        raise _Failed(f"the reply carried an error: {json.dumps(value.get('error') or value):.300}")
-    return value
 
 
 def _reasoning(message: dict[str, Any]) -> str | None:

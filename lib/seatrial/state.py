@@ -7,7 +7,6 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock, Timeout
@@ -36,17 +35,17 @@ class State(BaseModel):
     runtimes: list[RuntimeName] = Field(default_factory=list)  # those that may hold services of ours
 
     def save(self) -> None:
-        write_whole(_state_file(), self.model_dump_json(indent=2))
+        write_whole(paths.state_file(), self.model_dump_json(indent=2))
 
 
 def load_state() -> State:
     try:
-        return State.model_validate_json(_state_file().read_bytes())
+        return State.model_validate_json(paths.state_file().read_bytes())
     except FileNotFoundError:
         return State()
     except ValidationError:
         raise NeedsPerson(
-            f"{_state_file()} is damaged or from a newer Seatrial. Upgrade, or run `seatrial down`."
+            f"{paths.state_file()} is damaged or from a newer Seatrial. Upgrade, or run `seatrial down`."
         ) from None
 
 
@@ -92,7 +91,3 @@ def _holder() -> Holder | None:
 
 def _lock() -> FileLock:
     return FileLock(paths.home() / "lock")
-
-
-def _state_file() -> Path:
-    return paths.home() / "state.json"

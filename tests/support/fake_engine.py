@@ -200,13 +200,14 @@ async def metrics(request):
     values |= {"generation_tokens_total": "generated", "request_success_total": "requests"}
     values |= {"prefix_cache_hits_total": "hits", "spec_decode_num_drafts_total": "drafts"}
     lines += [f'vllm:{name}{{engine="0"}} {counts[key]}' for name, key in values.items()]
+    drafts = counts["drafts"]
     accepted = SCRIPT["tokens_a_chunk"] - 1  # of five drafted, each time
     lines += [
         f"vllm:prompt_tokens_created {STARTED}",
-        f"vllm:spec_decode_num_draft_tokens_total {counts['drafts'] * 5}",
-        f"vllm:spec_decode_num_accepted_tokens_total {counts['drafts'] * accepted}",
+        f"vllm:spec_decode_num_draft_tokens_total {drafts * 5}",
+        f"vllm:spec_decode_num_accepted_tokens_total {drafts * accepted}",
         *(
-            f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="{at}"}} {counts["drafts"] * (at < accepted)}'
+            f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="{at}"}} {drafts * (at < accepted)}'
             for at in range(5)
         ),
     ]

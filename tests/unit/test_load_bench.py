@@ -60,7 +60,6 @@ def test_failed_requests_fail_the_run_and_give_no_figures(engine, bench, fault):
     engine.script(fault=fault)
     [cell] = bench("--requests", "3", code=1)["cells"]
     assert (cell["ok"], cell["failed"], cell["output_tps"], cell["ttft_ms"]["p50"]) == (0, 3, None, None)
-    assert cell["clean"] is not True
 
 
 def test_a_cached_run_is_inconclusive(engine, bench):

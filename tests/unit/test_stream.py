@@ -48,7 +48,8 @@ def test_nobody_listening_is_a_failed_request():
 def test_https_is_verified_and_carries_the_key(monkeypatch):
     if not shutil.which("openssl"):
         unavailable("openssl is not installed")
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=x"
+    make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(make.split(), check=True, capture_output=True)
     data, seen = Path(__file__).parents[1] / "data", []
 
