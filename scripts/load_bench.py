@@ -20,6 +20,7 @@ from seatrial.errors import BadInput
 from seatrial.evidence import Evidence, Recorded
 from seatrial.gate import CleanWindow, wait_for_idle
 from seatrial.load_figures import LatencyTarget, Percentiles, client_bottleneck, drafted, in_ms, knee, total
+from seatrial.secrets import API_KEY
 from seatrial.sizing import Size, fit, is_shortened
 from seatrial.target import Target
 from seatrial.traffic import MAX_IN_FLIGHT, Sender, Traffic
@@ -74,16 +75,18 @@ class Cell:
     def finding(self) -> Finding:
         if self.failed:
             detail = f"{self.failed} of {self.ok + self.failed} requests failed: {next(iter(self.errors))}"
-            return Finding("fail", detail, asdict(self))
+            return Finding("inconclusive" if API_KEY in detail else "fail", detail, asdict(self))
         doubts = [
             *(self.unclean_because if self.clean is False else []),
             *(["the server took prompts from its cache"] if self.cold is False else []),
             *([f"the server shortened {self.shortened} prompts or replies"] if self.shortened else []),
+            *(["no token was streamed"] if self.ttft_ms.p50 is None else []),
             *(["the replies have no usage"] if self.output_tps is None else []),
             *([f"the client was the bottleneck: {self.client_bottleneck}"] if self.client_bottleneck else []),
         ]
         measured = f"{probing.shown(self.output_tps)} tokens/s, median TTFT {probing.shown(self.ttft_ms.p50)} ms"
-        return Finding("inconclusive" if doubts else "pass", "; ".join([measured, *doubts]), asdict(self))
+        unproven = [f"not proven {name}" for name in ("cold", "clean") if getattr(self, name) is None]
+        return Finding("inconclusive" if doubts else "pass", "; ".join([measured, *doubts, *unproven]), asdict(self))
 
 
 @dataclass
@@ -139,7 +142,7 @@ def load_bench(
                 evidence.add_check(cells[-1].finding().named(work.name))
             workload = {"probe": "load", **asdict(work), "slo": asdict(slo) if slo else None}
             probing.record(target, [{"workload": workload, **asdict(cells[-1])}], config, history)
-        recorded = evidence.finish(f"Sent {sum(work.requests for work in sweep)} requests.")
+        recorded = evidence.finish(f"Measured {target.model.id} at {target.server.root}.")
     return LoadBench(**vars(recorded), cells=cells, knees={cell.depth: _knee(cells, cell.depth) for cell in cells})
 
 
@@ -219,9 +222,9 @@ def _send(target: Target, work: Work, size: Size) -> Traffic:
 def _knee(cells: list[Cell], depth: int) -> float | None:
     return knee(
         [
-            (cell.rate or cell.concurrency or 1, cell.output_tps, cell.e2e_ms.mean)
+            (cell.rate or cell.concurrency or 1, cell.rate or cell.output_tps, cell.e2e_ms.mean)
             for cell in cells
-            if cell.depth == depth and cell.output_tps and cell.e2e_ms.mean and not cell.failed
+            if cell.depth == depth and cell.output_tps and cell.e2e_ms.mean and cell.finding().verdict == "pass"
         ]
     )
 
@@ -239,7 +242,7 @@ def main(argv: list[str] | None = None) -> int:
         "--gen-tokens", type=number(int, 1), default=Work.gen_tokens, help="Each reply's forced length."
     )
     parser.add_argument(
-        "--depths", type=listed(number(int, 0)), default=[0], help="Tokens of context before the prompt."
+        "--depths", type=listed(number(int, 0)), default=[0], metavar="TOKENS", help="Context before the prompt."
     )
     for name in ("ttft", "tpot", "e2e"):
         parser.add_argument(f"--slo-{name}-ms", type=number(float, 0), help="A latency target, for goodput.")

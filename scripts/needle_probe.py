@@ -25,11 +25,12 @@ from seatrial.gate import CleanWindow, wait_for_idle
 from seatrial.lane_checks import without_thinking
 from seatrial.needles import VARIANTS, Needles, hide
 from seatrial.reply import Reply
-from seatrial.sizing import Size, fit, is_shortened
+from seatrial.sizing import Size, fit, is_off, is_shortened
 from seatrial.target import Target
 from seatrial.verdict import Finding, Verdict
 
 THINKING_TOKENS = 4096  # the longest reply of a model that thinks first, window allowing
+MULTI_VALUE_TOKENS = 48
 MIN_TIMED_TOKENS = 16  # a shorter reply times the first burst of speculation, not the decoding
 
 
@@ -102,6 +103,8 @@ def needle_probe(
 ) -> NeedleProbe:
     for work in grid:
         target.room(work.tokens, work.gen_tokens)
+        if work.variant == "multi-value" and work.gen_tokens < MULTI_VALUE_TOKENS:
+            raise BadInput(f"Four codes need --gen-tokens of {MULTI_VALUE_TOKENS} or more.")
     cells = []
     with Evidence("needle", target.model.id) as evidence:
         if wait:
@@ -163,13 +166,17 @@ def _judge(target: Target, work: Work, needles: Needles, size: Size, reply: Repl
         verdict, detail = "inconclusive", f"the model was still thinking after {reply.completion_tokens} tokens"
     elif not recalled:
         verdict, detail = "fail", f"expected {', '.join(needles.codes)}, got {answer!r:.100}"
-    elif cold is False:
-        verdict, detail = "inconclusive", "the server took part of the prompt from its cache"
-    elif abs(reply.prompt_tokens - work.tokens) > max(work.tokens / 200, 3):
+    elif cold is False or (cold is None and window.delta.get("prefix_cache_hits")):
+        verdict, detail = (
+            "inconclusive",
+            f"the server {'may have taken' if cold is None else 'took'} part of the prompt from its cache",
+        )
+    elif is_off(reply.prompt_tokens, work.tokens):
         verdict, detail = "inconclusive", f"the prompt came to {reply.prompt_tokens} tokens, not {work.tokens}"
     else:
         how = "cold" if cold else "not proven cold"
         verdict, detail = "pass", f"recalled from {reply.prompt_tokens} tokens, {how}, in {reply.wall_s:.1f} s"
+        detail += "; the reply was too short or too bunched to time" if work.stream and not _decode_tps(reply) else ""
     return Cell(
         tokens=work.tokens,
         depth=work.depth,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import ssl
 from dataclasses import dataclass
 from typing import Any
@@ -81,7 +82,8 @@ def root_url(url: str) -> str:
         raise BadInput("--url is not a server's address. Write it like http://127.0.0.1:8001.")
     if parts.username:
         raise BadInput(f"--url must not hold a password. The key comes from {API_KEY}.")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+    path = re.sub("/v1(/chat/completions|/completions|/models)?$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{parts.netloc}{path}"
 
 
 def send(method: str, url: str, body: dict[str, Any] | None, timeout_s: float) -> requests.Response:
@@ -90,6 +92,8 @@ def send(method: str, url: str, body: dict[str, Any] | None, timeout_s: float) -
         with _session() as session:
             timeout = (CONNECT_TIMEOUT_S, timeout_s)
             response = session.request(method, url, json=body, headers=headers, timeout=timeout)
+    except (requests.exceptions.InvalidSchema, requests.exceptions.MissingSchema):
+        raise BadInput(f"{url!r} is not a URL. Start it with http:// or https://.") from None
     except requests.RequestException as error:
         raise CouldNotRun(f"No answer from {url}: {_cause(error)}.") from None
     if not response.ok:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from seatrial.console import say, show
-from seatrial.errors import INTERRUPTED, CouldNotRun, SeatrialError
+from seatrial.errors import INTERRUPTED, BadInput, CouldNotRun, SeatrialError
 from seatrial.verdict import EXIT_CODES
 
 HELP = {
@@ -43,9 +44,14 @@ class Result:
         return EXIT_CODES[getattr(self, "verdict", None) or "pass"]
 
 
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        sys.exit(report_error(f"{message}. See --help.", BadInput.exit_code, "--json" in sys.argv))
+
+
 def parser(doc: str | None, *shared_flags: str) -> argparse.ArgumentParser:
     """A script's parser, with --json and those flags of HELP that it names."""
-    made = argparse.ArgumentParser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+    made = Parser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
     for flag in (*shared_flags, "json"):
         if flag in SWITCHES:
             made.add_argument(f"--{flag}", action="store_true", help=HELP[flag])

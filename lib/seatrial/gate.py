@@ -2,7 +2,7 @@
 
 with CleanWindow("http://127.0.0.1:8001/metrics", in_flight=1) as window:
     usage = send_one_request()
-    window.sent(usage.prompt_tokens, usage.completion_tokens)
+    window.sent(usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens_details.cached_tokens)
 window.clean  # True, False, or None when it cannot be known
 """
 
@@ -62,7 +62,7 @@ def wait_for_idle(
 ) -> bool:
     """True after `confirm` polls in a row with no request and no counter moving. False at once without metrics."""
     deadline, quiet, before = time.monotonic() + timeout_s, 0, None
-    with Elapsed("waiting for an idle server"):
+    with Elapsed("waiting for an idle server") as progress:
         while True:
             try:
                 now = read_metrics(metrics_url)
@@ -74,11 +74,12 @@ def wait_for_idle(
                 # A request that began and ended between two polls shows in the counters alone.
                 quiet = 0 if now.running or now.waiting else quiet + 1 if now.counters == before else 1
                 before, state = now.counters, f"{now.running} running, {now.waiting} waiting"
+            progress.label = f"waiting for an idle server ({state})"
             if quiet >= max(confirm, 1):
                 return True
             if time.monotonic() >= deadline:
                 raise PreflightError(
-                    f"The server was not idle within {timeout_s:g} s ({state}). Stop its clients, or pass --no-wait."
+                    f"The server was not idle within {timeout_s:g} s ({state}). Check on it, or pass --no-wait."
                 )
             time.sleep(poll_s)
 
@@ -121,6 +122,9 @@ class CleanWindow:
     ) -> None:
         self.metrics_url, self.poll_s, self.confirm, self.timeout_s = metrics_url, poll_s, confirm, timeout_s
         self.in_flight, self.wait = in_flight, wait
+        self._reset()
+
+    def _reset(self) -> None:
         self.clean: bool | None = None
         self.reasons: list[str] = []  # why `clean` is not True
         self.delta: dict[str, float] = {}  # how far each of the server's counters moved
@@ -135,6 +139,7 @@ class CleanWindow:
         self._sent.append((prompt_tokens, completion_tokens, cached_tokens))
 
     def __enter__(self) -> CleanWindow:
+        self._reset()
         if self.wait:
             wait_for_idle(self.metrics_url, self.poll_s, self.confirm, self.timeout_s)
         self._before = _try_reading(self.metrics_url)

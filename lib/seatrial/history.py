@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,10 +18,10 @@ from seatrial.files import MIB, utc_now, write_whole
 SCHEMA_VERSION = 1
 KEY = ("board", "model", "image", "config")
 MAX_MIB = 256
-# For a cell that has no `workload` table: those of its own keys that describe the work.
-WORKLOAD_KEYS = (
-    *("probe", "kind", "variant", "stream", "tokens", "depth"),
-    *("concurrency", "rate", "requests", "prompt_tokens", "gen_tokens"),
+# A cell with no `workload` table is keyed by all that is not named like a result: in doubt, both cells are kept.
+RESULT_KEY = re.compile(
+    r"date|clean|cold|ok|failed|errors?|recalled|verdict|detail|value|score|results?|spec|mean|median|p\d+"
+    r"|(.*_)?(tps|rps|ms|s|ttft|tpot|latency|throughput)(_.*)?"
 )
 
 Row = dict[str, Any]
@@ -84,7 +85,8 @@ def _merge(path: Path, row: Row) -> bool:
             cells = old | new
         else:
             continue
-        lines[index] = json.dumps(stored | row | {"cells": cells}).encode() + b"\n"
+        kept = {key: value for key, value in stored.items() if key not in ("date", "clean")}
+        lines[index] = json.dumps(kept | row | {"cells": cells}).encode() + b"\n"
         write_whole(path, b"".join(lines))
         return True
     return False
@@ -99,8 +101,10 @@ def _identity(row: Row) -> Row:
 
 def _workload(cell: Any) -> str:
     if isinstance(cell, dict):
-        cell = cell.get("workload") or {key: cell[key] for key in WORKLOAD_KEYS if key in cell} or cell
-    return json.dumps(cell, sort_keys=True)
+        cell = (
+            cell.get("workload") or {key: value for key, value in cell.items() if not RESULT_KEY.fullmatch(key)} or cell
+        )
+    return json.dumps(json.loads(json.dumps(cell), parse_int=float), sort_keys=True)  # 1 is 1.0
 
 
 def _stamped(row: Row) -> Row:
@@ -135,10 +139,12 @@ def _mend_last_line(path: Path) -> None:
 
 
 def _is_torn(line: bytes) -> bool:
-    return bool(line.strip()) and not line.endswith((b"\n", b"\r")) and _row(line) is None
+    return line.startswith((b"{", b"\0")) and not line.endswith((b"\n", b"\r")) and _row(line) is None
 
 
 def _lines(path: Path) -> list[bytes]:
+    if path.is_dir():
+        raise BadInput(f"{path}: is a folder. Name a .jsonl file.")
     if path.stat().st_size > MAX_MIB * MIB:
         raise BadInput(f"{path}: larger than the limit of {MAX_MIB} MiB. Move it aside to start a new one.")
     return path.read_bytes().splitlines(keepends=True)

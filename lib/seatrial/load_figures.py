@@ -28,7 +28,8 @@ class LatencyTarget:
     e2e_ms: float | None = None
 
     def is_met_by(self, reply: Reply) -> bool:
-        pairs = ((self.ttft_ms, reply.ttft_s), (self.tpot_ms, reply.tpot_s), (self.e2e_ms, reply.wall_s))
+        tpot_s = 0 if reply.completion_tokens == 1 else reply.tpot_s
+        pairs = ((self.ttft_ms, reply.ttft_s), (self.tpot_ms, tpot_s), (self.e2e_ms, reply.wall_s))
         return all(limit is None or (taken_s is not None and taken_s * 1000 <= limit) for limit, taken_s in pairs)
 
 
@@ -61,12 +62,11 @@ def client_bottleneck(traffic: Traffic, ttft_ms: Percentiles, e2e_ms: Percentile
 def knee(points: Sequence[tuple[float, float, float]]) -> float | None:
     """Of (load, throughput, latency), the load with the most throughput for its latency (Kleinrock's power).
 
-    Below it more load buys throughput; above it, only waiting. None if that is the highest load: go further.
+    Below it more load buys throughput; above it, only waiting. None unless the highest load is clearly past it.
     """
-    if not points:
-        return None
-    load, _, _ = max(points, key=lambda point: point[1] / point[2])
-    return None if load == max(points)[0] else load
+    power = {load: throughput / latency for load, throughput, latency in points}
+    best = max(power, key=power.__getitem__, default=None)
+    return None if best is None or power[max(power)] > 0.9 * power[best] else best
 
 
 def drafted(replies: Sequence[Reply]) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from seatrial import command, paths
 from seatrial.errors import BadInput, SeatrialError
 from seatrial.files import content_hash, utc_now
-from seatrial.history import SCHEMA_VERSION, append_record
+from seatrial.history import SCHEMA_VERSION, append_record, load_records
 from seatrial.provenance import Scrubber
 from seatrial.stream import DEFAULT_SILENCE_S
 from seatrial.target import Target
@@ -57,6 +57,8 @@ def grid(rows: Sequence[A], columns: Sequence[B]) -> list[tuple[A, B]]:
 
 
 def connect(args: argparse.Namespace) -> Target:
+    if args.history:  # a bad path is found now, and not after the first cell
+        load_records(args.history)
     if args.url:
         return Target.at(args.url, args.model, args.timeout_s)
     from seatrial.box import read_box

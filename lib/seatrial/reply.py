@@ -13,6 +13,7 @@ from seatrial.api import error_text
 
 BOM = b"\xef\xbb\xbf"
 DONE = b"[DONE]"
+MIN_TPOT_S = 0.00025  # no model on one box decodes a stream at 4,000 tokens a second: that is a flushed buffer
 
 
 @dataclass
@@ -49,7 +50,8 @@ class Reply:
         """Time per token after the first. Unknown if all came at once, as through a proxy that buffers."""
         if self.ttft_s is None or self.last_token_s is None or (self.completion_tokens or 0) < 2:
             return None
-        return (self.last_token_s - self.ttft_s) / ((self.completion_tokens or 0) - 1) or None
+        tpot_s = (self.last_token_s - self.ttft_s) / ((self.completion_tokens or 0) - 1)
+        return tpot_s if tpot_s >= MIN_TPOT_S else None
 
 
 class _Failed(Exception):
@@ -106,7 +108,8 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
             if first is None and (content or calls or thought):
                 first = offset
             # After the first, an empty text is a token too: a special one, or half a character.
-            if first is not None and (calls or content is not None or thought is not None):
+            is_token = content == "" and not (choice.get("finish_reason") or event.get("usage"))
+            if first is not None and (content or calls or thought or is_token):
                 last = offset
             reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
         if event.get("usage") or event.get("timings"):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from seatrial import prose
-from seatrial.errors import BadInput
+from seatrial.errors import BadInput, CouldNotRun
 from seatrial.target import Target
 
 SENTENCE_TOKENS = 20  # a first guess
@@ -45,7 +45,13 @@ def fit(target: Target, tokens: int, frame: Frame) -> Size:
     size = Size(decks * prose.DECK + rest.sentences, rest.padding, decks * deck_tokens + rest.tokens)
     if decks and target.has_tokenizer:  # one count of the whole, in case this tokenizer does not split at spaces
         size = _search(count, tokens, Size(size.sentences, size.padding, count(size)))
+    if is_off(size.tokens, tokens):
+        raise CouldNotRun(f"A prompt of {tokens} tokens keeps counting as {size.tokens}. The server may be cutting it.")
     return size
+
+
+def is_off(tokens: int, asked: int) -> bool:
+    return abs(tokens - asked) > max(asked / 200, 3)
 
 
 def is_shortened(size: Size, prompt_tokens: int, target: Target) -> bool:

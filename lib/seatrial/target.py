@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 from seatrial import prose
 from seatrial.api import Refused, ServedModel, Server, send
-from seatrial.engines import ENGINES, vllm
+from seatrial.engines import ENGINES
 from seatrial.errors import BadInput, CouldNotRun
 from seatrial.gate import CleanWindow
 from seatrial.reply import Reply
@@ -40,20 +40,22 @@ class Target:
     ) -> dict[str, Any]:
         """A cold request. With `warm`, and the `salt` of an earlier one, it may reuse that one's prefill."""
         body = {"model": self.model.id, "temperature": 0, "stream": stream, "max_tokens": at_most}
-        body |= {"ignore_eos": True} if at_least == at_most else {}
+        body |= {"ignore_eos": True} if at_least == at_most > 1 else {}
         if self.engine:
             body |= self.engine.request_options(at_least, salt or secrets.token_hex(16), warm)
         return body | {"messages": [{"role": "user", "content": prompt}]}
 
     def room(self, tokens: int, reply_tokens: int) -> int:
         """The size to aim at for a prompt of `tokens`, so that its reply fits the window too."""
+        most = self.largest_prompt(reply_tokens) or tokens
+        if most < 0:
+            raise BadInput(f"A reply of {reply_tokens} tokens fills the window of {self.model.context}. Ask for fewer.")
         if not 0 < tokens <= MAX_PROMPT_TOKENS:
             raise BadInput(f"A prompt must have from 1 to {MAX_PROMPT_TOKENS:,} tokens, not {tokens:,}.")
-        most = self.largest_prompt(reply_tokens) or tokens
         if tokens - most > max(tokens // 200, 1):
             raise BadInput(
                 f"A prompt of {tokens} tokens and a reply of {reply_tokens} do not fit {self.model.id}'s "
-                f"window of {self.model.context}. Ask for at most {max(most, 0)}."
+                f"window of {self.model.context}. Ask for at most {most}."
             )
         return min(tokens, most)
 
@@ -68,7 +70,7 @@ class Target:
         text = prose.topics(random.Random())
         reply = self._ask(text, 4)
         self.thinks = bool(reply.reasoning) or "<think>" in reply.text
-        if (bare := self._tokenized(text)) is not None:
+        if (bare := self._tokenized(text) or 0) >= len(text.split()):  # else it did not understand the request
             self._template_tokens = (reply.prompt_tokens or 0) - bare
         self._is_calibrated = True
 
@@ -85,15 +87,16 @@ class Target:
 
     def was_cold(self, replies: Sequence[Reply], window: CleanWindow) -> bool | None:
         """From the replies' own cache figures, or else the server's counter. None if neither can tell."""
-        allowed = 0 if self.engine else TEMPLATE_TOKENS
-        if any((reply.cached_tokens or 0) > allowed for reply in replies):
-            return False
-        if replies and all(reply.cached_tokens is not None for reply in replies):
-            return True
-        hits = window.delta.get("prefix_cache_hits")
-        if hits is None or not replies:
+        if not replies:
             return None
-        return True if hits <= allowed * len(replies) else False if window.clean else None  # else they may be another's
+        allowed = 0 if self.engine else min(TEMPLATE_TOKENS, (replies[0].prompt_tokens or 0) // 10)
+        hits = window.delta.get("prefix_cache_hits")
+        has_hits = hits is not None and hits > allowed * len(replies)
+        # In an unclean window, the hits may be another client's.
+        if (has_hits and window.clean) or any((reply.cached_tokens or 0) > allowed for reply in replies):
+            return False
+        is_proven = all(reply.cached_tokens is not None for reply in replies) or (hits is not None and not has_hits)
+        return is_proven or None
 
     def _ask(self, prompt: str, tokens: int) -> Reply:
         reply = self.client.chat(self.request(prompt, 1, tokens, stream=False))
@@ -104,7 +107,8 @@ class Target:
         return reply
 
     def _tokenized(self, text: str) -> int | None:
-        body = {"model": self.model.id, (self.engine or vllm).TOKENIZE_KEY: text}
+        keys = [engine.TOKENIZE_KEY for engine in ([self.engine] if self.engine else ENGINES.values())]
+        body = {"model": self.model.id, **dict.fromkeys(keys, text)}
         try:
             answer = send("POST", f"{self.server.root}/tokenize", body, 600).content
         except Refused:

@@ -21,7 +21,7 @@ class Traffic:
     send_lags_s: list[float] = field(default_factory=list)  # from when a request was due until it was written
     clock_lags_s: list[float] = field(default_factory=list)  # how late a timer fired: an arrival is noted as late
     most_in_flight: int = 0
-    wall_s: float = 0  # from the first request written to the last byte read
+    wall_s: float = 0  # from the first request written to the last byte read; at a rate, at least the span of arrivals
     cpu_share: float = 0
 
 
@@ -47,18 +47,19 @@ class Sender:
         """Requests arrive by themselves, however many are still open."""
 
         async def arrivals() -> None:
-            due, places = perf_counter(), asyncio.Semaphore(MAX_IN_FLIGHT)
+            began, places = perf_counter(), asyncio.Semaphore(MAX_IN_FLIGHT)
             sending: set[asyncio.Task[float]] = set()
-            for _ in range(self.requests):
-                payload = self.payload()
+            # Given their number, Poisson arrivals fall uniformly. So even a few offer exactly the asked rate.
+            for offset_s in sorted(rng.uniform(0, self.requests / rate) for _ in range(self.requests)):
+                due, payload = began + offset_s, self.payload()
                 await places.acquire()
                 await asyncio.sleep(due - perf_counter())
                 task = asyncio.create_task(self._send(payload, due))
                 sending.add(task)
                 task.add_done_callback(sending.discard)
                 task.add_done_callback(lambda _: places.release())
-                due += rng.expovariate(rate)
             await asyncio.gather(*sending)
+            self._first_at, self._last_at = began, max(self._last_at, began + self.requests / rate)
 
         return await self._watched(arrivals())
 

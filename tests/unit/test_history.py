@@ -40,8 +40,8 @@ def test_a_rerun_merges_and_each_cell_keeps_its_date_and_clean_flag():
 
 def test_cells_without_a_workload_table_are_keyed_by_their_own_keys():
     append_record(PATH, KEY | {"cells": [{"concurrency": 1, "tps": 1}, {"concurrency": 2, "tps": 2}]})
-    append_record(PATH, KEY | {"cells": [{"concurrency": 1, "tps": 3}]})
-    assert [each["tps"] for each in load_records(PATH)[0]["cells"]] == [2, 3]
+    append_record(PATH, KEY | {"cells": [{"concurrency": 1.0, "tps": 3}, {"concurrency": 2, "most": 9, "tps": 4}]})
+    assert [each["tps"] for each in load_records(PATH)[0]["cells"]] == [2, 3, 4]
 
 
 @pytest.mark.parametrize("change", [{"config_hash": "new"}, {"image": "v2"}, {"board": "orin"}, {"config": None}])

@@ -8,6 +8,7 @@ from seatrial.history import load_records
 from seatrial.load_figures import client_bottleneck, in_ms, knee
 from seatrial.scripts.load_bench import main
 from seatrial.stream import Client
+from seatrial.target import Target
 from seatrial.traffic import Traffic
 from tests.support.servers import wait_until
 
@@ -112,3 +113,8 @@ def test_the_knee_is_where_throughput_stops_growing():
 )
 def test_the_client_says_when_it_was_the_bottleneck(traffic, cause):
     assert cause in str(client_bottleneck(traffic, in_ms([0.2]), in_ms([2])))
+
+
+def test_a_server_that_cuts_prompts_cannot_pass_for_the_asked_size(engine, bench, monkeypatch):
+    monkeypatch.setattr(Target, "count", lambda self, prompt: min(len(prompt.split()), 512))
+    assert "keeps counting as 512" in bench("--prompt-tokens", "1000", code=3)["error"]

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from seatrial import paths
+from seatrial.gate import CleanWindow
 from seatrial.history import load_records
 from seatrial.needles import Needles, hide
 from seatrial.scripts.needle_probe import Work, main, probe_cell
@@ -103,3 +104,10 @@ def test_the_default_grid_reaches_the_window_and_goes_to_history(engine, capsys)
 @pytest.mark.parametrize(("tokens", "message"), [("70000", "at most 65471"), ("10", "too small")])
 def test_a_size_that_cannot_be_met_is_bad_input(engine, capsys, tokens, message):
     assert message in run(engine, capsys, "--tokens", tokens, code=2)["error"]
+
+
+def test_hits_that_an_unclean_window_cannot_explain_are_no_pass(monkeypatch):
+    monkeypatch.setattr(CleanWindow, "sent", lambda *_: None)  # so the request looks like another client's
+    with fake_engine(engine="vllm", cached=900, cached_in_usage=False) as engine:
+        cell = probe(engine)
+    assert (cell.verdict, cell.cold, cell.clean) == ("inconclusive", None, False)

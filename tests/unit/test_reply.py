@@ -57,6 +57,13 @@ def test_tokens_come_from_usage_not_from_chunks():
 
 def test_a_buffered_stream_has_no_time_per_token():
     assert read(delta(content="a") + delta(content="b") + END).tpot_s is None
+    flushed = Response(200, True, [delta(content="a"), delta(content="b"), END], [1, 1.001, 1.001])
+    assert read_reply(flushed).tpot_s is None
+
+
+def test_an_empty_text_is_a_token_unless_it_only_closes_the_stream():
+    closing = event({"choices": [{"delta": {"content": ""}, "finish_reason": "stop"}]})
+    assert read(delta(content="a"), delta(content=""), closing, END).last_token_s == 1
 
 
 @pytest.mark.parametrize(
