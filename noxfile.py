@@ -34,6 +34,13 @@ def types(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "mypy")
 
 
+@nox.session(python=False)
+def evidence(session: nox.Session) -> None:
+    """Check that evidence/ is whole, and backs the shapes that the README calls validated."""
+    required = [f"--require={shape}" for shape in ("cpu-small", "cpu-vllm")]
+    session.run(sys.executable, "-m", "seatrial.scripts.check_evidence", "evidence", *required)
+
+
 @nox.session(python=list(dict.fromkeys([OLDEST, NEWEST])), download_python="never")
 def tests(session: nox.Session) -> None:
     """Run the unit tests on the oldest supported Python and the newest at hand."""

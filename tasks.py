@@ -35,22 +35,66 @@ def rollout(
     shape: str = "",
     arm: str = "",
     runtime: str = "",
+    waive: list[str] | None = None,
+    reason: str = "",
+    approver: str = "",
     yes: bool = False,
+    detach: bool = False,
     json: bool = False,
 ) -> Result:
-    """Fetch, boot and accept a shape, or put back the release that was live."""
-    from seatrial.scripts.run_rollout import run_rollout
+    """Budget, fetch, boot and accept a shape, or put back the release that was live."""
+    from seatrial.scripts.run_rollout import Request, detach_rollout, run_rollout
     from seatrial.shapefile import choose_shape
 
-    return run_rollout(choose_shape(board, shape, arm), runtime, yes=yes)
+    request = Request.of_shape(choose_shape(board, shape, arm), runtime).waiving(waive or [], reason, approver)
+    return detach_rollout(request, yes=yes) if detach else run_rollout(request, yes=yes)
 
 
 @pipeline
-def accept(c: Context, json: bool = False) -> Result:
-    """Run the live release's checks again."""
+def rollback(
+    c: Context,
+    release: str = "",
+    waive: list[str] | None = None,
+    reason: str = "",
+    approver: str = "",
+    yes: bool = False,
+    detach: bool = False,
+    json: bool = False,
+) -> Result:
+    """Roll out the release before the live one, or undo a run that died."""
+    from seatrial.box import first_rollout_died
+    from seatrial.scripts.run_rollout import Request, detach_rollout, run_rollout
+    from seatrial.scripts.stop_release import stop_release
+
+    if first_rollout_died() and not release:
+        return stop_release(yes=yes)
+    request = Request.of_rollback(release).waiving(waive or [], reason, approver)
+    return detach_rollout(request, yes=yes) if detach else run_rollout(request, yes=yes)
+
+
+@pipeline
+def follow(c: Context, json: bool = False) -> Result:
+    """Show the run in progress, or the last one, and exit as it does."""
+    from seatrial.scripts.follow_run import follow_run
+
+    return follow_run()
+
+
+@pipeline
+def accept(
+    c: Context,
+    url: str = "",
+    model: str = "",
+    shape: str = "",
+    waive: list[str] | None = None,
+    reason: str = "",
+    approver: str = "",
+    json: bool = False,
+) -> Result:
+    """Run every check on the live release, or on the server at --url."""
     from seatrial.scripts.accept_lanes import accept_lanes
 
-    return accept_lanes()
+    return accept_lanes(url, model, shape, waive or [], reason, approver)
 
 
 @pipeline
@@ -86,3 +130,11 @@ def doctor(
     from seatrial.shapefile import choose_shape
 
     return check_box(choose_shape(board, shape, arm), runtime)
+
+
+@pipeline
+def unit(c: Context, json: bool = False) -> Result:
+    """Print a systemd unit that brings the live release back after a reboot."""
+    from seatrial.scripts.render_unit import render_unit
+
+    return render_unit()

@@ -1,13 +1,17 @@
-"""Check the live release through its gateway, and leave evidence.
+"""Run a shape's checks on the live release, or on any server, and leave evidence.
 
-python scripts/accept_lanes.py
+    python scripts/accept_lanes.py
+    python scripts/accept_lanes.py --url http://box:8000 --shape mine
+
+With --url alone, each model that the server lists gets the default checks.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
 
 from seatrial import box_checks, command, lane_checks
 from seatrial.api import Refused, ServedModel, Server
@@ -18,97 +22,197 @@ from seatrial.evidence import Evidence, Recorded
 from seatrial.release import Release
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
+from seatrial.sampler import Sampler
+from seatrial.scripts.agentic_probe import run_sessions
 from seatrial.scripts.needle_probe import Work, probe_cell
-from seatrial.shape import Lane, Shape
+from seatrial.shape import Accept, Shape
+from seatrial.shapefile import load_shape
+from seatrial.state import locked, operator
 from seatrial.target import Target
 from seatrial.verdict import Check, Finding
+from seatrial.waivers import read_waivers
 
 Probe = Callable[[], Finding]
+Probes = dict[str, Probe]  # by name, in order. Listing them asks nothing of the server
 
 
-def accept_lanes() -> Recorded:
-    box = read_box()
-    release = box.require_live()
-    with Evidence("accept", release.name, release) as evidence, evidence.step("accept"):
+@dataclass
+class Subject:
+    """A model to check, and what is expected of it."""
+
+    server: Server
+    names: list[str]  # the server may know it by any of these
+    task: str
+    context: int | None
+    accept: Accept
+    needle_tokens: list[int]
+
+    @cached_property
+    def served(self) -> ServedModel | None:
+        models = {model.id: model for model in self.server.models()}
+        return next((models[name] for name in self.names if name in models), None)
+
+    @cached_property
+    def target(self) -> Target:
+        if self.served is None or not self.served.ready:
+            raise CouldNotRun("not run, since the lane is not ready")
+        return Target(self.server, self.served)
+
+    def ask(self, check: Callable[..., Finding], *more: object) -> Probe:
+        return lambda: check(self.server, self.target.model, *more)
+
+
+def accept_lanes(
+    url: str = "", model: str = "", shape: str = "", waive: Sequence[str] = (), reason: str = "", approver: str = ""
+) -> Recorded:
+    def accept(probes: Probes, release: Release | None) -> Evidence:
+        waivers = read_waivers(waive, reason, approver or operator(), list(probes))
+        with (
+            Evidence("accept", release.name if release else "url", release, waivers) as evidence,
+            evidence.step("accept"),
+        ):
+            for check in run_probes(probes):
+                evidence.add_check(check)
+        return evidence
+
+    if url:
+        server = Server(url)
+        subjects = _of_shape(server, load_shape(shape).shape) if shape else _as_served(server, model)
+        if shape and model:
+            subjects = [each for each in subjects if model in each.names]
+        evidence = accept(quick_probes(subjects) | slow_probes(subjects), None)
+        return evidence.finish(f"Checked {server.root}. That validates no shape.")
+    if shape or model:
+        raise BadInput("--shape and --model go with --url. Without it, the live release is checked as a whole.")
+    with locked("accept"):
+        box = read_box()
+        release = box.require_live()
         before = {seen.name: seen for seen in box.observed if seen.runtime == release.runtime}
-        for check in release_results(release, before, evidence):
-            evidence.add_check(check)
-    return evidence.finish(f"Checked {release.title} at {release.url}.")
+        with Sampler(release.board) as sampler:
+            evidence = accept(release_probes(release, before, sampler), release)
+        record_box(evidence, before, sampler)
+        return evidence.finish(f"Checked {release.title} at {release.url}.")
 
 
-def release_results(release: Release, before: dict[str, Observed], evidence: Evidence) -> Iterator[Check]:
-    """The lanes' checks, between proof that it is the release that runs and proof that it ran throughout."""
-    for name, service in release.services.items():
-        if seen := before.get(name):
-            evidence.add_facts(name, hash=seen.hash, argv=seen.argv, image=seen.image, started_at=seen.started_at)
-        yield box_checks.as_released(service, seen).named(f"{name}.release")
-    yield from lane_results(Server(release.url), release.shape)
-    after = RUNTIMES[release.runtime].observe()
+def release_probes(release: Release, before: dict[str, Observed], sampler: Sampler) -> Probes:
+    """The lanes' checks, between proof that it is the release that runs and proof that it held up."""
+    subjects, limits = _of_shape(Server(release.url), release.shape), release.shape.limits
+    probes = answering_probes(release, before) | slow_probes(subjects)
     for name in release.services:
-        yield box_checks.stayed_up(before.get(name), after.get(name)).named(f"{name}.stayed_up")
+        probes[f"{name}.stayed_up"] = partial(_stayed_up, release, name, before)
+    probes["oom"] = partial(box_checks.no_oom_kill, sampler)
+    if limits.min_available_mib is not None:
+        probes["limits.memory"] = partial(box_checks.memory_limit, sampler, limits.min_available_mib)
+    if limits.max_temp_c is not None:
+        probes["limits.temperature"] = partial(box_checks.temperature_limit, sampler, limits.max_temp_c)
+    return probes
 
 
-def lane_results(server: Server, shape: Shape, *, quick: bool = False) -> Iterator[Check]:
-    """Each lane's quick checks come before any slow one, so that a caller can stop early."""
-    try:
-        served = {model.id: model for model in server.models()}
-    except CouldNotRun as error:
-        yield Check("models", "inconclusive", str(error))
-        return
-    ready = {}
-    for name, lane in shape.lanes.items():
-        model = served.get(name) or served.get(lane.model_id)
-        yield lane_checks.health(model).named(f"{name}.health")
-        if model and model.ready:
-            ready[name] = model
-    for probes in [_quick_probes] if quick else [_quick_probes, _slow_probes]:
-        for name, model in ready.items():
-            for check, probe in probes(server, model, shape.lanes[name]):
-                yield _attempt(f"{name}.{check}", probe)
+def answering_probes(release: Release, before: dict[str, Observed]) -> Probes:
+    """Enough to prove that a release serves, in seconds."""
+    probes: Probes = {
+        f"{name}.release": partial(box_checks.as_released, service, before.get(name))
+        for name, service in release.services.items()
+    }
+    return probes | quick_probes(_of_shape(Server(release.url), release.shape))
 
 
-def _quick_probes(server: Server, model: ServedModel, lane: Lane) -> Iterator[tuple[str, Probe]]:
-    yield "context", partial(lane_checks.context, model, lane.context)
-    if lane.task == "embed":
-        yield "embed", partial(lane_checks.embedding, server, model)
-    elif lane.task == "rerank":
-        yield "rerank", partial(lane_checks.reranking, server, model)
-    elif not lane.accept.known_answers:
-        yield "decode", partial(lane_checks.decode, server, model)
-    else:
-        for number, known in enumerate(lane.accept.known_answers, 1):
-            yield f"known_answer.{number}", partial(lane_checks.known_answer, server, model, known)
+def quick_probes(subjects: Iterable[Subject]) -> Probes:
+    probes: Probes = {}
+    for subject in subjects:
+        own: Probes = {"health": partial(_health, subject)}
+        if subject.context:
+            own["context"] = subject.ask(lane_checks.context, subject.context)
+        if subject.task != "chat":
+            own[subject.task] = subject.ask(lane_checks.embedding if subject.task == "embed" else lane_checks.reranking)
+        elif not subject.accept.known_answers:
+            own["decode"] = subject.ask(lane_checks.decode)
+        else:
+            for number, known in enumerate(subject.accept.known_answers, 1):
+                own[f"known_answer.{number}"] = subject.ask(lane_checks.known_answer, known)
+        probes |= {f"{subject.names[0]}.{name}": probe for name, probe in own.items()}
+    return probes
 
 
-def _slow_probes(server: Server, model: ServedModel, lane: Lane) -> Iterator[tuple[str, Probe]]:
-    if lane.accept.tool_calls:
-        yield "tool_call", partial(lane_checks.tool_call, server, model)
-    target = Target(server, model)
-    for tokens in lane.needle_tokens:
-        yield f"needle.{tokens}", partial(_needle, target, Work(tokens, gen_tokens=lane.accept.reply_tokens))
+def slow_probes(subjects: Iterable[Subject]) -> Probes:
+    probes: Probes = {}
+    for subject in subjects:
+        lane, accept = subject.names[0], subject.accept
+        if accept.tool_calls:
+            probes[f"{lane}.tool_call"] = subject.ask(lane_checks.tool_call)
+        if accept.tool_calls and accept.agentic_sessions:
+            probes[f"{lane}.agentic"] = partial(_agentic, subject)
+        for tokens in subject.needle_tokens:
+            for name, stream in (("streamed", True), ("plain", False)):
+                work = Work(tokens, stream=stream, gen_tokens=accept.reply_tokens)
+                probes[f"{lane}.needle.{tokens}.{name}"] = partial(_needle, subject, work)
+    return probes
 
 
-def _needle(target: Target, work: Work) -> Finding:
-    cell = probe_cell(target, work)
+def run_probes(probes: Probes) -> Iterator[Check]:
+    """One at a time, so that a caller can stop at the first that does not pass."""
+    for name, probe in probes.items():
+        try:
+            with Elapsed(name):
+                finding = probe()
+        except Refused as error:  # a refused key says nothing about the lane; any other error is its answer
+            finding = Finding("inconclusive" if error.status in (401, 403) else "fail", str(error))
+        except (CouldNotRun, BadInput) as error:
+            finding = Finding("inconclusive", str(error))
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            finding = Finding("fail", f"the reply is not in the OpenAI form ({type(error).__name__}: {error})")
+        yield finding.named(name)
+
+
+def record_box(evidence: Evidence, services: dict[str, Observed], sampler: Sampler) -> None:
+    for name, seen in services.items():
+        evidence.add_facts(name, hash=seen.hash, argv=seen.argv, image=seen.image, started_at=seen.started_at)
+    evidence.record["samples"] = asdict(sampler.samples)
+    evidence.note(str(sampler.samples))
+
+
+def _of_shape(server: Server, shape: Shape) -> list[Subject]:
+    return [
+        Subject(server, [name, lane.model_id], lane.task, lane.context, lane.accept, lane.needle_tokens)
+        for name, lane in shape.lanes.items()
+    ]
+
+
+def _as_served(server: Server, model: str) -> list[Subject]:
+    """A gateway tells each lane's task. Any other server is taken to chat."""
+    listed = server.models()
+    models = listed if not model and all(each.task for each in listed) else [server.chat_model(model)]
+    return [
+        Subject(
+            server, [each.id], each.task or "chat", None, Accept(), Accept().default_needles(each.task, each.context)
+        )
+        for each in models
+    ]
+
+
+def _health(subject: Subject) -> Finding:
+    return lane_checks.health(subject.served)
+
+
+def _agentic(subject: Subject) -> Finding:
+    return run_sessions(subject.target, subject.accept.agentic_sessions).finding()
+
+
+def _needle(subject: Subject, work: Work) -> Finding:
+    cell = probe_cell(subject.target, work)
     if cell.verdict == "pass" and not cell.cold:  # the check is of a cold prefill, so that needs proof
         cell.verdict = "inconclusive"
     return cell.finding()
 
 
-def _attempt(name: str, probe: Probe) -> Check:
-    try:
-        with Elapsed(name):
-            return probe().named(name)
-    except Refused as error:  # a refused key says nothing about the lane; any other error is its answer
-        return Check(name, "inconclusive" if error.status in (401, 403) else "fail", str(error))
-    except (CouldNotRun, BadInput) as error:
-        return Check(name, "inconclusive", str(error))
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        return Check(name, "fail", f"the reply is not in the OpenAI form ({type(error).__name__}: {error})")
+def _stayed_up(release: Release, name: str, before: dict[str, Observed]) -> Finding:
+    return box_checks.stayed_up(before.get(name), RUNTIMES[release.runtime].observe(name).get(name))
 
 
 def main(argv: list[str] | None = None) -> int:
-    return command.run(accept_lanes, command.parser(__doc__).parse_args(argv).json)
+    args = command.parser(__doc__, "url", "model", "shape", "waive", "reason", "approver").parse_args(argv)
+    flags = {name: value for name, value in vars(args).items() if name != "json"}
+    return command.run(lambda: accept_lanes(**flags), args.json)
 
 
 if __name__ == "__main__":

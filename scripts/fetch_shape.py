@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import json
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial import command, hub, paths
+from seatrial.box import read_box
 from seatrial.console import say
 from seatrial.engines import ENGINES
 from seatrial.files import replacing, write_json
+from seatrial.memory_cap import capped_memory
 from seatrial.preflight import require_files
 from seatrial.release import Release
 from seatrial.render import render_release
 from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.observed import Observed
 from seatrial.shape import Lane
 from seatrial.shapefile import ShapeFile, choose_shape
 from seatrial.store import store_release
@@ -39,13 +43,14 @@ def fetch_shape(source: ShapeFile, runtime: str = "") -> Fetched:
     require_files(release, source.kept)
     RUNTIMES[release.runtime].versions(release)
     store_release(release, source.kept)
-    return fetch_release(release)
+    return fetch_release(release, read_box().observed)
 
 
-def fetch_release(release: Release) -> Fetched:
+def fetch_release(release: Release, observed: list[Observed]) -> Fetched:
     programs = RUNTIMES[release.runtime].prepare(release)
     paths.hub().mkdir(parents=True, exist_ok=True)  # or Docker would create it, owned by root
-    models = {name: _fetch_lane(release.shape.lanes[name], release.models[name]) for name in release.lanes}
+    with capped_memory() if any(seen.running for seen in observed) else nullcontext():
+        models = {name: _fetch_lane(release.shape.lanes[name], release.models[name]) for name in release.lanes}
     return Fetched(programs, models)
 
 

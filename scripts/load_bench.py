@@ -230,7 +230,7 @@ def _knee(cells: list[Cell], depth: int) -> float | None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser, number, listed = probing.parser(__doc__), probing.number, probing.listed
+    parser, number, listed = probing.parser(__doc__), command.number, command.listed
     load = parser.add_mutually_exclusive_group()
     load.add_argument("--concurrency", type=listed(number(int, 1, MAX_IN_FLIGHT)), default=[1], help="Users at once.")
     load.add_argument("--rates", type=listed(number(float, 0.001, 100_000)), help="Poisson arrivals a second.")

@@ -213,7 +213,7 @@ def lengths(target: Target, asked: Sequence[int | str] | None, gen_tokens: int) 
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser, number, listed = probing.parser(__doc__), probing.number, probing.listed
+    parser, number, listed = probing.parser(__doc__), command.number, command.listed
     size = number(int, 1)
     parser.add_argument(
         "--tokens",

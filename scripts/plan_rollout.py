@@ -16,7 +16,9 @@ from seatrial.changes import Change, plan_changes, shape_differences
 from seatrial.preflight import require_key_if_exposed
 from seatrial.release import Release
 from seatrial.render import render_release
+from seatrial.scripts.plan_budget import BudgetPlan, plan_budget
 from seatrial.shapefile import ShapeFile, choose_shape
+from seatrial.state import lock_holder
 from seatrial.verdict import Verdict
 
 
@@ -32,6 +34,9 @@ class Plan(command.Result):
     has_changes: bool
     changes: list[Change]
     differences: list[str]  # between the live release's shape and this one
+    budget: BudgetPlan
+    interrupted: str | None  # a run that died, which this one would repair
+    starts_a_lane: bool
     argv: dict[str, list[str]]  # of each lane that would start
     check: bool = False
 
@@ -47,7 +52,9 @@ class Plan(command.Result):
                 *(f"  {d}" for d in self.differences),
             ]
         lines += ["In this order:" if self.has_changes else "It is live already:"]
-        return "\n".join([*lines, *(f"  {change}" for change in self.changes)])
+        lines += [f"  {change}" for change in self.changes]
+        lines += [f"This also recovers the box: {self.interrupted}."] if self.interrupted else []
+        return "\n".join([*lines, self.budget.text()])
 
     def text(self) -> str:
         return "\n".join([self.summary(), *(f"{name}: {shlex.join(argv)}" for name, argv in self.argv.items())])
@@ -67,11 +74,15 @@ def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -
     return plan
 
 
-def plan_release(release: Release, box: Box) -> Plan:
+def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan:
     changes = plan_changes(release, box.observed)
     starting = [change.service for change in changes if change.action in ("start", "restart")]
+    budget, starts_a_lane = plan_budget(release, box.observed), bool(set(starting) & set(release.lanes))
     return Plan(
-        verdict="pass",
+        verdict="fail" if budget.refusals and starts_a_lane else "pass",  # what already runs needs no admission
+        budget=budget,
+        interrupted=str(box.state.run) if box.state.run and (is_driver or not lock_holder()) else None,
+        starts_a_lane=starts_a_lane,
         shape=release.name,
         board=release.shape.board,
         runtime=release.runtime,

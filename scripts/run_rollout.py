@@ -1,6 +1,7 @@
-"""Take the box to a shape and prove it, or put back the release that was live.
+"""Take the box to a release and prove it, or put back the release that was live.
 
 python scripts/run_rollout.py --board cpu
+python scripts/run_rollout.py --rollback [--release HASH]
 """
 
 from __future__ import annotations
@@ -9,26 +10,55 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from seatrial import command, preflight
-from seatrial.boot import bring_up, stop_all
-from seatrial.box import Box, read_box
+from seatrial.boot import bring_up
+from seatrial.box import Box, read_box, rollback_target
 from seatrial.console import confirm, say
+from seatrial.detach import Detached, detach
 from seatrial.errors import INTERRUPTED, CheckFailed, NeedsPerson, SeatrialError
 from seatrial.evidence import Evidence, Recorded
+from seatrial.journal import Journal
+from seatrial.measured import record_memory
 from seatrial.release import Release
 from seatrial.render import render_release
-from seatrial.runtimes import RUNTIMES, observe_all
-from seatrial.scripts.accept_lanes import release_results
+from seatrial.runtimes import RUNTIMES
+from seatrial.sampler import Sampler
+from seatrial.scripts.accept_lanes import record_box, release_probes, run_probes
+from seatrial.scripts.boot_release import restore
 from seatrial.scripts.fetch_shape import fetch_release
-from seatrial.scripts.plan_rollout import plan_release
+from seatrial.scripts.plan_budget import BudgetPlan, plan_budget
+from seatrial.scripts.plan_rollout import Plan, plan_release
 from seatrial.secrets import API_KEY, api_key, secrets_file
 from seatrial.shapefile import ShapeFile, choose_shape
-from seatrial.state import locked
-from seatrial.store import store_release
-from seatrial.verdict import Check, Verdict
+from seatrial.signals import Signals
+from seatrial.state import locked, operator
+from seatrial.store import load_release, store_release
+from seatrial.verdict import Check
+from seatrial.waivers import Waiver, read_waivers
+
+
+@dataclass
+class Request:
+    release: Release
+    kind: str = "rollout"
+    kept: dict[str, bytes] = field(default_factory=dict)
+    waivers: list[Waiver] = field(default_factory=list)
+
+    @classmethod
+    def of_shape(cls, source: ShapeFile, runtime: str = "") -> Request:
+        return cls(render_release(source, runtime), "rollout", source.kept)
+
+    @classmethod
+    def of_rollback(cls, release: str = "") -> Request:
+        return cls(rollback_target(release), "rollback")
+
+    def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> Request:
+        known = ["budget", *release_probes(self.release, {}, Sampler(self.release.board))]
+        self.waivers = read_waivers(checks, reason, approver or operator(), known)
+        return self
 
 
 @dataclass
@@ -37,117 +67,150 @@ class Rollout(Recorded):
     live: str | None  # the one that serves now
     url: str | None
     curl: str | None
-    exit_code: int
+    restore_checks: list[Check]
 
     def text(self) -> str:
-        stop = "seatrial down" if "invoke" not in sys.argv[0] else f"{shlex.quote(sys.argv[0])} down"
+        stop = f"{shlex.quote(sys.argv[0])} down" if "invoke" in sys.argv[0] else "seatrial down"
         usage = [f"Try it:     {self.curl}", f"Stop it:    {stop}"] if self.curl else []
-        return "\n".join([super().text(), *usage])
-
-    def exit_status(self) -> int:
-        return self.exit_code
-
-
-def run_rollout(source: ShapeFile, runtime: str = "", *, yes: bool = False) -> Rollout:
-    return roll_out(render_release(source, runtime), source.kept, "rollout", yes=yes)
-
-
-def roll_out(release: Release, kept: dict[str, bytes], kind: str, *, yes: bool) -> Rollout:
-    preflight.require_board(release)
-    preflight.require_files(release, kept)
-    with locked(f"the {kind} of {release.title}"):
-        box = read_box(release.runtime)
-        preflight.require_secrets(release, box.observed)
-        plan = plan_release(release, box)
-        say(plan.summary())
-        if plan.stops_something and not yes:
-            confirm("This stops live services. Go on?")
-        evidence = Evidence(kind, release.name, release)
-        evidence.describe(plan.summary())
-        touched = False
-        try:
-            _prepare(release, kept, box, evidence)
-            touched = True
-            _boot_and_accept(release, box, evidence)
-        except BaseException as error:  # whatever it was, a bug included, the box comes first
-            return _give_up(release, box, evidence, error, touched)
-        recorded = evidence.finish(f"{release.title} is live at {release.url}.")
-        return _result(recorded, release, release, 0)
-
-
-def _prepare(release: Release, kept: dict[str, bytes], box: Box, evidence: Evidence) -> None:
-    """All that can fail without costing downtime."""
-    with evidence.step("preflight"):
-        evidence.add_versions(RUNTIMES[release.runtime].versions(release))
-        preflight.require_ports(release, box.observed)
-        store_release(release, kept)
-    with evidence.step("fetch"):
-        fetched = fetch_release(release)
-        evidence.note(fetched.text())
-        for name, program in fetched.programs.items():
-            evidence.add_facts(name, program=program, models=fetched.models.get(name))
-
-
-def _boot_and_accept(release: Release, box: Box, evidence: Evidence) -> None:
-    state = box.state
-    state.runtimes = list(dict.fromkeys([*state.runtimes, release.runtime]))
-    state.save()
-    healthy = bring_up(release, state, evidence)
-    with evidence.step("accept"):
-        _require(release_results(release, healthy, evidence), evidence)
-    with evidence.step("commit"):
-        accepted = [*(each for each in state.accepted if each != release.hash), release.hash]
-        state.model_copy(update={"live": release.hash, "accepted": accepted, "runtimes": [release.runtime]}).save()
+        restore = [f"{check} (in the restore)" for check in self.restore_checks if check.verdict != "pass"]
+        return "\n".join([*restore, super().text(), *usage])
 
 
 class Rejected(SeatrialError):
     """A check did not pass. It is in the evidence already."""
 
 
-def _require(checks: Iterable[Check], evidence: Evidence) -> None:
-    for check in checks:
-        evidence.add_check(check)
-        if check.verdict != "pass":
-            raise Rejected(check.name)
+def run_rollout(request: Request, *, yes: bool = False) -> Rollout:
+    release = request.release
+    _require_machine(request)
+    with locked(f"the {request.kind} of {release.title}"):
+        box, plan = _agree(request, yes)
+        with Signals() as signals, Evidence(request.kind, release.name, release, request.waivers) as evidence:
+            journal = Journal(box.state, evidence, release)
+            try:
+                evidence.describe(plan.summary())
+                budget = _prepare(request, box, plan, journal)
+                _boot_and_accept(release, budget, journal)
+                with evidence.step("commit"):
+                    signals.are_held = True
+                    journal.commit(release)
+            except BaseException as error:  # whatever it was, a bug included, the box comes first
+                signals.are_held = True
+                return _give_up(release, box, journal, error)
+            evidence.must_write = False
+            recorded = evidence.finish(f"{release.title} is live at {release.url}.")
+            journal.close()
+            return _result(recorded, release, release, evidence)
 
 
-def _give_up(release: Release, box: Box, evidence: Evidence, error: BaseException, touched: bool) -> Rollout:
-    evidence.must_write = False
-    if not isinstance(error, Rejected):
-        verdict: Verdict = "fail" if isinstance(error, CheckFailed) else "inconclusive"
-        evidence.add_check(Check(evidence.current_step, verdict, str(error) or type(error).__name__))
-    code, live, outcome = None, box.live, "Nothing was stopped."
-    if touched:
+def detach_rollout(request: Request, *, yes: bool = False) -> Detached:
+    """The release is stored first, so that what runs is what was agreed to, whatever happens to the shape's file."""
+    _require_machine(request)
+    with locked(f"the {request.kind} of {request.release.title}"):
+        _agree(request, yes)
+        store_release(request.release, request.kept)
+    flags = [f"--stored={request.release.hash}", *(["--rollback"] if request.kind == "rollback" else [])]
+    for waiver in request.waivers:
+        flags += [f"--waive={waiver.check}", f"--reason={waiver.reason}", f"--approver={waiver.approver}"]
+    return detach("run_rollout", *flags)
+
+
+def _require_machine(request: Request) -> None:
+    preflight.require_board(request.release)
+    preflight.require_files(request.release, request.kept)
+
+
+def _agree(request: Request, yes: bool) -> tuple[Box, Plan]:
+    box = read_box(request.release.runtime)
+    for release in filter(None, (request.release, box.live)):  # a restore needs the live one's secrets
+        preflight.require_secrets(release, box.observed)
+    plan = plan_release(request.release, box, is_driver=True)
+    say(plan.summary())
+    if plan.stops_something and not yes and (plan.verdict == "pass" or request.waivers):
+        confirm("This stops live services. Go on?")
+    return box, plan
+
+
+def _prepare(request: Request, box: Box, plan: Plan, journal: Journal) -> BudgetPlan:
+    """All that can fail without costing downtime."""
+    release, evidence = request.release, journal.evidence
+    with evidence.step("preflight"):
+        evidence.record["budget"] = plan.budget.as_json()
+        if plan.verdict == "fail" and not any(waiver.covers("budget") for waiver in request.waivers):
+            _require(plan.budget.finding().named("budget"), evidence)  # before any download
+        evidence.add_versions(RUNTIMES[release.runtime].versions(release))
+        preflight.require_ports(release, box.observed)
+        journal.keep_reserve()
+        store_release(release, request.kept)
+    with evidence.step("fetch"):
+        fetched = fetch_release(release, box.observed)
+        evidence.note(fetched.text())
+        for name, program in fetched.programs.items():
+            evidence.add_facts(name, program=program, models=fetched.models.get(name))
+        if box.live and plan.stops_something and box.live.hash != release.hash:
+            try:
+                preflight.require_files(box.live, {})
+                fetch_release(box.live, box.observed)
+            except SeatrialError as error:
+                evidence.note(f"warning: the live release may not be restorable: {error}")
+    with evidence.step("budget"):  # again, now that the models' own files can be read
+        budget = plan_budget(release, box.observed)
+        evidence.record["budget"] = budget.as_json()
+        if budget.text() != plan.budget.text():
+            evidence.note(budget.text(), quiet=not budget.warnings)
+        if plan.starts_a_lane:
+            _require(budget.finding().named("budget"), evidence)
+    return budget
+
+
+def _boot_and_accept(release: Release, budget: BudgetPlan, journal: Journal) -> None:
+    evidence, healthy = journal.evidence, {}
+    with Sampler(release.board) as sampler:
         try:
-            outcome = _restore(box, evidence)
-        except (SeatrialError, OSError) as second:
-            code, live, outcome = NeedsPerson.exit_code, None, f"The restore failed too: {second}"
-    recorded = evidence.finish(outcome)
+            healthy = bring_up(release, journal)
+            with evidence.step("accept"):
+                record_memory(release, budget.lanes, journal)
+                for check in run_probes(release_probes(release, healthy, sampler)):
+                    _require(check, evidence)
+        finally:
+            record_box(evidence, healthy, sampler)
+
+
+def _require(check: Check, evidence: Evidence) -> None:
+    check = evidence.add_check(check)
+    if check.verdict != "pass" and not check.waived:
+        raise Rejected(check.name)
+
+
+def _give_up(release: Release, box: Box, journal: Journal, error: BaseException) -> Rollout:
+    evidence = journal.evidence
+    journal.begin_restore()
+    if not isinstance(error, Rejected):
+        detail = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error) or type(error).__name__
+        evidence.add_check(
+            Check(evidence.current_step, "fail" if isinstance(error, CheckFailed) else "inconclusive", detail)
+        )
+    serves, outcome = True, "Nothing was stopped."
+    if journal.run.touched:
+        evidence.start_restore(box.live.title if box.live else "an empty box")
+        serves, outcome = restore(box.live, journal, evidence.add_restore_check)
+        outcome = f"Rolled back. {outcome}" if serves and box.live else outcome
+    interrupted = INTERRUPTED if isinstance(error, KeyboardInterrupt) else None
+    recorded = evidence.finish(outcome, interrupted if serves else NeedsPerson.exit_code)
+    journal.close(needs_person=not serves)
     if not isinstance(error, SeatrialError | OSError | KeyboardInterrupt):
         raise error
-    code = code or (INTERRUPTED if isinstance(error, KeyboardInterrupt) else recorded.exit_status())
-    return _result(recorded, release, live, code)
+    return _result(recorded, release, box.live if serves else None, evidence)
 
 
-def _restore(box: Box, evidence: Evidence) -> str:
-    if box.live is None:
-        stop_all(observe_all(box.state.runtimes), evidence)
-        for name in box.state.runtimes:
-            RUNTIMES[name].clean()
-        return "No release was live before, so all that this run started is stopped."
-    bring_up(box.live, box.state, evidence)
-    return f"{box.live.title} is live again."
-
-
-def _result(recorded: Recorded, tried: Release, live: Release | None, code: int) -> Rollout:
-    curl = _curl(tried) if code == 0 else None
+def _result(recorded: Recorded, tried: Release, live: Release | None, evidence: Evidence) -> Rollout:
     return Rollout(
         **vars(recorded),
         release=tried.hash,
         live=live.hash if live else None,
         url=live.url if live else None,
-        curl=curl,
-        exit_code=code,
+        curl=_curl(tried) if recorded.verdict == "pass" else None,
+        restore_checks=evidence.restore_checks,
     )
 
 
@@ -162,10 +225,20 @@ def _curl(release: Release) -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = command.parser(__doc__, "shape", "board", "arm", "runtime", "yes").parse_args(argv)
+    flags = ("shape", "board", "arm", "runtime", "release", "waive", "reason", "approver", "yes")
+    parser = command.parser(__doc__, *flags)
+    parser.add_argument("--rollback", action="store_true", help="Roll out an older release instead of a shape.")
+    parser.add_argument("--stored", help="Roll out this stored release. --detach starts its driver so.")
+    args = parser.parse_args(argv)
 
     def job() -> Rollout:
-        return run_rollout(choose_shape(args.board, args.shape, args.arm), args.runtime, yes=args.yes)
+        if args.stored:
+            request = Request(load_release(args.stored), "rollback" if args.rollback else "rollout")
+        elif args.rollback or args.release:
+            request = Request.of_rollback(args.release)
+        else:
+            request = Request.of_shape(choose_shape(args.board, args.shape, args.arm), args.runtime)
+        return run_rollout(request.waiving(args.waive, args.reason, args.approver), yes=args.yes)
 
     return command.run(job, args.json)
 

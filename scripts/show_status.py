@@ -6,14 +6,20 @@ python scripts/show_status.py --json
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from seatrial import command
-from seatrial.box import read_box
+from seatrial.box import Box, read_box
 from seatrial.changes import drift
+from seatrial.errors import NeedsPerson
 from seatrial.runtimes.observed import Observed
 from seatrial.shape import GATEWAY
+from seatrial.state import lock_holder
+from seatrial.store import load_release
 from seatrial.verdict import Verdict, passes_if
+
+EARLIER = 5
 
 
 @dataclass
@@ -41,6 +47,10 @@ class Status(command.Result):
     lanes: dict[str, ServiceStatus] = field(default_factory=dict)
     gateway: ServiceStatus | None = None
     drift: list[str] = field(default_factory=list)  # how the box differs from its release
+    locked_by: str | None = None
+    step: str | None = None  # of the run in progress
+    interrupted: str | None = None  # a run that died, or could not restore the box
+    earlier: dict[str, str] = field(default_factory=dict)  # releases to roll back to, newest first: their shapes
 
     def text(self) -> str:
         lines = ["No release is live."]
@@ -48,13 +58,33 @@ class Status(command.Result):
             arm = f" with arm {self.arm}" if self.arm else ""
             lines = [f"{self.shape}{arm} ({self.release}) at {self.url}, runtime {self.runtime}"]
             lines += [f"  {name}: {each}" for name, each in {**self.lanes, GATEWAY: self.gateway}.items()]
+        if self.locked_by:
+            lines += [f"Locked by {self.locked_by}" + (f", at the step `{self.step}`." if self.step else ".")]
+        if self.interrupted:
+            lines += [f"Interrupted: {self.interrupted}.", "The next `rollout` or `rollback` recovers the box."]
         if self.drift:
-            lines += ["Drift, which a rollout mends:", *(f"  {each}" for each in self.drift)]
+            lines += ["Drift:", *(f"  {each}" for each in self.drift)]
+        if self.earlier:
+            lines += ["Earlier: " + ", ".join(f"{name} ({release})" for release, name in self.earlier.items())]
         return "\n".join(lines)
 
 
 def show_status() -> Status:
-    box = read_box()
+    holder, box = lock_holder(), read_box()
+    status, run = _of_services(box), box.state.run
+    status.locked_by = str(holder) if holder else None
+    if run and holder:
+        status.step, status.verdict = run.step, "inconclusive"
+    elif run:
+        status.interrupted = str(run)
+        status.verdict = "fail" if run.touched else status.verdict
+    for release in [each for each in reversed(box.state.accepted) if each != box.state.live][:EARLIER]:
+        with suppress(NeedsPerson):
+            status.earlier[release] = load_release(release).name
+    return status
+
+
+def _of_services(box: Box) -> Status:
     live = box.live
     ours = {s.name: s for s in box.observed if live and s.runtime == live.runtime and s.name in live.services}
     strays = [f"{s.name}: it belongs to no live release" for s in box.observed if ours.get(s.name) is not s]

@@ -37,7 +37,7 @@ def stop_release(*, yes: bool = False) -> Stopped:
             RUNTIMES[seen.runtime].stop(seen.name)
         for name in {*state.runtimes, *(seen.runtime for seen in observed)}:
             RUNTIMES[name].clean()
-        state.live, state.runtimes = None, []
+        state.live, state.run, state.runtimes, state.booted = None, None, [], {}
         state.save()
     return Stopped([seen.name for seen in observed])
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from seatrial.changes import drift
 from seatrial.release import Service
 from seatrial.runtimes.observed import Observed
-from seatrial.verdict import Finding
+from seatrial.sampler import Sampler, oom_kills
+from seatrial.verdict import Finding, passes_if
 
 
 def as_released(service: Service, seen: Observed | None) -> Finding:
@@ -22,3 +23,26 @@ def stayed_up(before: Observed | None, after: Observed | None) -> Finding:
     if not after.healthy:
         return Finding("fail", "it is no longer healthy")
     return Finding("pass", "no restart, and still healthy", {"restarts": after.restarts})
+
+
+def no_oom_kill(sampler: Sampler) -> Finding:
+    before, after = sampler.oom_kills_before, oom_kills()
+    if before is None or after is None:
+        return Finding("inconclusive", "this kernel does not count OOM kills")
+    return Finding(passes_if(after == before), f"{after - before} OOM kills during the run", {"kills": after - before})
+
+
+def memory_limit(sampler: Sampler, least_mib: float) -> Finding:
+    sampler.sample()
+    lowest = sampler.samples.min_available_mib or 0
+    detail = f"{lowest} MiB available at the lowest, and the limit is {least_mib:g}"
+    return Finding(passes_if(lowest >= least_mib), detail, {"min_available_mib": lowest, "limit": least_mib})
+
+
+def temperature_limit(sampler: Sampler, most_c: float) -> Finding:
+    sampler.sample()
+    highest = sampler.samples.max_temp_c
+    if highest is None:
+        return Finding("inconclusive", "no sensor gave a temperature. Remove limits.max_temp_c, or waive this")
+    detail = f"{highest:g} C at the hottest, and the limit is {most_c:g}"
+    return Finding(passes_if(highest <= most_c), detail, {"max_temp_c": highest, "limit": most_c})

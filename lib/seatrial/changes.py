@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from seatrial.budget import evictions
+from seatrial.budget_inputs import read_demands, read_pool
 from seatrial.files import content_hash
 from seatrial.release import Release, Service
 from seatrial.runtimes.observed import Observed
@@ -38,7 +40,14 @@ def plan_changes(release: Release, observed: list[Observed]) -> list[Change]:
             changes.append(Change(name, "restart", ["it is not healthy"]))
         else:
             changes.append(Change(name, "keep"))
-    return changes
+    kept = {change.service for change in changes if change.action == "keep"} & set(release.lanes)
+    if not kept or kept == set(release.lanes):
+        return changes
+    evicted = evictions(read_demands(release), kept, read_pool(release, observed))
+    in_the_way = ["it is unchanged, but a lane before it needs the memory to start"]
+    return [
+        Change(c.service, "restart", in_the_way) if c.action == "keep" and c.service in evicted else c for c in changes
+    ]
 
 
 def drift(service: Service, seen: Observed | None) -> list[str]:
@@ -57,6 +66,8 @@ def drift(service: Service, seen: Observed | None) -> list[str]:
     if (seen.argv if seen.runtime == "compose" else seen.argv[-len(expected) :]) != expected:
         differences.append("its argv is not the release's")
     differences += [f"its {key} is not the release's" for key, v in service.env.items() if seen.env.get(key) != v]
+    if not differences and not seen.is_as_booted:
+        differences.append("it is not the process that Seatrial saw become healthy: it has restarted since")
     return differences
 
 

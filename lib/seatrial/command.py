@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import math
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 from seatrial.console import say, show
 from seatrial.errors import INTERRUPTED, BadInput, CouldNotRun, SeatrialError
 from seatrial.verdict import EXIT_CODES
+
+Number = TypeVar("Number", int, float)
 
 HELP = {
     "board": "Use this board's default shape. With no --board or --shape, the board is detected.",
@@ -21,6 +25,11 @@ HELP = {
     "url": "An OpenAI-compatible server, with or without /v1. Default: the live release.",
     "model": "Default: the server's only chat model.",
     "yes": "Do not ask before stopping live lanes.",
+    "detach": "Run in the background. `seatrial follow` shows it.",
+    "release": "A hash from `seatrial status`. Default: the release before the live one.",
+    "waive": "A check that may fail, or the start of its name. May be repeated.",
+    "reason": "Why the check is waived.",
+    "approver": "Who approved the waiver. Default: you.",
     "check": "Exit 1 if the plan has changes.",
     "lane": "Only this lane, or `gateway`.",
     "lines": "How many lines, from the end.",
@@ -55,9 +64,26 @@ def parser(doc: str | None, *shared_flags: str) -> argparse.ArgumentParser:
     for flag in (*shared_flags, "json"):
         if flag in SWITCHES:
             made.add_argument(f"--{flag}", action="store_true", help=HELP[flag])
+        elif flag == "waive":
+            made.add_argument("--waive", action="append", default=[], metavar="CHECK", help=HELP[flag])
         else:
             made.add_argument(f"--{flag}", default="", help=HELP[flag])
     return made
+
+
+def number(kind: type[Number], least: float, most: float = math.inf) -> Callable[[str], Number]:
+    def read(text: str) -> Number:
+        with suppress(ValueError):
+            if least <= (value := kind(text)) <= most and math.isfinite(value):
+                return value
+        span = f"from {least:g} to {most:.10g}" if math.isfinite(most) else f"of {least:g} or more"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' if kind is int else ''}number {span}")
+
+    return read
+
+
+def listed(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: list(dict.fromkeys(read(part.strip()) for part in text.split(",")))
 
 
 def run(job: Callable[[], Result], as_json: bool) -> int:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,7 +18,8 @@ from seatrial.command import Result
 from seatrial.console import plain, say
 from seatrial.files import utc_now, write_json
 from seatrial.provenance import Scrubber, provenance
-from seatrial.verdict import Check, Verdict, overall
+from seatrial.verdict import EXIT_CODES, Check, Verdict, overall
+from seatrial.waivers import Waiver
 
 if TYPE_CHECKING:
     from seatrial.release import Release
@@ -30,6 +32,7 @@ INDENT = " " * 11
 class Recorded(Result):
     verdict: Verdict
     outcome: str
+    exit_code: int
     checks: list[Check]
     transcript: Path
     record: Path
@@ -38,10 +41,16 @@ class Recorded(Result):
         problems = [str(check) for check in self.checks if check.verdict != "pass"]
         return "\n".join([*problems, f"{self.verdict}: {self.outcome}", f"Transcript: {self.transcript}"])
 
+    def exit_status(self) -> int:
+        return self.exit_code
+
 
 class Evidence:
-    def __init__(self, kind: str, name: str, release: Release | None = None) -> None:
+    def __init__(self, kind: str, name: str, release: Release | None = None, waivers: Sequence[Waiver] = ()) -> None:
         self.checks: list[Check] = []
+        self.restore_checks: list[Check] = []  # of the release that was put back: they do not judge this run
+        self.before_step: Callable[[str], None] = lambda step: None
+        self._waivers = waivers
         self.must_write = True  # False while the box is being put back, which a full disk must not stop
         self._scrubber = Scrubber(release)
         self._digest = hashlib.sha256()
@@ -58,13 +67,16 @@ class Evidence:
             "runtime": release.runtime if release else None,
             "started": started,
             **provenance(),
+            "pid": os.getpid(),
+            "waivers": [asdict(waiver) for waiver in waivers],
             "finished": None,
             "verdict": None,
             "steps": [],
             "services": {},
             "checks": [],
         }
-        self._append(f"Seatrial {kind}: {name}\n")
+        self._facts = self.record["services"]
+        self._append("\n".join([f"Seatrial {kind}: {name}", *(f"WAIVED     {waiver}" for waiver in waivers), ""]))
         for key in ("arm", "shape_hash", "release", "board", "runtime", "started", "commit", "machine"):
             if self.record[key] is not None:
                 self._append(f"{key:<11}{self.record[key]}")
@@ -89,6 +101,7 @@ class Evidence:
     def step(self, name: str) -> Iterator[None]:
         entry: dict[str, Any] = {"name": name, "started": utc_now(), "seconds": None}
         self.record["steps"].append(entry)
+        self.before_step(name)
         self._tell(f"{entry['started'][11:19]}Z  {name}")
         self.save()
         began = time.monotonic()
@@ -112,23 +125,44 @@ class Evidence:
             self.note(_pairs(versions))
 
     def add_facts(self, service: str, **facts: Any) -> None:
-        self.record["services"].setdefault(service, {}).update(facts)
+        self._facts.setdefault(service, {}).update(facts)
 
-    def add_check(self, check: Check) -> None:
+    def add_check(self, check: Check) -> Check:
+        """Returns it as recorded, which may be waived."""
+        is_waived = check.verdict != "pass" and any(waiver.covers(check.name) for waiver in self._waivers)
+        check = replace(check, waived=is_waived)
         self.checks.append(check)
         self.record["checks"].append(asdict(check))
         self.note(str(check))
+        return check
 
-    def finish(self, outcome: str) -> Recorded:
+    def start_restore(self, title: str) -> None:
+        """What follows is about the release that is put back, and is recorded apart."""
+        self._facts = {}
+        self.record["restore"] = {"of": title, "services": self._facts, "checks": []}
+        self._tell(f"\nRestoring {title}.")
+
+    def add_restore_check(self, check: Check) -> None:
+        self.restore_checks.append(check)
+        self.record["restore"]["checks"].append(asdict(check))
+        self.note(f"restore: {check}")
+
+    def finish(self, outcome: str, exit_code: int | None = None) -> Recorded:
         """Close the evidence. The verdict follows from the checks alone."""
         verdict = overall(self.checks)
-        self.record |= {"finished": utc_now(), "verdict": verdict, "outcome": outcome}
-        self._append(f"\nfinished   {self.record['finished']}\noutcome    {outcome}\nverdict    {verdict}")
+        exit_code = exit_code or EXIT_CODES[verdict]
+        self.record |= {"finished": utc_now(), "verdict": verdict, "outcome": outcome, "exit_code": exit_code}
+        self._append("")
+        for key, value in (*((key, self.record[key]) for key in ("finished", "outcome")), ("checks", len(self.checks))):
+            self._append(f"{key:<11}{value}".replace("\n", f"\n{INDENT}"))
+        self._append(f"verdict    {verdict}")
         self.record["transcript_sha256"] = self._digest.hexdigest()
         self.save()
         said = self._scrubber.without_secrets
         checks = [replace(check, detail=said(check.detail)) for check in self.checks]
-        return Recorded(verdict, said(outcome), checks, self.transcript, self.transcript.with_suffix(".json"))
+        return Recorded(
+            verdict, said(outcome), exit_code, checks, self.transcript, self.transcript.with_suffix(".json")
+        )
 
     def save(self) -> None:
         with self.writing():

@@ -17,7 +17,7 @@ MIB = 2**20
 GIB = 2**30
 
 
-def read_text(path: Path, limit_mib: int) -> str:
+def read_text(path: Path, limit_mib: int, errors: str = "strict") -> str:
     try:
         with path.open("rb") as file:
             data = file.read(limit_mib * MIB + 1)
@@ -26,7 +26,7 @@ def read_text(path: Path, limit_mib: int) -> str:
     if len(data) > limit_mib * MIB:
         raise BadInput(f"{path}: larger than the limit of {limit_mib} MiB. Is it the right file?")
     try:
-        return data.decode("utf-8-sig")
+        return data.decode("utf-8-sig", errors)
     except UnicodeDecodeError as error:
         raise BadInput(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 

@@ -19,18 +19,14 @@ QUERY = "How many people live in Berlin?"
 RELATED = "Berlin has a population of about 3.7 million registered inhabitants."
 UNRELATED = "Knead the dough for ten minutes, then leave it to rise under a damp cloth."
 
-READ_FILE = {
-    "type": "function",
-    "function": {
-        "name": "read_file",
-        "description": "Read a text file and return its contents.",
-        "parameters": {
-            "type": "object",
-            "properties": {"path": {"type": "string", "description": "The file's path."}},
-            "required": ["path"],
-        },
-    },
-}
+
+def tool(name: str, description: str, **arguments: str) -> dict[str, Any]:
+    properties = {argument: {"type": "string", "description": text} for argument, text in arguments.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(arguments)}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+READ_FILE = tool("read_file", "Read a text file and return its contents.", path="The file's path.")
 
 
 def health(model: ServedModel | None) -> Finding:
@@ -38,7 +34,7 @@ def health(model: ServedModel | None) -> Finding:
     return Finding(passes_if(ready), "ready" if ready else "not listed" if model is None else "not ready")
 
 
-def context(model: ServedModel, expected: int) -> Finding:
+def context(server: Server, model: ServedModel, expected: int) -> Finding:
     figures = {"context": model.context, "expected": expected}
     if model.context is None:
         return Finding("inconclusive", "the lane does not report its context", figures)
@@ -107,7 +103,7 @@ def tool_calls(message: dict[str, Any]) -> list[tuple[str, Any]]:
     for call in message.get("tool_calls") or []:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         try:
-            calls.append((name, json.loads(arguments)))
+            calls.append((name, json.loads(arguments, parse_int=str)))
         except ValueError:
             calls.append((name, arguments))
     return calls

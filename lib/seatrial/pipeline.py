@@ -41,4 +41,4 @@ def pipeline(function: Callable[..., command.Result]) -> Task[Any]:
 
     names = list(inspect.signature(function).parameters)[1:]
     helps = {name: command.HELP[name.replace("_", "-")] for name in names}
-    return Pipeline(body, help=helps, auto_shortflags=False)
+    return Pipeline(body, help=helps, iterable=["waive"], auto_shortflags=False)

@@ -14,6 +14,7 @@ from seatrial.render import path_on_box
 from seatrial.runtimes.observed import Observed
 from seatrial.secrets import API_KEY, api_key, secret, secrets_file
 from seatrial.shape import GATEWAY
+from seatrial.shapefile import stamp
 
 
 def require_board(release: Release) -> None:
@@ -61,6 +62,9 @@ def require_files(release: Release, kept: dict[str, bytes]) -> None:
         for key, path in needed:
             if not Path(path).exists():
                 raise BadInput(f"{release.source}: lanes.{name}.{key}: {path} does not exist. Mend the path.")
+    for path, was in release.stamps.items():
+        if stamp(Path(path)) != was:
+            raise BadInput(f"{path} has changed since release {release.hash} was made. Roll out its shape instead.")
 
 
 def require_ports(release: Release, observed: list[Observed]) -> None:

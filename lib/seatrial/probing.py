@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +18,6 @@ from seatrial.stream import DEFAULT_SILENCE_S
 from seatrial.target import Target
 
 MAX_CELLS = 1000
-Number = TypeVar("Number", int, float)
 A = TypeVar("A")
 B = TypeVar("B")
 
@@ -30,24 +28,12 @@ def parser(doc: str | None) -> argparse.ArgumentParser:
     made.add_argument("--config", default="", help="A name for a server that is not the live release, for the history.")
     made.add_argument("--history", type=Path, help="Default: history.jsonl in the evidence folder.")
     made.add_argument(
-        "--timeout-s", type=number(float, 0.001), default=DEFAULT_SILENCE_S, help="How long a request may stay silent."
+        "--timeout-s",
+        type=command.number(float, 0.001),
+        default=DEFAULT_SILENCE_S,
+        help="How long a request may stay silent.",
     )
     return made
-
-
-def number(kind: type[Number], least: float, most: float = math.inf) -> Callable[[str], Number]:
-    def read(text: str) -> Number:
-        with suppress(ValueError):
-            if least <= (value := kind(text)) <= most and math.isfinite(value):
-                return value
-        span = f"from {least:g} to {most:.10g}" if math.isfinite(most) else f"of {least:g} or more"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' if kind is int else ''}number {span}")
-
-    return read
-
-
-def listed(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    return lambda text: list(dict.fromkeys(read(part.strip()) for part in text.split(",")))
 
 
 def grid(rows: Sequence[A], columns: Sequence[B]) -> list[tuple[A, B]]:

@@ -49,6 +49,7 @@ class Release(BaseModel):
     board: Board
     services: dict[str, Service]  # in boot order, the gateway last
     models: dict[str, str]  # by lane: its repository, or its model's path on the box once fetched
+    stamps: dict[str, str]  # of the local files that are too large to keep a copy of, by path
     gateway_files: dict[str, str]  # the gateway's source, and for Compose its Dockerfile
 
     @property

@@ -54,6 +54,7 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
         board=source.board,
         services=services,
         models={name: _model(source, lane) for name, lane in source.shape.lanes.items()},
+        stamps=source.stamps,
         gateway_files=files,
     )
 

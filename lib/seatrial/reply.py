@@ -34,6 +34,7 @@ class Reply:
     status: int | None = None
     text: str = ""
     reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
     finish_reason: str | None = None
     prompt_tokens: int | None = None  # all counts are the server's: a chunk may hold any number of tokens
     completion_tokens: int | None = None
@@ -85,6 +86,7 @@ def _read_whole(whole: dict[str, Any], reply: Reply) -> None:
     choice = whole["choices"][0]
     reply.text = str(choice["message"].get("content") or "")
     reply.reasoning = _reasoning(choice["message"]) or ""
+    reply.tool_calls = choice["message"].get("tool_calls") or []
     reply.finish_reason = choice.get("finish_reason")
     _read_counts(whole, reply)
 
@@ -92,6 +94,7 @@ def _read_whole(whole: dict[str, Any], reply: Reply) -> None:
 def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
     text: list[str] = []
     reasoning: list[str] = []
+    calls_by_index: dict[int, dict[str, Any]] = {}
     first = first_answer = last = None  # offsets in the body
     datas, offsets, is_done = _events(body)
     for event, offset in zip(_objects(datas), offsets, strict=True):
@@ -103,6 +106,8 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
             if thought:
                 reasoning.append(thought)
             calls = delta.get("tool_calls")
+            for part in calls or ():
+                _add_to_call(calls_by_index, part)
             if first_answer is None and (content or calls):
                 first_answer = offset
             if first is None and (content or calls or thought):
@@ -121,6 +126,16 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
         None if offset is None else response.times[bisect_right(ends, offset)] for offset in (first, first_answer, last)
     )
     reply.text, reply.reasoning = "".join(text), "".join(reasoning)
+    reply.tool_calls = list(calls_by_index.values())
+
+
+def _add_to_call(calls: dict[int, dict[str, Any]], part: dict[str, Any]) -> None:
+    """A call's id and name come once, and its arguments in pieces."""
+    blank = {"id": f"call_{len(calls)}", "type": "function", "function": {"name": "", "arguments": ""}}
+    call, function = calls.setdefault(part.get("index", 0), blank), part.get("function") or {}
+    call["id"] = part.get("id") or call["id"]
+    call["function"]["name"] = function.get("name") or call["function"]["name"]
+    call["function"]["arguments"] += function.get("arguments") or ""
 
 
 def _events(body: bytes) -> tuple[list[bytes], list[int], bool]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 
 from seatrial.errors import CouldNotRun
@@ -68,6 +68,18 @@ def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path) -> 
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+
+
+def lines(argv: Sequence[str]) -> Generator[str, None, None]:
+    """The output of a command that goes on until this generator is closed."""
+    pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
+    with subprocess.Popen(
+        argv, stdin=nothing, stdout=pipe, stderr=nothing, text=True, start_new_session=True
+    ) as process:
+        try:
+            yield from process.stdout or ()
+        finally:
+            process.kill()
 
 
 def attach(argv: Sequence[str]) -> None:

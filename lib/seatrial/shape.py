@@ -104,6 +104,11 @@ class Accept(Table):
     needle_tokens: list[Annotated[int, Field(ge=200)]] | None = None
     reply_tokens: int = Field(default=64, ge=16)
     tool_calls: bool = False
+    agentic_sessions: int = Field(default=2, ge=0, le=1000)  # with tool_calls
+
+    def default_needles(self, task: str | None, context: int | None) -> list[int]:
+        tokens = min(1000, (context or 2**31) - self.reply_tokens)
+        return [tokens] if task in (None, "chat") and tokens >= 200 else []
 
 
 class Lane(Table):
@@ -140,8 +145,7 @@ class Lane(Table):
     def needle_tokens(self) -> list[int]:
         if self.accept.needle_tokens is not None:
             return self.accept.needle_tokens
-        default = min(1000, self.context - self.accept.reply_tokens)
-        return [default] if self.task == "chat" and default >= 200 else []
+        return self.accept.default_needles(self.task, self.context)
 
     def arg(self, *names: str) -> Any:
         """The value in `args` of the flag with any of these names, or None."""

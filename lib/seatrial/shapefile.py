@@ -30,8 +30,8 @@ class ShapeFile:
     stamps: dict[str, str]  # local models and large mounted files by path: they change when the file does
 
 
-def known_shapes(folder: Path = Path("shapes")) -> dict[str, Path]:
-    folders = (paths.packaged("shapes"), folder)
+def known_shapes(folder: Path = Path("shapes"), *, built_in: bool = True) -> dict[str, Path]:
+    folders = (paths.packaged("shapes"), folder) if built_in else (folder,)
     return {path.stem: path for each in folders for path in sorted(each.glob("*.toml"))}
 
 
@@ -121,7 +121,7 @@ def _read_inputs(lanes: list[Lane]) -> tuple[dict[str, bytes], dict[str, str]]:
     kept, stamps = {}, {}
     for lane in lanes:
         if lane.is_local:
-            stamps[lane.model] = _stamp(Path(lane.model))
+            stamps[lane.model] = stamp(Path(lane.model))
         for mount in lane.mounts:
             source = Path(mount.source)
             if not (mount.read_only and source.is_file()):
@@ -129,10 +129,10 @@ def _read_inputs(lanes: list[Lane]) -> tuple[dict[str, bytes], dict[str, str]]:
             if source.stat().st_size <= MAX_KEPT_BYTES:
                 kept[mount.source] = source.read_bytes()
             else:
-                stamps[mount.source] = _stamp(source)
+                stamps[mount.source] = stamp(source)
     return kept, stamps
 
 
-def _stamp(path: Path) -> str:
+def stamp(path: Path) -> str:
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     return content_hash([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()])

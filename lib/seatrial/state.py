@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock, Timeout
@@ -28,11 +29,39 @@ class Holder(BaseModel):
         return f"{self.who} (pid {self.pid}) since {self.when}, for {self.why}"
 
 
+class Run(BaseModel):
+    kind: str
+    release: str
+    previous: str | None  # the release that was live when it began
+    who: str
+    started: str
+    record: str
+    step: str = "start"  # written before the step is taken
+    touched: bool = False  # the box may differ from the live release
+    gave_up: bool = False  # it ended, but could not restore the box
+
+    def __str__(self) -> str:
+        what = f"the {self.kind} of {self.release} that {self.who} began at {self.started[:19]}Z"
+        return f"{what} {'could not restore the box' if self.gave_up else 'died'} at the step `{self.step}`"
+
+
+class Booted(BaseModel):
+    """A service as a driver last saw it become healthy."""
+
+    pid: int | None
+    boot_id: str  # pids start again after a reboot
+    held_gib: float | None  # by how much the memory in use rose
+
+
 class State(BaseModel):
     version: Literal[1] = 1
     live: str | None = None  # the release that should serve: set only once it has passed acceptance
     accepted: list[str] = Field(default_factory=list)  # oldest first
     runtimes: list[RuntimeName] = Field(default_factory=list)  # those that may hold services of ours
+    waived: list[str] = Field(default_factory=list)  # the live release's checks that a restore cannot expect to pass
+    booted: dict[str, Booted] = Field(default_factory=dict)
+    run: Run | None = None  # if no one holds the lock, its driver died
+    last_record: str | None = None
 
     def save(self) -> None:
         write_whole(paths.state_file(), self.model_dump_json(indent=2))
@@ -47,6 +76,10 @@ def load_state() -> State:
         raise NeedsPerson(
             f"{paths.state_file()} is damaged or from a newer Seatrial. Upgrade, or run `seatrial down`."
         ) from None
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def operator() -> str:

@@ -28,9 +28,14 @@ class Check:
     verdict: Verdict
     detail: str
     figures: dict[str, Any] = field(default_factory=dict)
+    waived: bool = False  # it did not pass, and a person had agreed to that
+
+    @property
+    def heading(self) -> str:
+        return f"{self.verdict.upper():<4}{' (waived)' if self.waived else ''}  {self.name}:"
 
     def __str__(self) -> str:
-        return f"{self.verdict.upper():<4}  {self.name}: {self.detail}"
+        return f"{self.heading} {self.detail}"
 
 
 def passes_if(condition: bool) -> Verdict:
@@ -46,4 +51,4 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def overall(checks: Iterable[Check]) -> Verdict:
-    return worst(check.verdict for check in checks)
+    return worst(check.verdict for check in checks if not check.waived)

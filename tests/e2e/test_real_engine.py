@@ -10,7 +10,8 @@ import psutil
 import pytest
 import requests
 
-from seatrial import embedded, paths
+from seatrial import embedded, hub, paths
+from seatrial.geometry import Geometry, read_geometry
 from tests.support.box import IMAGE, failed
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +30,9 @@ def test_the_cpu_board_serves_passes_and_stops(box):
     transcript = Path(re.search(r"Transcript: (.*)", printed)[1])
     record = json.loads(transcript.with_suffix(".json").read_text())
     assert record["verdict"] == "pass"
-    assert {"chat.health", "chat.context", "chat.known_answer.1"} < {check["name"] for check in record["checks"]}
+    assert {"chat.health", "chat.context", "chat.needle.400.streamed", "chat.needle.400.plain"} < {
+        check["name"] for check in record["checks"]
+    }
     assert record["services"]["chat"]["argv"][0].endswith("llama-server")
     assert "seatrial down" in printed
     curl = subprocess.run(re.search(r"curl .*", printed)[0], shell=True, capture_output=True, check=True)
@@ -98,3 +101,21 @@ def test_a_boot_failure_is_quoted_from_the_real_log(box, real_model, change, cau
         (box.folder / "torn.gguf").write_bytes(whole.read(5_000_000))
     lane = {"engine": "llamacpp", "model": real_model, "context": 512} | change
     assert cause in failed(box.roll_out({"chat": lane}, code=1))["boot chat"]
+
+
+def test_demanding_tool_calls_of_smollm2_fails_and_the_old_release_answers(box):
+    quick = CHAT | {"accept": {"needle_tokens": []}}
+    old = box.roll_out({"chat": quick})
+    memory = json.loads(Path(old["record"]).read_text())["services"]["chat"]["memory"]
+    assert memory["predicted"]["kv_tokens"] == memory["measured"]["kv_tokens"] == 1024
+
+    new = box.roll_out({"chat": quick | {"context": 512, "accept": {"tool_calls": True}}}, code=1)
+    assert list(failed(new)) == ["chat.tool_call"]
+    assert new["live"] == box.run("status")["release"] == old["release"]
+    assert "Paris" in box.ask()
+    assert requests.get(f"{box.url}/capabilities").json()["lanes"]["chat"]["context"] == 1024
+
+
+def test_the_gguf_header_and_the_config_give_the_same_geometry(real_model):
+    from_config = read_geometry(hub.fetched_snapshot(SMOL, None))
+    assert read_geometry(Path(real_model)) == from_config == Geometry(full_values=30 * 2 * 3 * 64)

@@ -50,7 +50,7 @@ def test_a_lane_that_exits_is_noticed_at_once_and_quoted(either_box):
 
 def test_a_lane_that_hangs_times_out(box):
     lane = box.fake_lane({"boot_s": 3600}, boot_timeout_s=1)
-    assert "boot_timeout_s" in failed(box.roll_out({"chat": lane}, code=1))["boot chat"]
+    assert "boot_timeout_s" in failed(box.roll_out({"chat": lane}, code=1))["retry chat"]
 
 
 @pytest.mark.parametrize(

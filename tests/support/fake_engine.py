@@ -4,6 +4,7 @@ The script is JSON, in the variable FAKE or posted to /script. A token is a word
 """
 
 import asyncio
+import contextlib
 import itertools
 import json
 import os
@@ -20,6 +21,8 @@ SCRIPT = {
     "boot_s": 0,
     "die_in_boot": None,  # a line to log before exiting
     "die_once": None,  # a file: die in boot unless it exists, and create it
+    "die_if": None,  # a file: die in boot while it exists
+    "fill": None,  # a file to write in boot until its disk is full
     "die_on_decode": False,
     "context": None,  # to report another than argv's
     "ttft_s": 0,
@@ -69,11 +72,16 @@ def reply_to(body):
 
 
 def tool_call_for(body):
-    if SCRIPT["tools"] and body.get("tools"):
-        path = re.search(r"\S+\.txt", prompt_of(body))[0]
-        function = {"name": "read_file", "arguments": json.dumps({"path": path})}
-        return [{"id": "call_1", "type": "function", "function": function}]
-    return None
+    """What a perfect agent would call. With "tools": N, it errs in turn N; with "forgetful", in `finish`."""
+    if not (SCRIPT["tools"] and body.get("tools")):
+        return None
+    if paths := re.findall(r"\S+\.txt", body["messages"][-1]["content"]):
+        errs = SCRIPT["tools"] is not True and SCRIPT["tools"] == len(body["messages"]) // 2 + 1
+        name, arguments = "read_file", {"path": f"./{paths[-1]}" if errs else paths[-1]}
+    else:
+        facts = re.findall(r"The (\w+) number is (\d+)", prompt_of(body))
+        name, arguments = "finish", {fact: 1 if SCRIPT["tools"] == "forgetful" else int(n) for fact, n in facts}
+    return [{"id": "call_1", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}]
 
 
 async def chat(request):
@@ -153,6 +161,11 @@ async def generate(request, body):
         if SCRIPT["fault"] == "error":
             await response.write(b'data: {"error": {"message": "EngineCore died"}}\n\ndata: [DONE]\n\n')
             return response
+    for call in tool_call_for(body) or []:
+        arguments = call["function"].pop("arguments")
+        await send({"tool_calls": [{"index": 0, **call}]})
+        for piece in (arguments[:7], arguments[7:]):
+            await send({"tool_calls": [{"index": 0, "function": {"arguments": piece}}]})
     await send({}, finish)
     await response.write(f"data: {json.dumps({'choices': [], **count(usage, cached)})}\n\n".encode())
     await response.write(b"" if SCRIPT["fault"] == "no_done" else b"data: [DONE]\n\n")
@@ -240,6 +253,12 @@ def main():
     if SCRIPT["die_once"] and not Path(SCRIPT["die_once"]).exists():
         Path(SCRIPT["die_once"]).touch()
         sys.exit("RuntimeError: a first boot that fails")
+    if SCRIPT["die_if"] and Path(SCRIPT["die_if"]).exists():
+        sys.exit("RuntimeError: the GPU has fallen off the bus")
+    if SCRIPT["fill"]:
+        with contextlib.suppress(OSError), Path(SCRIPT["fill"]).open("wb", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
     if SCRIPT["die_in_boot"]:
         print(SCRIPT["die_in_boot"], "shutting down", sep="\n", flush=True)
         sys.exit(1)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from seatrial.engines import llamacpp, vllm
 
 if TYPE_CHECKING:
-    from seatrial.engines.common import Failure
+    from seatrial.engines.common import BootFacts, Cache, Failure
     from seatrial.shape import Lane
 
 
@@ -28,6 +28,10 @@ class Engine(Protocol):
 
     def companions(self, lane: Lane) -> list[tuple[str, str | None]]:
         """The other models that the lane's flags name, such as a drafter, each with its revision."""
+
+    def cache(self, lane: Lane, on_gpu: bool) -> Cache: ...
+
+    def read_boot(self, log: str) -> BootFacts: ...
 
     def environment(self, hub: str) -> dict[str, str]:
         """The variables that the lane's own `env` is laid over."""

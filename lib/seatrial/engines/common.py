@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from seatrial.console import plain
@@ -17,6 +17,34 @@ class Failure:
     pattern: str
     remedy: str
     repeats: bool = True  # a refusal that a second boot would only repeat
+
+
+@dataclass(frozen=True)
+class Cache:
+    """How a lane's flags size its KV cache. One of the first three decides."""
+
+    fraction: float | None = None  # of the board: the cache is what the model leaves of that
+    pinned_gib: float | None = None
+    contexts: int | None = None  # room for exactly this many whole contexts
+    value_bytes: float = 2
+    is_type_set: bool = True  # else the model's files may choose another
+    smaller_type: tuple[str, float] | None = None  # a setting to suggest, and its bytes a value
+    block_tokens: int = 1
+    batch_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class BootFacts:
+    memory: dict[str, float] = field(default_factory=dict)  # for a lane's memory table
+    kv_gib: float | None = None
+    kv_tokens: int | None = None
+    context: int | None = None
+
+
+def last_numbers(pattern: str, log: str) -> list[float]:
+    """The groups of the last match, since a log may hold several boots. `#` in the pattern is a number."""
+    matches = list(re.finditer(pattern.replace("#", r"(\d[\d,]*(?:\.\d+)?)").replace(" ", r"\s+"), log))
+    return [float(group.replace(",", "")) for group in matches[-1].groups()] if matches else []
 
 
 def flag_name(key: str) -> str:

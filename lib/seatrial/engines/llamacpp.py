@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
-from seatrial.engines.common import Failure, flags, refuse_managed_flags
+from seatrial.engines.common import BootFacts, Cache, Failure, flags, last_numbers, refuse_managed_flags
 from seatrial.errors import BadKey, suggest
 
 if TYPE_CHECKING:
@@ -19,6 +20,9 @@ QUANTIZATIONS = [
     *("f32", "f16", "bf16", "q8_0", "q6_k", "q5_0", "q5_1", "q5_k_s", "q5_k_m", "q4_0", "q4_1", "q4_k_s", "q4_k_m"),
     *("q3_k_s", "q3_k_m", "q3_k_l", "q2_k", "iq4_nl", "iq4_xs", "iq3_s", "iq3_m"),
 ]
+
+# Bytes a value. A quantized block holds 32 of them and a scale.
+CACHE_TYPES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32}
 
 MANAGED_FLAGS = {
     **dict.fromkeys(["model", "m", "hf-repo", "hf", "model-url"], "`model`"),
@@ -102,6 +106,24 @@ def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[s
 def companions(lane: Lane) -> list[tuple[str, str | None]]:
     drafter = lane.arg("spec-draft-model", "model-draft", "md")
     return [(str(drafter), None)] if drafter else []
+
+
+def cache(lane: Lane, on_gpu: bool) -> Cache:
+    types = (lane.arg("cache-type-k", "ctk"), lane.arg("cache-type-v", "ctv"))
+    value_bytes = sum(CACHE_TYPES.get(str(each), 2) for each in types) / 2
+    smaller = ('cache-type-k = "q8_0", cache-type-v = "q8_0"', CACHE_TYPES["q8_0"]) if value_bytes >= 2 else None
+    contexts = cache_tokens(lane) // lane.context
+    return Cache(contexts=contexts, value_bytes=value_bytes, smaller_type=smaller, batch_tokens=512)
+
+
+def read_boot(log: str) -> BootFacts:
+    log = log.rpartition("loading model '")[2]
+    buffers = [float(size) for size in re.findall(r"buffer size = +(\d+\.\d+) MiB", log)]  # in a verbose log
+    mib = sum(last_numbers(r"projected to use # MiB of \w+ memory", log)) or sum(buffers)
+    slots, window = last_numbers("n_slots = #", log), last_numbers("new slot, n_ctx = #", log)
+    is_shared = re.search(r"kv_unified\s*= true", log)
+    tokens = round(window[0] * (1 if is_shared else slots[0])) if slots and window else None
+    return BootFacts({"resident_gib": round(mib / 1024, 2)} if mib else {}, kv_tokens=tokens)
 
 
 def environment(hub: str) -> dict[str, str]:

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import TYPE_CHECKING, Any
 
-from seatrial.engines.common import Failure, flags, python_health_command, refuse_managed_flags
+from seatrial.engines.common import (
+    BootFacts,
+    Cache,
+    Failure,
+    flags,
+    last_numbers,
+    python_health_command,
+    refuse_managed_flags,
+)
 from seatrial.errors import BadKey
+from seatrial.files import GIB
 
 if TYPE_CHECKING:
     from seatrial.shape import Lane
@@ -51,7 +61,7 @@ TOKENIZE_KEY = "prompt"
 
 FAILURES = [
     Failure(
-        r"Free memory on device .* is less than desired",
+        r"Free memory on device .* is less than (desired|the engine's budget)",
         "Boot this lane earlier, lower its memory_fraction, or free memory on the box.",
     ),
     Failure(r"No available memory for the cache blocks", "The weights fill the lane. Raise memory_fraction."),
@@ -121,6 +131,52 @@ def companions(lane: Lane) -> list[tuple[str, str | None]]:
         (lane.arg("tokenizer"), lane.arg("tokenizer-revision")),
     ]
     return [(model, revision) for model, revision in named if model and "/" in model]  # "ngram" is no model
+
+
+def cache(lane: Lane, on_gpu: bool) -> Cache:
+    pinned = _size(lane.arg("kv-cache-memory-bytes", "kv-cache-memory"))
+    if not on_gpu:
+        pinned = _size(lane.env.get("VLLM_CPU_KVCACHE_SPACE")) * GIB or pinned
+    kv_type, model_type = str(lane.arg("kv-cache-dtype") or "auto"), str(lane.arg("dtype") or "auto")
+    chosen = model_type if kv_type == "auto" else kv_type
+    value_bytes = 1 if chosen.startswith("fp8") else 4 if chosen in ("float32", "float") else 2
+    return Cache(
+        fraction=memory_fraction(lane) if on_gpu or not pinned else None,
+        pinned_gib=pinned / GIB or None,
+        value_bytes=value_bytes,
+        is_type_set=kv_type in ("bfloat16", "float16") or value_bytes != 2,  # a checkpoint may ask for fp8 by itself
+        smaller_type=('kv-cache-dtype = "fp8"', 1) if value_bytes > 1 else None,
+        block_tokens=int(_size(lane.arg("block-size"))) or (16 if on_gpu else 128),
+        batch_tokens=int(_size(lane.arg("max-num-batched-tokens"))) or 2048,
+    )
+
+
+def _size(value: object) -> float:
+    """As vLLM reads one: 8k is 8,000 and 8K is 8,192. Zero if it is unset, or for vLLM to refuse."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", str(value))
+    if match is None:
+        return 0
+    base = 1024 if match[2].isupper() else 1000
+    return float(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0))
+
+
+def read_boot(log: str) -> BootFacts:
+    memory, kv_gib = {}, None
+    if older := last_numbers("is # GiB for weight, # GiB for peak activation, # GiB for non-torch memory", log):
+        memory = {"consumed_gib": round(older[0] + older[2], 2), "activation_gib": older[1]}
+    if usage := last_numbers(r"is # GiB for consumed memory [^,]*, # GiB for peak activation", log):
+        memory = {"consumed_gib": usage[0], "activation_gib": usage[1]}
+    if graphs := last_numbers("and # GiB for CUDAGraph memory", log):
+        memory["cuda_graph_gib"] = graphs[0]
+    if (share := last_numbers(r"utilization is \(#, # GiB\)", log)) and "consumed_gib" in memory:
+        kv_gib = round(share[1] - memory["consumed_gib"] - memory["activation_gib"], 2)
+    stated = last_numbers("Available KV cache memory: # GiB", log) or last_numbers(r"\(#/#\) GiB for KV cache", log)
+    tokens, context = next(iter(last_numbers("PU KV cache size: # tokens", log)), None), None
+    if concurrency := last_numbers("concurrency for # tokens per request: #x", log):
+        context, requests = concurrency
+        # The first figure is finer, but some versions print it far too low for a hybrid model.
+        tokens = tokens if tokens and abs(tokens / context - requests) < 0.011 else context * requests
+    return BootFacts(memory, stated[0] if stated else kv_gib, round(tokens or 0) or None, round(context or 0) or None)
 
 
 def environment(hub: str) -> dict[str, str]:

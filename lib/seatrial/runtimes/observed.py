@@ -22,3 +22,6 @@ class Observed:
     argv: list[str] = field(default_factory=list)
     ports: list[int] = field(default_factory=list)  # those that it holds on the box
     env: dict[str, str] = field(default_factory=dict, repr=False)  # holds secrets: compare it, never show it
+    # From the box's state:
+    is_as_booted: bool = True  # it is the very process that a driver saw become healthy
+    held_gib: float | None = None

@@ -1,0 +1,41 @@
+"""What each lane really got, recorded beside what the budget predicted."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from seatrial.boot import LOG_LINES
+from seatrial.budget import LaneBudget
+from seatrial.budget_inputs import resident_gib
+from seatrial.engines import ENGINES
+from seatrial.errors import CouldNotRun
+from seatrial.journal import Journal
+from seatrial.metrics import read_metrics
+from seatrial.release import Release
+from seatrial.runtimes import RUNTIMES
+
+
+def record_memory(release: Release, predicted: dict[str, LaneBudget], journal: Journal) -> None:
+    for name in release.lanes:
+        boot = ENGINES[release.shape.lanes[name].engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES))
+        booted = journal.state.booted.get(name)
+        holds_gib = booted and booted.held_gib
+        if booted and release.board.gpu_access == "none":
+            holds_gib = resident_gib(booted.pid, with_files=True)
+        measured = {
+            "kv_gib": boot.kv_gib,
+            "kv_tokens": _pool_tokens(release, name) or boot.kv_tokens,
+            "holds_gib": holds_gib,
+        }
+        expected = {key: getattr(predicted.get(name), key, None) for key in measured}
+        journal.evidence.add_facts(name, memory={"predicted": expected, "measured": measured, "table": boot.memory})
+        pairs = [f"{key} {expected[key]} / {measured[key]}" for key in measured if (expected[key] or measured[key])]
+        journal.evidence.note(f"{name}, predicted / measured: {', '.join(pairs).replace('None', '-') or 'no figures'}")
+
+
+def _pool_tokens(release: Release, name: str) -> int | None:
+    with suppress(CouldNotRun, ValueError, KeyError):
+        metrics = read_metrics(f"{release.url}/metrics?model={name}")
+        config = metrics.cache_config if metrics else {}
+        return round(float(config["kv_cache_max_concurrency"]) * release.shape.lanes[name].context)
+    return None

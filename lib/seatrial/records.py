@@ -1,0 +1,69 @@
+"""Reading evidence back: only records that agree with themselves and with their transcripts."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from seatrial.errors import BadInput
+from seatrial.evidence import INDENT, RECORD_VERSION
+from seatrial.files import read_text
+from seatrial.verdict import Check, overall
+from seatrial.waivers import Waiver
+
+MAX_RECORD_MIB = 64
+DATED = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]-*"
+HEADER_KEYS = ("arm", "shape_hash", "release", "board", "runtime", "started", "commit")
+
+
+def read_records(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """The sound records by their path in the folder, and a line for each of the others."""
+    records, problems = {}, []
+    for path in sorted(
+        {each.with_suffix(".json") for kind in ("json", "txt") for each in folder.rglob(f"{DATED}.{kind}")}
+    ):
+        name = str(path.relative_to(folder))
+        try:
+            record = json.loads(read_text(path, MAX_RECORD_MIB))
+            problem = _problem(record, path.with_suffix(".txt").read_bytes())
+        except BadInput as error:
+            problem = str(error).removeprefix(f"{path}: ").rstrip(".")
+        except OSError:
+            problem = "its transcript is missing"
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            problem = f"it is not a record ({type(error).__name__}: {error})"
+        if problem:
+            problems.append(f"{name}: {problem}.")
+        else:
+            records[name] = record
+    return records, problems
+
+
+def _problem(record: dict[str, Any], transcript: bytes) -> str | None:
+    if record["version"] > RECORD_VERSION:
+        return "it is from a newer Seatrial"
+    text = transcript.decode(errors="replace")
+    told = re.findall(r"^verdict +(\w+)$", text, re.MULTILINE)
+    if record["verdict"] is None:  # its run was killed, or is still going. It claims nothing
+        return None
+    checks, waivers = [Check(**each) for each in record["checks"]], [Waiver(**each) for each in record["waivers"]]
+    if record["verdict"] != overall(checks):
+        return f"its verdict is {record['verdict']}, and its checks give {overall(checks)}"
+    if any(check.waived and not any(waiver.covers(check.name) for waiver in waivers) for check in checks):
+        return "a check is waived without a waiver"
+    if hashlib.sha256(transcript).hexdigest() != record["transcript_sha256"]:
+        return "its transcript was changed"
+    # The transcript is sealed, so it can vouch for the rest of the record.
+    lines = set(text.splitlines())
+    header = dict(re.findall(rf"^({'|'.join(HEADER_KEYS)}) +(.*)$", text.partition("\nversions ")[0], re.MULTILINE))
+    agrees = (
+        told[-1:] == [record["verdict"]]
+        and f"Seatrial {record['kind']}: {record['shape']}" in lines
+        and header == {key: record[key] for key in HEADER_KEYS if record[key] is not None}
+        and f"checks     {len(checks)}" in lines
+        and all(f"\n{INDENT}{check.heading}" in text for check in checks)
+    )
+    return None if agrees else "it disagrees with its transcript"

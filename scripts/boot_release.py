@@ -1,0 +1,101 @@
+"""Bring the live release back in boot order, and prove that it answers. The systemd unit runs this after a reboot.
+
+    python scripts/boot_release.py
+
+Docker restarts containers all at once, ignoring depends_on. So whatever Seatrial did not start itself is stopped,
+and booted again in turn. What it did start, and is still healthy, stays.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from seatrial import command
+from seatrial.boot import bring_up, take_down
+from seatrial.box import Box, observe, read_box
+from seatrial.errors import CheckFailed, CouldNotRun, NeedsPerson, SeatrialError
+from seatrial.evidence import Evidence
+from seatrial.journal import Journal
+from seatrial.preflight import require_secrets
+from seatrial.release import Release
+from seatrial.scripts.accept_lanes import answering_probes, run_probes
+from seatrial.signals import Signals
+from seatrial.state import locked
+from seatrial.verdict import Check
+
+DOCKER_WAIT_S = 120
+
+
+@dataclass
+class NothingLive(command.Result):
+    release: None = None
+
+    def text(self) -> str:
+        return "No release is live, so there is nothing to boot."
+
+
+def boot_release() -> command.Result:
+    with locked("boot"), Signals():
+        box = _read_box_once_docker_is_up()
+        if box.live is None:
+            return NothingLive()
+        require_secrets(box.live, box.observed)
+        with Evidence("boot", box.live.name, box.live) as evidence:
+            evidence.must_write = False  # serving comes before recording
+            journal = Journal(box.state, evidence, box.live)
+            serves, outcome = restore(box.live, journal, evidence.add_check)
+            recorded = evidence.finish(outcome, None if serves else NeedsPerson.exit_code)
+            journal.close(needs_person=not serves)
+            return recorded
+
+
+def restore(live: Release | None, journal: Journal, record: Callable[[Check], object]) -> tuple[bool, str]:
+    """Put the box back on its live release, or with none clean it up. Returns whether that worked, and what to say."""
+    evidence = journal.evidence
+    try:
+        if live is None:
+            take_down(journal)
+            return True, "No release was live before, so nothing is left running."
+        probes = answering_probes(live, bring_up(live, journal))
+        with evidence.step("prove"):
+            for check in run_probes({name: each for name, each in probes.items() if name not in journal.state.waived}):
+                record(check)
+                if check.verdict != "pass":
+                    return False, _what_to_do(live, journal, check.name)
+        return True, f"{live.title} is live at {live.url}, and answers."
+    except (SeatrialError, OSError) as error:
+        record(Check(evidence.current_step, "fail" if isinstance(error, CheckFailed) else "inconclusive", str(error)))
+        return False, _what_to_do(live, journal, evidence.current_step)
+
+
+def _what_to_do(live: Release | None, journal: Journal, where: str) -> str:
+    running = "unknown"
+    with suppress(SeatrialError):
+        seen = [each for each in observe(journal.state) if each.running]
+        running = ", ".join(f"{each.name}{'' if each.healthy else ' (not healthy)'}" for each in seen) or "nothing"
+    what = f"{live.title} could not be restored" if live else "The box could not be cleaned up"
+    return (
+        f"{what}: it failed at {where}. Running now: {running}.\n"
+        "Read `seatrial logs`, mend the cause, then run `seatrial rollback`. Or roll out another shape."
+    )
+
+
+def _read_box_once_docker_is_up() -> Box:
+    deadline = time.monotonic() + DOCKER_WAIT_S
+    while time.monotonic() < deadline:
+        with suppress(CouldNotRun):
+            return read_box()
+        time.sleep(1)
+    return read_box()
+
+
+def main(argv: list[str] | None = None) -> int:
+    return command.run(boot_release, command.parser(__doc__).parse_args(argv).json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

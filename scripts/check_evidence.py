@@ -1,0 +1,94 @@
+"""Check that the evidence is whole, and list which shapes it validates.
+
+    python scripts/check_evidence.py --require cpu-small
+
+A shape is validated only while a passing record with its exact hash exists, so editing it withdraws that.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from seatrial import command, paths
+from seatrial.errors import BadInput, suggest
+from seatrial.records import read_records
+from seatrial.shapefile import known_shapes, load_shape
+from seatrial.verdict import Verdict, passes_if
+
+VALIDATING_KINDS = ("rollout", "rollback", "accept")
+
+
+@dataclass
+class Validation:
+    state: Literal["validated", "waived", "unvalidated"]
+    shape_hash: str
+    record: str | None = None
+
+
+@dataclass
+class Audit(command.Result):
+    verdict: Verdict
+    records: int
+    unfinished: list[str]
+    problems: list[str]
+    shapes: dict[str, Validation]  # an arm is SHAPE:ARM
+
+    def text(self) -> str:
+        width = max(map(len, self.shapes), default=0)
+        lines = [
+            f"{name:<{width}}  {each.state:<11}  {each.record or ''}".rstrip() for name, each in self.shapes.items()
+        ]
+        lines += [f"unfinished  {name}" for name in self.unfinished] + [f"FAIL  {each}" for each in self.problems]
+        return "\n".join([*lines, f"{self.verdict}: {self.records} records checked."])
+
+
+def check_evidence(folder: Path | None = None, require: Sequence[str] = ()) -> Audit:
+    if folder and not folder.is_dir():
+        raise BadInput(f"{folder}: not a folder.")
+    folder = folder or paths.evidence()
+    records, problems = read_records(folder)
+    files = known_shapes(folder.parent / "shapes") | known_shapes(built_in=False)
+    files |= {name: Path(name) for name in require if name.endswith(".toml")}
+    shapes = {}
+    for name, path in files.items():
+        try:
+            source = load_shape(path)
+            shapes[name] = validation(source.hash, records)
+            shapes |= {f"{name}:{arm}": validation(load_shape(path, arm).hash, records) for arm in source.shape.arms}
+        except BadInput as error:
+            problems.append(str(error))
+    for name in require:
+        if name not in shapes and name not in files:
+            raise BadInput(f"--require: no shape is named {name!r}. {suggest(name, shapes)}")
+        if name in shapes and shapes[name].state != "validated":
+            problems.append(f"{name} is {shapes[name].state}. Roll it out, and keep the evidence.")
+    unfinished = [name for name, record in records.items() if record["verdict"] is None]
+    return Audit(passes_if(not problems), len(records), unfinished, problems, shapes)
+
+
+def validation(shape_hash: str, records: dict[str, dict[str, Any]]) -> Validation:
+    passing = [
+        (all(check["verdict"] == "pass" for check in record["checks"]), record["started"], name)
+        for name, record in records.items()
+        if record["shape_hash"] == shape_hash and record["verdict"] == "pass" and record["kind"] in VALIDATING_KINDS
+    ]
+    if not passing:
+        return Validation("unvalidated", shape_hash)
+    is_whole, _, name = max(passing)
+    return Validation("validated" if is_whole else "waived", shape_hash, name)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = command.parser(__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, help="Default: the evidence folder.")
+    parser.add_argument("--require", action="append", default=[], metavar="SHAPE", help="Fail unless it is validated.")
+    args = parser.parse_args(argv)
+    return command.run(lambda: check_evidence(args.folder, args.require), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

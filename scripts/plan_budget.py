@@ -1,0 +1,148 @@
+"""Predict whether a shape fits its board, or learn a lane's memory table from a real boot.
+
+python scripts/plan_budget.py --shape orin-associate --host-used-gib 8.3
+python scripts/plan_budget.py --learn boot.log --shape orin-associate --lane associate
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from seatrial import command
+from seatrial.box import read_box
+from seatrial.budget import Demand, LaneBudget, Pool, predict, remedies
+from seatrial.budget_inputs import read_demands, read_pool
+from seatrial.engines import ENGINES
+from seatrial.engines.common import BootFacts
+from seatrial.errors import BadInput, suggest
+from seatrial.files import GIB, read_text
+from seatrial.release import Release
+from seatrial.render import render_release
+from seatrial.runtimes.observed import Observed
+from seatrial.shapefile import choose_shape
+from seatrial.verdict import Finding, Verdict
+
+MAX_LOG_MIB = 64
+
+
+@dataclass
+class BudgetPlan(command.Result):
+    verdict: Verdict
+    total_gib: float | None
+    host_used_gib: float
+    source: str  # of those two
+    estimated: bool
+    lanes: dict[str, LaneBudget]
+    left_gib: float | None
+    refusals: list[str]
+    warnings: list[str]
+    remedies: list[str] = field(default_factory=list)
+
+    def text(self) -> str:
+        if self.total_gib is None:
+            return "Memory: unknown from here, since this board has no fixed size. plan_budget takes --total-gib."
+        lines = [f"Memory: {self.total_gib:.2f} GiB, of which the host uses {self.host_used_gib:.2f} ({self.source})"]
+        lines += [f"  {name}: {_described(lane)}" for name, lane in self.lanes.items()]
+        lines += [] if self.left_gib is None else [f"  left: {self.left_gib:.2f} GiB"]
+        lines += [f"Does not fit: {each}." for each in self.refusals]
+        lines += [f"Warning, from an estimate: {each}." for each in self.warnings]
+        return "\n".join(lines + [f"It would fit with {each}" for each in self.remedies])
+
+    def finding(self) -> Finding:
+        if not self.refusals:
+            return Finding("pass", "nothing that was measured rules it out" if self.estimated else "it fits")
+        remedy = f"It would fit with {'; or '.join(self.remedies)}" if self.remedies else "Drop a lane, or free memory."
+        return Finding("fail", f"{'; '.join(self.refusals)}.\n{remedy}")
+
+
+@dataclass
+class Learned(command.Result):
+    lane: str
+    memory: dict[str, float]
+    kv_gib: float | None
+    kv_tokens: int | None
+
+    def text(self) -> str:
+        return "\n".join([f"[lanes.{self.lane}.memory]", *(f"{key} = {value:_}" for key, value in self.memory.items())])
+
+
+def plan_budget(
+    release: Release, observed: list[Observed], host_used_gib: float | None = None, total_gib: float | None = None
+) -> BudgetPlan:
+    pool, demands = read_pool(release, observed), read_demands(release)
+    if host_used_gib is not None:
+        pool = Pool(pool.total_gib, host_used_gib, "given", pool.min_left_gib)
+    pool = replace(pool, total_gib=total_gib or pool.total_gib)
+    budget = predict(demands, pool)
+    return BudgetPlan(
+        verdict="inconclusive" if pool.total_gib is None else "fail" if budget.refusals else "pass",
+        total_gib=pool.total_gib and round(pool.total_gib, 2),
+        host_used_gib=round(pool.host_used_gib, 2),
+        source=pool.source,
+        estimated=not (pool.is_exact and budget.lanes and all(lane.measured for lane in budget.lanes.values())),
+        remedies=remedies(demands, pool),
+        **vars(budget),
+    )
+
+
+def learn(log: Path, release: Release | None = None, lane: str = "") -> Learned:
+    """With a release, the lane's bytes a token are known, so the pool's size gives its fixed state too."""
+    text = read_text(log, MAX_LOG_MIB, errors="replace")
+    boot = next((facts for engine in ENGINES.values() if (facts := engine.read_boot(text)) != BootFacts()), None)
+    if boot is None:
+        raise BadInput(f"{log}: no memory figures were found. Give the whole log of a boot that succeeded.")
+    demands = {demand.name: demand for demand in read_demands(release)} if release else {}
+    if release and lane not in demands and (lane or len(demands) > 1):
+        raise BadInput(f"--lane must name the lane that this log is from. {suggest(lane, demands)}")
+    lane = lane or next(iter(demands), "NAME")
+    memory = boot.memory | _cache_facts(boot, demands.get(lane))
+    if not memory:
+        raise BadInput(f"{log}: it gives too few figures for a memory table. Give the whole log of the boot.")
+    return Learned(lane, memory, boot.kv_gib, boot.kv_tokens)
+
+
+def _cache_facts(boot: BootFacts, demand: Demand | None) -> dict[str, float]:
+    if not (boot.kv_gib and boot.kv_tokens and boot.context):
+        return {}
+    each = boot.kv_gib * GIB / boot.kv_tokens
+    if demand is None or not demand.token_bytes or demand.token_bytes > each * 1.01:
+        return {"kv_bytes_per_token": round(each), "state_bytes": 0}  # exact for this context
+    state = (each - demand.token_bytes) * boot.context
+    # The log rounds to 0.01 GiB and to whole blocks, which is no state.
+    is_rounding = each - demand.token_bytes < each * (0.005 / boot.kv_gib + demand.cache.block_tokens / boot.kv_tokens)
+    return {"kv_bytes_per_token": demand.token_bytes, "state_bytes": 0 if is_rounding else int(round(state, -6))}
+
+
+def _described(lane: LaneBudget) -> str:
+    parts = [] if lane.needs_gib is None else [f"needs {lane.needs_gib:.2f} of the {lane.free_gib:.2f} GiB free"]
+    parts += [
+        "its size is unknown until it is fetched" if lane.holds_gib is None else f"holds {lane.holds_gib:.2f} GiB"
+    ]
+    parts += [] if lane.kv_gib is None else [f"KV {lane.kv_gib:.2f} GiB"]
+    parts += [] if lane.kv_tokens is None else [f"{lane.kv_tokens:,} tokens"]
+    return ", ".join(parts) + ("" if lane.measured or lane.holds_gib is None else " (an estimate)")
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser, gib = command.parser(__doc__, "shape", "board", "arm"), command.number(float, 0)
+    parser.add_argument("--host-used-gib", type=gib, help="Default: measured on that board, else the board's figure.")
+    parser.add_argument("--total-gib", type=gib, help="For a board of no fixed size, from another machine.")
+    parser.add_argument("--learn", type=Path, metavar="BOOT_LOG", help="Print the memory table that this log gives.")
+    parser.add_argument("--lane", default="", help="With --learn: the lane that the log is from.")
+    args = parser.parse_args(argv)
+
+    def job() -> command.Result:
+        if args.learn and not (args.shape or args.board):
+            return learn(args.learn, None, args.lane)
+        release = render_release(choose_shape(args.board, args.shape, args.arm))
+        if args.learn:
+            return learn(args.learn, release, args.lane)
+        return plan_budget(release, read_box().observed, args.host_used_gib, args.total_gib)
+
+    return command.run(job, args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""Print a systemd unit that brings the live release back, in boot order, after a reboot or a restart of Docker.
+
+    python scripts/render_unit.py | sudo tee /etc/systemd/system/seatrial.service
+    sudo systemctl enable seatrial
+
+It names no release, so it stays right through later rollouts. It holds no secret: put those in secrets.env.
+"""
+
+from __future__ import annotations
+
+import getpass
+import json
+import os
+import sys
+from dataclasses import dataclass
+
+from seatrial import command, paths
+from seatrial.runtimes.process import INHERITED
+
+UNIT = """\
+[Unit]
+Description=Seatrial: boot the live release in order
+After=network.target docker.service
+PartOf=docker.service
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+User={user}
+{environment}
+ExecStart={command}
+TimeoutStartSec=infinity
+# Lanes that are plain processes outlive the unit. `seatrial down` stops them.
+KillMode=process
+
+[Install]
+WantedBy=multi-user.target docker.service
+"""
+
+
+@dataclass
+class Unit(command.Result):
+    argv: list[str]
+    environment: dict[str, str]
+    unit: str
+
+    def text(self) -> str:
+        return self.unit.rstrip("\n")
+
+
+def render_unit() -> Unit:
+    argv = [sys.executable, "-m", "seatrial.scripts.boot_release"]
+    environment = {name: os.environ[name] for name in (*INHERITED, "DOCKER_HOST") if name in os.environ}
+    environment |= {"SEATRIAL_HOME": str(paths.home()), "SEATRIAL_CACHE": str(paths.cache())}
+    environment |= {"SEATRIAL_EVIDENCE": str(paths.evidence())}
+    unit = UNIT.format(
+        user=getpass.getuser(),
+        environment="\n".join(f"Environment={_quoted(f'{name}={value}')}" for name, value in environment.items()),
+        command=" ".join(map(_quoted, argv)),
+    )
+    return Unit(argv, environment, unit)
+
+
+def _quoted(text: str) -> str:
+    """systemd reads C escapes inside double quotes, and expands %."""
+    return json.dumps(text, ensure_ascii=False).replace("%", "%%")
+
+
+def main(argv: list[str] | None = None) -> int:
+    return command.run(render_unit, command.parser(__doc__).parse_args(argv).json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,215 @@
+"""Whatever goes wrong, the box ends on a release that serves."""
+
+import json
+import os
+import pty
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from seatrial import paths
+from seatrial.scripts.check_evidence import check_evidence
+from seatrial.state import load_state
+from tests.support.box import failed, unavailable
+from tests.support.servers import free_port, wait_until
+
+
+def steps(result):
+    return [step["name"] for step in json.loads(Path(result["record"]).read_text())["steps"]]
+
+
+def assert_restored(box, old, result):
+    assert result["live"] == box.run("status")["release"] == old["release"]
+    assert {"chat.health", "chat.known_answer.1"} < {check["name"] for check in result["restore_checks"]}
+    assert box.ask() == "Paris."
+
+
+def slow_rollout(box, **options):
+    driver = box.start(
+        "rollout", "--shape", box.shape({"chat": box.fake_lane({"boot_s": 2})}), "--json", "--yes", **options
+    )
+    wait_until(lambda: (run := load_state().run) and run.step == "boot chat")
+    return driver
+
+
+@pytest.mark.parametrize(
+    ("script", "check"),
+    [({"die_in_boot": "RuntimeError: no"}, "retry chat"), ({"die_on_decode": True}, "chat.known_answer.1")],
+)
+def test_a_lane_that_dies_in_boot_or_after_health_is_rolled_back(either_box, script, check):
+    box = either_box
+    old = box.roll_out()
+    result = box.roll_out({"chat": box.fake_lane(script)}, code=1)
+    assert list(failed(result)) == [check]
+    assert_restored(box, old, result)
+    assert check_evidence().problems == []
+
+
+def test_a_lane_gets_one_recorded_retry_unless_it_was_refused(box):
+    result = box.roll_out({"chat": box.fake_lane({"die_once": str(box.folder / "tried")})})
+    assert (
+        "a first boot that fails"
+        in json.loads(Path(result["record"]).read_text())["services"]["chat"]["first_boot_failed"]
+    )
+    refused = box.fake_lane({"die_in_boot": "error: invalid argument: --x"})
+    assert "retry chat" not in steps(box.roll_out({"chat": refused}, code=1))
+
+
+def test_only_what_changed_restarts(either_box):
+    box = either_box
+    lanes = {"chat": box.fake_lane(), "embed": box.fake_lane(task="embed")}
+    box.roll_out(lanes)
+    before = box.pids()
+    box.run("plan", "--shape", box.shape(lanes), "--check")
+    box.roll_out(lanes)
+    assert box.pids() == before
+
+    lanes["embed"]["context"] = 256
+    plan = box.run("plan", "--shape", box.shape(lanes), "--check", code=1)
+    assert plan["differences"] == ["lanes.embed.context: 1024 -> 256"]
+    assert [change["action"] for change in plan["changes"]] == ["keep", "restart", "keep"]
+    box.roll_out(lanes)
+    assert [name for name, pid in box.pids().items() if pid != before[name]] == ["embed"]
+
+
+def test_rollback_uses_the_releases_own_copy_of_a_mounted_file(box):
+    template = box.folder / "template"
+    lanes = {"chat": box.fake_lane(mounts=[{"source": "template", "target": "/t"}], args={"chat-template-file": "/t"})}
+    template.write_text("first")
+    first = box.roll_out(lanes)["release"]
+    template.write_text("second")
+    second = box.roll_out(lanes)["release"]
+    template.unlink()
+    assert box.run("status")["earlier"] == {first: "scratch"}
+    argv = json.loads(Path(box.run("rollback")["record"]).read_text())["services"]["chat"]["argv"]
+    assert Path(argv[-1].replace("$SEATRIAL_HOME", str(paths.home()))).read_text() == "first"
+    assert box.run("rollback", "--release", second[:6])["live"] == second
+
+
+def test_what_cannot_fit_fetch_or_listen_stops_nothing(box, monkeypatch):
+    box.roll_out()
+    before = box.pids()
+    too_large = box.roll_out({"chat": box.fake_lane(context=256, memory={"resident_gib": 10**6})}, code=1)
+    assert (list(failed(too_large)), steps(too_large)) == (["budget"], ["preflight"])
+
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    assert (
+        "Cannot fetch org/absent" in failed(box.roll_out({"chat": box.fake_lane(model="org/absent")}, code=3))["fetch"]
+    )
+
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        port = stranger.getsockname()[1]
+        for keys in ({"lanes": {"chat": box.fake_lane(port=port)}}, {"gateway": {"port": port}}):
+            assert f"port {port} is taken" in failed(box.roll_out(code=1, **keys))["preflight"]
+    assert box.pids() == before
+
+
+def test_a_broken_limit_fails_and_a_waiver_is_recorded(box):
+    lanes, limits = {"chat": box.fake_lane({"answer": "Lyon"})}, {"min_available_mib": 10**9}
+    waive = ["--waive", "budget", "--waive", "chat.known_answer", "--reason", "a drill"]
+    assert set(failed(box.roll_out(lanes, *waive, limits=limits, code=1))) == {
+        "budget",
+        "chat.known_answer.1",
+        "limits.memory",
+    }
+    old = box.roll_out(lanes, *waive, "--waive", "limits", "--approver", "ops", limits=limits)
+    assert "WAIVED     budget, approved by ops: a drill" in Path(old["transcript"]).read_text().splitlines()[1]
+    # The restore of a release that passed by waiver does not demand the waived check.
+    assert box.roll_out({"chat": box.fake_lane({"context": 256})}, code=1)["live"] == old["release"]
+
+
+def test_when_the_restore_fails_too_a_person_is_told_what_runs(box):
+    broken = box.folder / "broken"
+    old = box.roll_out({"chat": box.fake_lane({"die_if": str(broken)})})
+    broken.touch()
+    result = box.roll_out({"chat": box.fake_lane({"answer": "Lyon"})}, code=4)
+    assert "Running now: gateway." in result["outcome"]
+    assert "could not restore the box" in box.run("status", code=1)["interrupted"]
+    broken.unlink()
+    assert box.run("rollback")["live"] == old["release"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_restores_and_a_second_does_not_stop_that(box, number):
+    old = box.roll_out({"chat": box.fake_lane({"boot_s": 0.5})})
+    driver = slow_rollout(box)
+    while driver.poll() is None and load_state().run:
+        driver.send_signal(number)
+        step = getattr(load_state().run, "step", None)
+        wait_until(lambda step=step: getattr(load_state().run, "step", None) != step)
+        if getattr(load_state().run, "step", "prove") == "prove":
+            break
+    result = json.loads(driver.communicate()[0])
+    assert driver.returncode == 130
+    assert_restored(box, old, result)
+
+
+def test_two_rollouts_at_once(box):
+    first = slow_rollout(box)
+    first.send_signal(signal.SIGSTOP)
+    try:
+        error = box.roll_out(code=3)["error"]
+        assert box.run("status", code=3)["step"] == "boot chat"
+    finally:
+        first.send_signal(signal.SIGCONT)
+    assert f"(pid {first.pid}) since 20" in error
+    assert "for the rollout of scratch" in error
+    assert json.loads(first.communicate()[0])["verdict"] == "pass"
+
+
+def test_a_closed_terminal_does_not_stop_a_run(box):
+    terminal, theirs = pty.openpty()
+    driver = slow_rollout(box, stdin=theirs, stdout=theirs, stderr=theirs)
+    for descriptor in (terminal, theirs):
+        os.close(descriptor)
+    driver.send_signal(signal.SIGHUP)
+    assert box.run("follow")["verdict"] == "pass"
+    assert driver.wait() == 0
+
+
+def test_a_terminal_is_asked_before_live_lanes_stop(box):
+    box.roll_out()
+    before = box.pids()
+    terminal, theirs = pty.openpty()
+    os.write(terminal, b"n\n")
+    driver = box.start("rollout", "--shape", box.shape({"chat": box.fake_lane(context=256)}), stdin=theirs)
+    assert "restart chat" in driver.communicate()[1]
+    assert (driver.returncode, box.pids()) == (2, before)
+
+
+def test_a_detached_run_is_followed_to_its_exit_code(box):
+    old = box.roll_out()
+    detached = box.roll_out({"chat": box.fake_lane({"answer": "Lyon", "boot_s": 1})}, "--detach")
+    followed = box.run("follow", code=1)
+    assert followed["transcript"] == detached["transcript"]
+    assert box.run("status")["release"] == old["release"]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """The home and the evidence on a disk of 8 MiB."""
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True).returncode:
+        unavailable("mounting a small disk needs root")
+    for name in ("home", "evidence"):
+        (disk / name).mkdir()
+        (tmp_path / name).symlink_to(disk / name)
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_loses_no_box(small_disk, box):
+    old = box.roll_out()
+    filling = box.fake_lane({"fill": str(small_disk / "filler")})
+    result = box.roll_out({"chat": filling}, code=3)
+    assert "No space left" in failed(result)["boot chat"]
+    assert_restored(box, old, result)
+
+    before = box.pids()
+    assert "No space left" in failed(box.roll_out({"chat": box.fake_lane(context=256)}, code=3))["preflight"]
+    assert box.pids() == before
+    (small_disk / "filler").unlink()
