@@ -92,9 +92,9 @@ def test_only_a_new_oom_kill_counts(monkeypatch):
 def test_caches_are_dropped_where_sudo_allows(program, monkeypatch, status, note):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     program("sync", "true")
-    program("sudo", f'echo "$@" > asked; exit {status}')
+    program("sudo", f'printf %s "$*" > asked; exit {status}')
     assert drop_caches().startswith(note)
-    assert Path("asked").read_text() == "-n sysctl -w vm.drop_caches=3\n"
+    assert Path("asked").read_text() == "-n sysctl -w vm.drop_caches=3"
 
 
 def test_a_fetch_beside_live_lanes_cannot_take_the_memory():
