@@ -14,7 +14,7 @@ import psutil
 
 from seatrial import runner, sensors
 from seatrial.board import Board
-from seatrial.files import MIB
+from seatrial.files import MIB, utc_now
 
 INTERVAL_S = 1.0
 MAX_POINTS = 512
@@ -26,6 +26,7 @@ Point = tuple[float, int, float | None, float | None]  # seconds into the run, a
 @dataclass
 class Samples:
     source: str
+    started: str = field(default_factory=utc_now)
     min_available_mib: int | None = None
     max_temp_c: float | None = None
     max_power_w: float | None = None

@@ -236,6 +236,11 @@ def test_learning_from_real_logs():
         learn(DATA / "README.md")
 
 
+def test_slots_that_llamacpp_chose_share_one_pool():
+    Path("two.log").write_text("".join((DATA / f"llamacpp-boot{each}.log").read_text() for each in ("", "-auto")))
+    assert learn(Path("two.log")).kv_tokens == 1024
+
+
 def test_the_command(capsys):
     assert main(["--shape", "orin-associate", "--host-used-gib", "8.3", "--total-gib", "61.34", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["lanes"]["associate"]["kv_gib"] == 17.41

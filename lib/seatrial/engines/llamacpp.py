@@ -117,7 +117,7 @@ def cache(lane: Lane, on_gpu: bool) -> Cache:
 
 
 def read_boot(log: str) -> BootFacts:
-    log = log.rpartition("loading model '")[2]
+    log = log.rpartition("system_info: ")[2]  # the last boot
     buffers = [float(size) for size in re.findall(r"buffer size = +(\d+\.\d+) MiB", log)]  # in a verbose log
     mib = sum(last_numbers(r"projected to use # MiB of \w+ memory", log)) or sum(buffers)
     slots, window = last_numbers("n_slots = #", log), last_numbers("new slot, n_ctx = #", log)
