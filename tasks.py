@@ -73,6 +73,32 @@ def rollback(
 
 
 @pipeline
+def ab(
+    c: Context,
+    arms: str = "",
+    board: str = "",
+    shape: str = "",
+    runtime: str = "",
+    depth: int = 0,
+    rounds: int = 0,
+    max_hours: float = 0.0,
+    adopt: bool = False,
+    waive: list[str] | None = None,
+    reason: str = "",
+    approver: str = "",
+    yes: bool = False,
+    detach: bool = False,
+    json: bool = False,
+) -> Result:
+    """Measure arms of a lane in turn, decide between them, and put back what was live."""
+    from seatrial.scripts.run_ab import Contest, detach_ab, run_ab
+
+    contest = Contest.of(arms, board, shape, runtime, adopt=adopt, depth=depth, rounds=rounds, max_hours=max_hours)
+    contest.waiving(waive or [], reason, approver)
+    return detach_ab(contest, yes=yes) if detach else run_ab(contest, yes=yes)
+
+
+@pipeline
 def follow(c: Context, json: bool = False) -> Result:
     """Show the run in progress, or the last one, and exit as it does."""
     from seatrial.scripts.follow_run import follow_run

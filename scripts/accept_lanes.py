@@ -96,10 +96,14 @@ def accept_lanes(
 
 def release_probes(release: Release, before: dict[str, Observed], sampler: Sampler) -> Probes:
     """The lanes' checks, between proof that it is the release that runs and proof that it held up."""
-    subjects, limits = _of_shape(Server(release.url), release.shape), release.shape.limits
-    probes = answering_probes(release, before) | slow_probes(subjects)
-    for name in release.services:
-        probes[f"{name}.stayed_up"] = partial(_stayed_up, release, name, before)
+    subjects = _of_shape(Server(release.url), release.shape)
+    return answering_probes(release, before) | slow_probes(subjects) | holding_probes(release, before, sampler)
+
+
+def holding_probes(release: Release, before: dict[str, Observed], sampler: Sampler) -> Probes:
+    """That the box held up since `before`. They send no request."""
+    limits = release.shape.limits
+    probes: Probes = {f"{name}.stayed_up": partial(_stayed_up, release, name, before) for name in release.services}
     probes["oom"] = partial(box_checks.no_oom_kill, sampler)
     if limits.min_available_mib is not None:
         probes["limits.memory"] = partial(box_checks.memory_limit, sampler, limits.min_available_mib)

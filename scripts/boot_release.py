@@ -17,15 +17,15 @@ from dataclasses import dataclass
 from seatrial import command
 from seatrial.boot import bring_up, take_down
 from seatrial.box import Box, observe, read_box
-from seatrial.errors import CheckFailed, CouldNotRun, NeedsPerson, SeatrialError
-from seatrial.evidence import Evidence
+from seatrial.errors import INTERRUPTED, CheckFailed, CouldNotRun, NeedsPerson, Rejected, SeatrialError
+from seatrial.evidence import Evidence, Recorded
 from seatrial.journal import Journal
 from seatrial.preflight import require_secrets
 from seatrial.release import Release
 from seatrial.scripts.accept_lanes import answering_probes, run_probes
 from seatrial.signals import Signals
 from seatrial.state import locked
-from seatrial.verdict import Check
+from seatrial.verdict import Check, Verdict
 
 DOCKER_WAIT_S = 120
 
@@ -51,6 +51,34 @@ def boot_release() -> command.Result:
             recorded = evidence.finish(outcome, None if serves else NeedsPerson.exit_code)
             journal.close(needs_person=not serves)
             return recorded
+
+
+def give_back(
+    live: Release | None, journal: Journal, error: BaseException | None, outcome: str = "", restored: str = ""
+) -> Recorded:
+    """End a run whose release does not go live: record its error, restore the box and seal the evidence.
+
+    The caller holds the signals. `restored` is said first if that worked. An error that is a bug is raised again.
+    """
+    evidence = journal.evidence
+    journal.begin_restore()
+    if error and not isinstance(error, Rejected):
+        detail = str(error) or ("interrupted" if isinstance(error, KeyboardInterrupt) else type(error).__name__)
+        verdict: Verdict = "fail" if isinstance(error, CheckFailed) else "inconclusive"
+        evidence.add_check(Check(evidence.current_step, verdict, detail))
+    serves, left = True, "Nothing was stopped."
+    if journal.run.touched:
+        evidence.start_restore(live.title if live else "an empty box")
+        serves, left = restore(live, journal, evidence.add_restore_check)
+        left = f"{restored} {left}" if serves and live else left
+    if not serves and not error:
+        evidence.add_check(Check("restore", "fail", "the box was not put back"))
+    interrupted = INTERRUPTED if isinstance(error, KeyboardInterrupt) else None
+    recorded = evidence.finish(f"{outcome} {left.strip()}".strip(), interrupted if serves else NeedsPerson.exit_code)
+    journal.close(needs_person=not serves)
+    if error and not isinstance(error, SeatrialError | OSError | KeyboardInterrupt):
+        raise error
+    return recorded
 
 
 def restore(live: Release | None, journal: Journal, record: Callable[[Check], object]) -> tuple[bool, str]:

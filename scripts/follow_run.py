@@ -41,9 +41,11 @@ def follow_run() -> Followed:
     transcript = Path(last).with_suffix(".txt")
     with transcript.open(encoding="utf-8", errors="replace") as file:
         while True:
-            holder, record = lock_holder(), json.loads(Path(last).read_text())
+            holder, newest, record = lock_holder(), load_state().last_record, json.loads(Path(last).read_text())
             if text := file.read():
                 say(text.removesuffix("\n"))
+            if newest and newest != last and json.loads(Path(newest).read_text())["pid"] == record["pid"]:
+                return follow_run()  # an A/B went on to roll out its winner
             if holder is None or holder.pid != record["pid"]:
                 break
             time.sleep(0.2)

@@ -22,6 +22,7 @@ from seatrial.gate import CleanWindow, wait_for_idle
 from seatrial.load_figures import LatencyTarget, Percentiles, client_bottleneck, drafted, in_ms, knee, total
 from seatrial.secrets import API_KEY
 from seatrial.sizing import Size, fit, is_shortened
+from seatrial.tables import shown, table
 from seatrial.target import Target
 from seatrial.traffic import MAX_IN_FLIGHT, Sender, Traffic
 from seatrial.verdict import Finding
@@ -84,7 +85,7 @@ class Cell:
             *(["the replies have no usage"] if self.output_tps is None else []),
             *([f"the client was the bottleneck: {self.client_bottleneck}"] if self.client_bottleneck else []),
         ]
-        measured = f"{probing.shown(self.output_tps)} tokens/s, median TTFT {probing.shown(self.ttft_ms.p50)} ms"
+        measured = f"{shown(self.output_tps)} tokens/s, median TTFT {shown(self.ttft_ms.p50)} ms"
         unproven = [f"not proven {name}" for name in ("cold", "clean") if getattr(self, name) is None]
         return Finding("inconclusive" if doubts else "pass", "; ".join([measured, *doubts, *unproven]), asdict(self))
 
@@ -100,13 +101,13 @@ class LoadBench(Recorded):
         times = ["ttft_ms", "tpot_ms", "e2e_ms"]
         rows = [
             [getattr(cell, name) for name in columns]
-            + ["/".join(map(probing.shown, (getattr(cell, name).p50, getattr(cell, name).p99))) for name in times]
+            + ["/".join(map(shown, (getattr(cell, name).p50, getattr(cell, name).p99))) for name in times]
             + [cell.send_lag_ms.p99, "" if cell.goodput_rps is None else cell.goodput_rps]
             + [cell.spec["acceptance_rate"] if cell.spec else ""]
             for cell in self.cells
         ]
         headers = [*columns, *(f"{name}\np50/p99" for name in times), "lag_ms\np99", "goodput_rps", "accepted"]
-        lines = [probing.table(headers, rows)]
+        lines = [table(headers, rows)]
         if len(self.cells) > len(self.knees):
             lines += [
                 f"Knee at depth {depth}: " + (f"{load} {at:g}" if at else "not reached")

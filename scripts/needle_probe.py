@@ -26,11 +26,13 @@ from seatrial.lane_checks import without_thinking
 from seatrial.needles import VARIANTS, Needles, hide
 from seatrial.reply import Reply
 from seatrial.sizing import Size, fit, is_off, is_shortened
+from seatrial.tables import shown, table
 from seatrial.target import Target
 from seatrial.verdict import Finding, Verdict
 
 THINKING_TOKENS = 4096  # the longest reply of a model that thinks first, window allowing
 MULTI_VALUE_TOKENS = 48
+REPEAT_FAILED = "a repeat failed"
 MIN_TIMED_TOKENS = 16  # a shorter reply times the first burst of speculation, not the decoding
 
 
@@ -90,12 +92,12 @@ class NeedleProbe(Recorded):
         rows = [
             [
                 *(getattr(cell, name) for name in columns),
-                " ".join(probing.shown(r.decode_tps) for r in cell.repeats),
+                " ".join(shown(r.decode_tps) for r in cell.repeats),
                 cell.wall_s,
             ]
             for cell in self.cells
         ]
-        return f"{probing.table([*columns, 'repeats_tps', 'wall_s'], rows)}\n{super().text()}"
+        return f"{table([*columns, 'repeats_tps', 'wall_s'], rows)}\n{super().text()}"
 
 
 def needle_probe(
@@ -145,7 +147,7 @@ def probe_cell(target: Target, work: Work, *, wait: bool = False) -> Cell:
         if window.clean is not True and cell.clean is not False:
             cell.clean, cell.unclean_because = window.clean, window.reasons
         if again.error:
-            cell.verdict, cell.detail = "fail", f"a repeat failed: {again.error}"
+            cell.verdict, cell.detail = "fail", f"{REPEAT_FAILED}: {again.error}"
             break
     return cell
 

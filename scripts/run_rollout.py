@@ -18,7 +18,7 @@ from seatrial.boot import bring_up
 from seatrial.box import Box, read_box, rollback_target
 from seatrial.console import confirm, say
 from seatrial.detach import Detached, detach
-from seatrial.errors import INTERRUPTED, CheckFailed, NeedsPerson, SeatrialError
+from seatrial.errors import Rejected, SeatrialError
 from seatrial.evidence import Evidence, Recorded
 from seatrial.journal import Journal
 from seatrial.measured import record_memory
@@ -27,7 +27,7 @@ from seatrial.render import render_release
 from seatrial.runtimes import RUNTIMES
 from seatrial.sampler import Sampler
 from seatrial.scripts.accept_lanes import record_box, release_probes, run_probes
-from seatrial.scripts.boot_release import restore
+from seatrial.scripts.boot_release import give_back
 from seatrial.scripts.fetch_shape import fetch_release
 from seatrial.scripts.plan_budget import BudgetPlan, plan_budget
 from seatrial.scripts.plan_rollout import Plan, plan_release
@@ -36,8 +36,8 @@ from seatrial.shapefile import ShapeFile, choose_shape
 from seatrial.signals import Signals
 from seatrial.state import locked, operator
 from seatrial.store import load_release, store_release
-from seatrial.verdict import Check
-from seatrial.waivers import Waiver, read_waivers
+from seatrial.verdict import Check, Finding
+from seatrial.waivers import Waiver, as_flags, read_waivers
 
 
 @dataclass
@@ -76,54 +76,47 @@ class Rollout(Recorded):
         return "\n".join([*restore, super().text(), *usage])
 
 
-class Rejected(SeatrialError):
-    """A check did not pass. It is in the evidence already."""
-
-
 def run_rollout(request: Request, *, yes: bool = False) -> Rollout:
+    preflight.require_board(request.release)
+    with locked(f"the {request.kind} of {request.release.title}"):
+        return drive(request, *_agree(request, yes))
+
+
+def drive(request: Request, box: Box, plan: Plan) -> Rollout:
+    """The rollout itself, for a caller that holds the lock."""
     release = request.release
-    _require_machine(request)
-    with locked(f"the {request.kind} of {release.title}"):
-        box, plan = _agree(request, yes)
-        with Signals() as signals, Evidence(request.kind, release.name, release, request.waivers) as evidence:
-            journal = Journal(box.state, evidence, release)
-            try:
-                evidence.describe(plan.summary())
-                budget = _prepare(request, box, plan, journal)
-                _boot_and_accept(release, budget, journal)
-                with evidence.step("commit"):
-                    signals.are_held = True
-                    journal.commit(release)
-            except BaseException as error:  # whatever it was, a bug included, the box comes first
+    with Signals() as signals, Evidence(request.kind, release.name, release, request.waivers) as evidence:
+        journal = Journal(box.state, evidence, release)
+        try:
+            evidence.describe(plan.summary())
+            budget = _prepare(request, box, plan, journal)
+            _boot_and_accept(release, budget, journal)
+            with evidence.step("commit"):
                 signals.are_held = True
-                return _give_up(release, box, journal, error)
-            evidence.must_write = False
-            recorded = evidence.finish(f"{release.title} is live at {release.url}.")
-            journal.close()
-            return _result(recorded, release, release, evidence)
+                journal.commit(release)
+        except BaseException as error:  # whatever it was, a bug included, the box comes first
+            signals.are_held = True
+            recorded = give_back(box.live, journal, error, restored="Rolled back.")
+            return _result(recorded, release, None if journal.run.gave_up else box.live, evidence)
+        evidence.must_write = False
+        recorded = evidence.finish(f"{release.title} is live at {release.url}.")
+        journal.close()
+        return _result(recorded, release, release, evidence)
 
 
 def detach_rollout(request: Request, *, yes: bool = False) -> Detached:
     """The release is stored first, so that what runs is what was agreed to, whatever happens to the shape's file."""
-    _require_machine(request)
+    preflight.require_board(request.release)
     with locked(f"the {request.kind} of {request.release.title}"):
         _agree(request, yes)
         store_release(request.release, request.kept)
     flags = [f"--stored={request.release.hash}", *(["--rollback"] if request.kind == "rollback" else [])]
-    for waiver in request.waivers:
-        flags += [f"--waive={waiver.check}", f"--reason={waiver.reason}", f"--approver={waiver.approver}"]
-    return detach("run_rollout", *flags)
-
-
-def _require_machine(request: Request) -> None:
-    preflight.require_board(request.release)
-    preflight.require_files(request.release, request.kept)
+    return detach("run_rollout", *flags, *as_flags(request.waivers))
 
 
 def _agree(request: Request, yes: bool) -> tuple[Box, Plan]:
     box = read_box(request.release.runtime)
-    for release in filter(None, (request.release, box.live)):  # a restore needs the live one's secrets
-        preflight.require_secrets(release, box.observed)
+    preflight.require_all(request.release, request.kept, box)
     plan = plan_release(request.release, box, is_driver=True)
     say(plan.summary())
     if plan.stops_something and not yes and (plan.verdict == "pass" or request.waivers):
@@ -131,17 +124,40 @@ def _agree(request: Request, yes: bool) -> tuple[Box, Plan]:
     return box, plan
 
 
+def prepare_trial(release: Release, kept: dict[str, bytes], box: Box, journal: Journal) -> Finding:
+    """Make ready a release that will be booted but not go live. Returns whether it fits."""
+    plan = plan_release(release, box)
+    if plan.verdict == "fail":
+        return plan.budget.finding()
+    _fetch(release, kept, box, plan, journal)
+    plan = plan_release(release, box)
+    return plan.budget.finding() if plan.starts_a_lane else Finding("pass", "it runs already")
+
+
 def _prepare(request: Request, box: Box, plan: Plan, journal: Journal) -> BudgetPlan:
     """All that can fail without costing downtime."""
     release, evidence = request.release, journal.evidence
+    evidence.record["budget"] = plan.budget.as_json()
+    if plan.verdict == "fail" and not any(waiver.covers("budget") for waiver in request.waivers):
+        _require(plan.budget.finding().named("budget"), evidence)  # before any download
+    _fetch(release, request.kept, box, plan, journal)
+    with evidence.step("budget"):  # again, now that the models' own files can be read
+        budget = plan_budget(release, box.observed)
+        evidence.record["budget"] = budget.as_json()
+        if budget.text() != plan.budget.text():
+            evidence.note(budget.text(), quiet=not budget.warnings)
+        if plan.starts_a_lane:
+            _require(budget.finding().named("budget"), evidence)
+    return budget
+
+
+def _fetch(release: Release, kept: dict[str, bytes], box: Box, plan: Plan, journal: Journal) -> None:
+    evidence = journal.evidence
     with evidence.step("preflight"):
-        evidence.record["budget"] = plan.budget.as_json()
-        if plan.verdict == "fail" and not any(waiver.covers("budget") for waiver in request.waivers):
-            _require(plan.budget.finding().named("budget"), evidence)  # before any download
         evidence.add_versions(RUNTIMES[release.runtime].versions(release))
         preflight.require_ports(release, box.observed)
         journal.keep_reserve()
-        store_release(release, request.kept)
+        store_release(release, kept)
     with evidence.step("fetch"):
         fetched = fetch_release(release, box.observed)
         evidence.note(fetched.text())
@@ -153,14 +169,6 @@ def _prepare(request: Request, box: Box, plan: Plan, journal: Journal) -> Budget
                 fetch_release(box.live, box.observed)
             except SeatrialError as error:
                 evidence.note(f"warning: the live release may not be restorable: {error}")
-    with evidence.step("budget"):  # again, now that the models' own files can be read
-        budget = plan_budget(release, box.observed)
-        evidence.record["budget"] = budget.as_json()
-        if budget.text() != plan.budget.text():
-            evidence.note(budget.text(), quiet=not budget.warnings)
-        if plan.starts_a_lane:
-            _require(budget.finding().named("budget"), evidence)
-    return budget
 
 
 def _boot_and_accept(release: Release, budget: BudgetPlan, journal: Journal) -> None:
@@ -180,27 +188,6 @@ def _require(check: Check, evidence: Evidence) -> None:
     check = evidence.add_check(check)
     if check.verdict != "pass" and not check.waived:
         raise Rejected(check.name)
-
-
-def _give_up(release: Release, box: Box, journal: Journal, error: BaseException) -> Rollout:
-    evidence = journal.evidence
-    journal.begin_restore()
-    if not isinstance(error, Rejected):
-        detail = "interrupted" if isinstance(error, KeyboardInterrupt) else str(error) or type(error).__name__
-        evidence.add_check(
-            Check(evidence.current_step, "fail" if isinstance(error, CheckFailed) else "inconclusive", detail)
-        )
-    serves, outcome = True, "Nothing was stopped."
-    if journal.run.touched:
-        evidence.start_restore(box.live.title if box.live else "an empty box")
-        serves, outcome = restore(box.live, journal, evidence.add_restore_check)
-        outcome = f"Rolled back. {outcome}" if serves and box.live else outcome
-    interrupted = INTERRUPTED if isinstance(error, KeyboardInterrupt) else None
-    recorded = evidence.finish(outcome, interrupted if serves else NeedsPerson.exit_code)
-    journal.close(needs_person=not serves)
-    if not isinstance(error, SeatrialError | OSError | KeyboardInterrupt):
-        raise error
-    return _result(recorded, release, box.live if serves else None, evidence)
 
 
 def _result(recorded: Recorded, tried: Release, live: Release | None, evidence: Evidence) -> Rollout:

@@ -38,6 +38,15 @@ class BootFailed(CheckFailed):
 
 def bring_up(release: Release, journal: Journal) -> dict[str, Observed]:
     """Returns each service as it was when it became healthy."""
+    healthy = make_room(release, journal)
+    for name, service in release.services.items():
+        if name not in healthy:
+            healthy[name] = _boot_with_one_retry(release, service, journal)
+    return healthy
+
+
+def make_room(release: Release, journal: Journal) -> dict[str, Observed]:
+    """Stop what differs from the release. Returns what stays."""
     journal.touch(release)
     observed = observe(journal.state)
     kept = {change.service for change in plan_changes(release, observed) if change.action == "keep"}
@@ -45,9 +54,6 @@ def bring_up(release: Release, journal: Journal) -> dict[str, Observed]:
     _stop([seen for seen in observed if healthy.get(seen.name) is not seen], journal)
     for other in set(journal.state.runtimes) - {release.runtime}:
         RUNTIMES[other].clean()
-    for name, service in release.services.items():
-        if name not in healthy:
-            healthy[name] = _boot_with_one_retry(release, service, journal)
     return healthy
 
 

@@ -30,13 +30,19 @@ HELP = {
     "waive": "A check that may fail, or the start of its name. May be repeated.",
     "reason": "Why the check is waived.",
     "approver": "Who approved the waiver. Default: you.",
+    "arms": "The incumbent, then each challenger, such as nvfp4,w4a16.",
+    "depth": "The context at which decoding is timed, in tokens. Default: the shape's.",
+    "rounds": "The most rounds. Default: the shape's, or 8.",
+    "max-hours": "The most downtime. Default: the shape's, or 4.",
+    "adopt": "If a challenger wins, write it into the shape and roll that out.",
+    "out": "Where to write it.",
     "check": "Exit 1 if the plan has changes.",
     "lane": "Only this lane, or `gateway`.",
     "lines": "How many lines, from the end.",
     "follow": "Go on printing as more comes.",
     "json": "Print one JSON object on stdout.",
 }
-SWITCHES = ("yes", "check", "follow", "json")
+SWITCHES = ("yes", "adopt", "check", "follow", "json")
 
 
 @dataclasses.dataclass

@@ -30,6 +30,10 @@ class NeedsPerson(SeatrialError):
     exit_code = 4
 
 
+class Rejected(SeatrialError):
+    """A check did not pass. It is in the evidence already."""
+
+
 class BadKey(ValueError):
     """Raised by a validator to blame a key below the table that it validates."""
 

@@ -127,10 +127,13 @@ class Evidence:
     def add_facts(self, service: str, **facts: Any) -> None:
         self._facts.setdefault(service, {}).update(facts)
 
+    def with_waivers(self, check: Check) -> Check:
+        is_waived = check.verdict != "pass" and any(waiver.covers(check.name) for waiver in self._waivers)
+        return replace(check, waived=is_waived)
+
     def add_check(self, check: Check) -> Check:
         """Returns it as recorded, which may be waived."""
-        is_waived = check.verdict != "pass" and any(waiver.covers(check.name) for waiver in self._waivers)
-        check = replace(check, waived=is_waived)
+        check = self.with_waivers(check)
         self.checks.append(check)
         self.record["checks"].append(asdict(check))
         self.note(str(check))

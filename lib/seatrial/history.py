@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from seatrial.errors import BadInput
-from seatrial.files import MIB, utc_now, write_whole
+from seatrial.files import MIB, locked_folder, utc_now, write_whole
 
 SCHEMA_VERSION = 1
 KEY = ("board", "model", "image", "config")
@@ -38,7 +36,7 @@ def load_records(path: str | os.PathLike[str]) -> list[Row]:
     path = Path(path).resolve()
     if not path.exists():
         return []
-    with _locked(path, fcntl.LOCK_SH):
+    with locked_folder(path.parent, shared=True):
         lines = _lines(path)
     rows = []
     for number, line in enumerate(lines, 1):
@@ -58,7 +56,7 @@ def append_record(path: str | os.PathLike[str], record: Mapping[str, Any]) -> No
         row = _stamped({"schema_version": SCHEMA_VERSION, **row})
     line = _line(row)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(path, fcntl.LOCK_EX):
+    with locked_folder(path.parent):
         _mend_last_line(path)
         if is_keyed and row["schema_version"] == SCHEMA_VERSION and _merge(path, json.loads(line)):
             return
@@ -163,14 +161,3 @@ def _line(row: Row) -> bytes:
         return json.dumps(row, allow_nan=False).encode() + b"\n"
     except (TypeError, ValueError) as error:
         raise BadInput(f"A history row must be plain JSON, with null for unknown: {error}.") from None
-
-
-@contextmanager
-def _locked(path: Path, mode: int) -> Iterator[None]:
-    """Locks the folder, because a merge replaces the file, and a lock file would litter a repository."""
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, mode)
-        yield
-    finally:
-        os.close(folder)

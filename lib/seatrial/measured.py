@@ -15,20 +15,22 @@ from seatrial.release import Release
 from seatrial.runtimes import RUNTIMES
 
 
+def measure_memory(release: Release, name: str, journal: Journal) -> tuple[dict[str, float | None], dict[str, float]]:
+    """A lane's pool and hold, and the memory table that its boot gives."""
+    boot = ENGINES[release.shape.lanes[name].engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES))
+    booted = journal.state.booted.get(name)
+    holds_gib = booted.held_gib if booted else None
+    if booted and release.board.gpu_access == "none":
+        holds_gib = resident_gib(booted.pid, with_files=True)
+    kv_tokens = _pool_tokens(release, name) or boot.kv_tokens
+    return {"kv_gib": boot.kv_gib, "kv_tokens": kv_tokens, "holds_gib": holds_gib}, boot.memory
+
+
 def record_memory(release: Release, predicted: dict[str, LaneBudget], journal: Journal) -> None:
     for name in release.lanes:
-        boot = ENGINES[release.shape.lanes[name].engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES))
-        booted = journal.state.booted.get(name)
-        holds_gib = booted and booted.held_gib
-        if booted and release.board.gpu_access == "none":
-            holds_gib = resident_gib(booted.pid, with_files=True)
-        measured = {
-            "kv_gib": boot.kv_gib,
-            "kv_tokens": _pool_tokens(release, name) or boot.kv_tokens,
-            "holds_gib": holds_gib,
-        }
+        measured, table = measure_memory(release, name, journal)
         expected = {key: getattr(predicted.get(name), key, None) for key in measured}
-        journal.evidence.add_facts(name, memory={"predicted": expected, "measured": measured, "table": boot.memory})
+        journal.evidence.add_facts(name, memory={"predicted": expected, "measured": measured, "table": table})
         pairs = [f"{key} {expected[key]} / {measured[key]}" for key in measured if (expected[key] or measured[key])]
         journal.evidence.note(f"{name}, predicted / measured: {', '.join(pairs).replace('None', '-') or 'no figures'}")
 

@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 
 from seatrial.board import can_act_as, read_machine
+from seatrial.box import Box
 from seatrial.engines import ENGINES
 from seatrial.errors import BadInput, CheckFailed
 from seatrial.release import Release
@@ -15,6 +16,13 @@ from seatrial.runtimes.observed import Observed
 from seatrial.secrets import API_KEY, api_key, secret, secrets_file
 from seatrial.shape import GATEWAY
 from seatrial.shapefile import stamp
+
+
+def require_all(release: Release, kept: dict[str, bytes], box: Box) -> None:
+    require_board(release)
+    require_files(release, kept)
+    for each in filter(None, (release, box.live)):  # a restore needs the live one's secrets
+        require_secrets(each, box.observed)
 
 
 def require_board(release: Release) -> None:

@@ -1,9 +1,8 @@
-"""What the probes share: their flags, their table, and the row that they leave in the history."""
+"""What the probes share: their flags, and the row that they leave in the history."""
 
 from __future__ import annotations
 
 import argparse
-import io
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -45,40 +44,21 @@ def grid(rows: Sequence[A], columns: Sequence[B]) -> list[tuple[A, B]]:
 def connect(args: argparse.Namespace) -> Target:
     if args.history:  # a bad path is found now, and not after the first cell
         load_records(args.history)
-    if args.url:
-        return Target.at(args.url, args.model, args.timeout_s)
+    return Target.at(args.url or live_url(), args.model, args.timeout_s)
+
+
+def live_url() -> str:
     from seatrial.box import read_box
 
-    return Target.at(read_box().require_live().url, args.model, args.timeout_s)
+    return read_box().require_live().url
 
 
 def record(target: Target, cells: Sequence[dict[str, Any]], config: str = "", history: Path | None = None) -> None:
-    row = {"schema_version": SCHEMA_VERSION, "date": utc_now(), **_configuration(target, config), "cells": cells}
+    row = {"schema_version": SCHEMA_VERSION, "date": utc_now(), **configuration(target, config), "cells": cells}
     append_record(history or paths.evidence() / "history.jsonl", Scrubber().data(row))
 
 
-def table(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    used = [i for i in range(len(headers)) if any(row[i] != "" for row in rows)]  # "" does not apply; None is unknown
-    columns = (Column(headers[i], justify="right") for i in used)
-    drawn = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-    for row in rows:
-        drawn.add_row(*(shown(row[i]) for i in used))
-    text = io.StringIO()
-    Console(file=text, width=200, markup=False, color_system=None).print(drawn)
-    return text.getvalue().rstrip("\n")
-
-
-def shown(value: Any) -> str:
-    if value is None or isinstance(value, bool):
-        return {None: "-", True: "yes", False: "NO"}[value]
-    return f"{value:.{0 if value >= 1000 else 1 if value >= 10 else 2}f}" if isinstance(value, float) else str(value)
-
-
-def _configuration(target: Target, name: str) -> dict[str, Any]:
+def configuration(target: Target, name: str = "") -> dict[str, Any]:
     """The live release's lane, if that is what the target is. Otherwise only what the server tells of itself."""
     model = target.model
     if paths.state_file().exists() and (lane := _live_lane(target)):
@@ -99,11 +79,5 @@ def _live_lane(target: Target) -> dict[str, Any] | None:
         live = box.require_live()
         is_ours = live.url == target.server.root.replace("localhost", "127.0.0.1") and name in live.lanes
         if is_ours and any(seen.name == name and not drift(live.services[name], seen) for seen in box.observed):
-            return {
-                "board": live.shape.board,
-                "model": live.shape.lanes[name].model_id,
-                "image": live.services[name].image or live.shape.lanes[name].engine,
-                "config": "/".join(filter(None, (live.name, live.arm, name))),
-                "config_hash": live.services[name].hash,
-            }
+            return live.configuration(name)
     return None

@@ -63,3 +63,13 @@ class Release(BaseModel):
     @property
     def title(self) -> str:
         return f"{self.name}{f' with arm {self.arm}' if self.arm else ''} ({self.hash})"
+
+    def configuration(self, lane: str) -> dict[str, str]:
+        """What a lane's measurements are filed under."""
+        return {
+            "board": self.shape.board,
+            "model": self.shape.lanes[lane].model_id,
+            "image": self.services[lane].image or self.shape.lanes[lane].engine,
+            "config": "/".join(filter(None, (self.name, self.arm, lane))),
+            "config_hash": self.services[lane].hash,
+        }

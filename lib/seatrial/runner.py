@@ -21,6 +21,7 @@ def run(
     timeout_s: float | None = 120,
     merge_stderr: bool = False,
     progress: bool = False,
+    cwd: Path | None = None,
 ) -> str:
     """The command's output. With `progress`, a terminal shows it instead. `env` adds to the environment."""
     live = progress and sys.stderr.isatty()
@@ -29,6 +30,7 @@ def run(
         done = subprocess.run(
             argv,
             env={**os.environ, **(env or {})},
+            cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr if live else subprocess.PIPE,
             stderr=subprocess.STDOUT if merge_stderr else subprocess.PIPE,

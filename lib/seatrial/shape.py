@@ -16,8 +16,11 @@ from seatrial.secrets import API_KEY, SECRET_NAME, SECRET_VALUE
 from seatrial.tomlfile import Table
 
 Task = Literal["chat", "embed", "rerank"]
+Metric = Literal["decode_tps", "ttft_s", "output_tps", "agentic_wall_s"]
 GATEWAY = "gateway"
 MAX_LANES = 64
+MAX_AB_ROUNDS = 100
+MAX_AB_HOURS = 1000
 
 
 def _matching(pattern: str, rule: str) -> AfterValidator:
@@ -185,9 +188,15 @@ class Arm(Table):
 
 class AB(Table):
     min_gain: float = Field(default=0.10, gt=0, lt=1)
-    deciding: list[str] = Field(default=["decode_tps"], min_length=1)
-    depth_tokens: Count | None = None
-    max_hours: float = Field(default=4, gt=0)
+    deciding: list[Metric] = Field(default=["decode_tps"], min_length=1)
+    depth_tokens: Annotated[int, Field(ge=200)] | None = None
+    max_hours: float = Field(default=4, gt=0, le=MAX_AB_HOURS)
+    rounds: int = Field(default=8, ge=1, le=MAX_AB_ROUNDS)
+    gen_tokens: int = Field(default=128, ge=16)
+    concurrency: int = Field(default=2, ge=1, le=1000)
+    max_kl: Amount | None = None
+    max_accuracy_loss: float | None = Field(default=None, gt=0, lt=1)
+    accuracy_args: list[str] = Field(default_factory=list)
 
 
 class Shape(Table):

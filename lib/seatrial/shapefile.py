@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from seatrial.engines import ENGINES
 from seatrial.engines.common import flag_name
 from seatrial.errors import BadInput, BadKey, suggest
 from seatrial.files import MIB, content_hash
+from seatrial.release import Release
 from seatrial.shape import Lane, Shape
 from seatrial.tomlfile import read_toml, validate
 
 MAX_KEPT_BYTES = MIB
+MERGED_TABLES = ("args", "env", "memory")  # an arm changes these key by key
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,12 @@ def choose_shape(board: str = "", shape: str = "", arm: str = "") -> ShapeFile:
     return load_shape(default, arm)
 
 
+def live_or_chosen_shape(live: Release | None, board: str, shape: str, arm: str = "") -> tuple[ShapeFile, str]:
+    """As `choose_shape`, but the default is the live release's file. Also gives the runtime that it is live in."""
+    source = load_shape(live.source, arm) if live and not (board or shape) else choose_shape(board, shape, arm)
+    return source, live.runtime if live and live.name == source.name else ""
+
+
 def load_shape(name_or_path: str | Path, arm: str = "") -> ShapeFile:
     path = _find(str(name_or_path))
     shape = _validated(read_toml(path), path)
@@ -71,6 +80,11 @@ def load_shape(name_or_path: str | Path, arm: str = "") -> ShapeFile:
     ]
     resolved = shape.model_copy(update={"lanes": lanes})
     return ShapeFile(path.stem, path, arm or None, content_hash(identity), resolved, board, kept, stamps)
+
+
+def spelt_as_in(args: Iterable[str], flag: str) -> str:
+    """An arm's `max_num_seqs` replaces the lane's `max-num-seqs`."""
+    return next((each for each in args if flag_name(each) == flag_name(flag)), flag)
 
 
 def _find(name_or_path: str) -> Path:
@@ -96,10 +110,9 @@ def _with_arm(shape: Shape, name: str, path: Path) -> Shape:
     arm, data = shape.arms[name], shape.written()
     lane = data["lanes"][arm.lane]
     for key, value in (arm.model_extra or {}).items():
-        if key in ("args", "env", "memory") and isinstance(value, dict):
-            # An arm's `max_num_seqs` replaces the lane's `max-num-seqs`.
-            spelling = {flag_name(flag): flag for flag in lane.get(key, {})} if key == "args" else {}
-            value = lane.get(key, {}) | {spelling.get(flag_name(k), k): new for k, new in value.items()}
+        if key in MERGED_TABLES and isinstance(value, dict):
+            old = lane.get(key, {})
+            value = old | {spelt_as_in(old, k) if key == "args" else k: new for k, new in value.items()}
         lane[key] = value
     try:
         return _validated(data, path)

@@ -39,3 +39,11 @@ def read_waivers(checks: Iterable[str], reason: str, approver: str, known: list[
                 f"--waive: {waiver.check!r} is no check that can be waived. {suggest(waiver.check, waivable)}"
             )
     return waivers
+
+
+def as_flags(waivers: Iterable[Waiver]) -> list[str]:
+    return [
+        flag
+        for each in waivers
+        for flag in (f"--waive={each.check}", f"--reason={each.reason}", f"--approver={each.approver}")
+    ]

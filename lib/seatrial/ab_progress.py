@@ -1,0 +1,79 @@
+"""What an A/B has found so far. It is saved after each arm's turn, so that the same command resumes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from seatrial import paths
+from seatrial.ab_rule import Sample
+from seatrial.ab_trial import Trial
+from seatrial.errors import BadInput
+from seatrial.files import write_whole
+from seatrial.logprobs import Divergence, Top
+from seatrial.sampler import Samples
+from seatrial.verdict import Check, Finding, overall
+
+
+class ArmProgress(BaseModel):
+    release: str
+    checks: list[Check] = Field(default_factory=list)
+    accepted: bool = False  # every gate that is run once has been run
+    kv_tokens: float | None = None
+    kv_gib: float | None = None
+    min_available_mib: int | None = None
+    max_temp_c: float | None = None
+    divergence: Divergence | None = None  # from the incumbent
+    tops: list[Top] = Field(default_factory=list)
+    scenarios: dict[str, float] = Field(default_factory=dict)
+
+    @property
+    def fault(self) -> Check | None:
+        """The check that rules the arm out."""
+        verdict = overall(self.checks)
+        return next((c for c in self.checks if c.verdict == verdict != "pass" and not c.waived), None)
+
+    @property
+    def gate(self) -> Finding:
+        if self.fault:
+            return Finding(self.fault.verdict, f"{self.fault.name}: {self.fault.detail}")
+        return Finding("pass", "") if self.accepted else Finding("inconclusive", "its acceptance did not finish")
+
+    def saw(self, box: Samples) -> None:
+        lows, highs = (self.min_available_mib, box.min_available_mib), (self.max_temp_c, box.max_temp_c)
+        self.min_available_mib = min((each for each in lows if each is not None), default=None)
+        self.max_temp_c = max((each for each in highs if each is not None), default=None)
+
+
+class Progress(BaseModel):
+    version: Literal[1] = 1
+    key: str
+    rounds: int = 0  # that are whole
+    samples: list[Sample] = Field(default_factory=list)
+    arms: dict[str, ArmProgress]
+
+    @property
+    def path(self) -> Path:
+        return paths.home() / "ab" / f"{self.key}.json"
+
+    def save(self) -> None:
+        write_whole(self.path, self.model_dump_json())
+
+
+def load_progress(trial: Trial) -> Progress:
+    fresh = Progress(key=trial.key, arms={arm: ArmProgress(release=each.hash) for arm, each in trial.releases.items()})
+    try:
+        saved = Progress.model_validate_json(fresh.path.read_bytes())
+    except FileNotFoundError:
+        return fresh
+    except ValidationError:
+        raise BadInput(f"{fresh.path} is damaged or from a newer Seatrial. Delete it to start afresh.") from None
+    # Half a round is dropped: a pair must be measured back to back, or it would carry the drift between two runs.
+    saved.samples = [each for each in saved.samples if each.round <= saved.rounds]
+    # A gate that could not be run is run again. So is one that was waived, since this run may have no such waiver.
+    for arm, each in saved.arms.items():
+        if each.gate.verdict == "inconclusive" or any(check.waived for check in each.checks):
+            saved.arms[arm] = fresh.arms[arm]
+    return saved

@@ -1,0 +1,219 @@
+"""The rule that decides an A/B. Pure. docs/ab.md gives its reasons.
+
+A gain is a ratio less one, turned so that more is better: 30% is 1.3 times the rate, or the time over 1.3.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.special import stdtr, stdtrit
+
+from seatrial.verdict import Finding
+
+Decision = Literal["adopt", "keep", "inconclusive"]
+Better = Literal["higher", "lower"]
+
+FALSE_ADOPTION = 0.05  # the chance, over a whole A/B, of adopting any challenger that is no better
+LEAST_ROUNDS = 3  # two say almost nothing about the noise
+BALANCED_ROUNDS = 4  # a run does not stop by choice before each order has run twice
+PLANNED_ROUNDS = 8
+MAX_ROUNDS = 1000
+TRIALS = 200_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    arm: str
+    round: int
+    metric: str
+    value: float
+    better: Better
+
+
+@dataclass(frozen=True)
+class Rule:
+    arms: list[str]  # the incumbent first
+    deciding: list[str]
+    min_gain: float = 0.10
+    rounds: int = PLANNED_ROUNDS  # the most that would be run
+
+    def __str__(self) -> str:
+        gain = f"{self.min_gain * 100:g}%"
+        return (
+            f"Rule: {self.arms[0]} stays, unless {' or '.join(self.arms[1:])} passes every gate, gains at least {gain} "
+            f"on {' or '.join(self.deciding)} with an interval that excludes no gain, and is not shown {gain} worse "
+            f"on a deciding metric. At most {self.rounds} rounds. The intervals allow for each challenger, each "
+            f"deciding metric and stopping early: the chance of adopting an equal arm is {FALSE_ADOPTION:.0%} at most."
+        )
+
+
+@dataclass(frozen=True)
+class Gain:
+    deciding: bool
+    rounds: int  # in which both arms have it
+    incumbent: float | None = None  # geometric means
+    challenger: float | None = None
+    gain: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        if self.gain is None:
+            return "not measured"
+        return f"{self.gain:+.1%}" + ("" if self.low is None else f" ({self.low:+.1%} to {self.high:+.1%})")
+
+
+@dataclass(frozen=True)
+class Challenger:
+    decision: Decision
+    reason: str
+    metrics: dict[str, Gain]
+    rounds_needed: int | None = None  # in all, if the gains and the noise stay as they are
+
+    @property
+    def best_gain(self) -> float:
+        return max(each.gain or 0 for each in self.metrics.values() if each.deciding)
+
+
+@dataclass
+class Judgement:
+    decision: Decision
+    winner: str | None  # the arm to serve
+    rounds_needed: int | None
+    challengers: dict[str, Challenger]
+
+
+def judge(samples: Iterable[Sample], rule: Rule, gates: Mapping[str, Finding] | None = None) -> Judgement:
+    """`gates` has each challenger's acceptance. Without it, the samples alone decide."""
+    logs: dict[str, dict[str, dict[int, list[float]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    signs = dict.fromkeys(rule.deciding, 1)
+    for sample in samples:
+        logs[sample.metric][sample.arm][sample.round].append(math.log(sample.value))
+        signs[sample.metric] = 1 if sample.better == "higher" else -1
+    incumbent, *others = rule.arms
+    rounds = max([rule.rounds, *(len(by_arm[incumbent]) for by_arm in logs.values())])
+    tail = tail_at_each_look(FALSE_ADOPTION / len(others) / len(rule.deciding), rounds)
+    challengers = {}
+    for arm in others:
+        gains = {
+            metric: _gain(logs[metric][incumbent], logs[metric][arm], sign, tail, metric in rule.deciding)
+            for metric, sign in signs.items()
+        }
+        gate = None if gates is None else gates.get(arm, Finding("inconclusive", "it was never tried"))
+        challengers[arm] = _decide(gains, gate, rule.min_gain, tail)
+    if adopted := [arm for arm, each in challengers.items() if each.decision == "adopt"]:
+        return Judgement("adopt", max(adopted, key=lambda arm: challengers[arm].best_gain), None, challengers)
+    if not (needs := [each.rounds_needed for each in challengers.values() if each.decision == "inconclusive"]):
+        return Judgement("keep", incumbent, None, challengers)
+    return Judgement("inconclusive", None, None if None in needs else max(filter(None, needs)), challengers)
+
+
+def next_round(number: int, rule: Rule, judgement: Judgement, barred: Iterable[str] = ()) -> list[str]:
+    """The arms to measure in this round, in order, given the rounds before it. None once the A/B is over."""
+    undecided = [
+        arm
+        for arm, each in judgement.challengers.items()
+        if arm not in barred and (each.decision == "inconclusive" or number <= BALANCED_ROUNDS)
+    ]
+    if number > rule.rounds or not undecided:
+        return []
+    return [rule.arms[0], *undecided][:: 1 if number % 2 else -1]  # AB, BA: a steady drift cancels
+
+
+@functools.cache
+def tail_at_each_look(overall: float, rounds: int) -> float:
+    """The one-sided level at which equal arms cross, after any round, with the chance `overall`.
+
+    This is Pocock's bound for the t-test. It has no closed form, so it comes from seeded trials.
+    """
+    rng = np.random.RandomState(0)  # the one generator whose numbers numpy promises never to change
+    total, squares, least = np.zeros(TRIALS), np.zeros(TRIALS), np.ones(TRIALS)
+    looks = max(rounds, LEAST_ROUNDS)
+    for count in range(1, looks + 1):
+        draw = rng.standard_normal(TRIALS)
+        total, squares = total + draw, squares + draw**2
+        if count >= LEAST_ROUNDS:
+            t = total / np.sqrt((count * squares - total**2) / (count - 1))
+            near = t > -stdtrit(count - 1, 2 * overall)  # the rest cannot matter, and the t distribution is slow
+            least[near] = np.minimum(least[near], stdtr(count - 1, -t[near]))
+    # Bonferroni's bound stands in where the trials are too few to tell.
+    return float(np.quantile(least, overall)) if overall * TRIALS >= 100 else overall / (looks - LEAST_ROUNDS + 1)
+
+
+def _gain(a: Mapping[int, list[float]], b: Mapping[int, list[float]], sign: int, tail: float, deciding: bool) -> Gain:
+    # Repeats within a round share its boot and its heat, so they count as one sample.
+    pairs = [(statistics.fmean(a[number]), statistics.fmean(b[number])) for number in a if number in b]
+    if not pairs:
+        return Gain(deciding, 0)
+    levels = [math.exp(statistics.fmean(side)) for side in zip(*pairs, strict=True)]
+    steps = [sign * (new - old) for old, new in pairs]
+    mean, count = statistics.fmean(steps), len(steps)
+    if count < LEAST_ROUNDS:
+        return Gain(deciding, count, levels[0], levels[1], _as_gain(mean))
+    half = float(np.std(steps, ddof=1)) * _reach(count, tail)
+    return Gain(deciding, count, levels[0], levels[1], _as_gain(mean), _as_gain(mean - half), _as_gain(mean + half))
+
+
+def _decide(gains: dict[str, Gain], gate: Finding | None, min_gain: float, tail: float) -> Challenger:
+    if gate and gate.verdict == "fail":
+        return Challenger("keep", f"it failed a gate: {gate.detail}", gains)
+    deciding = {metric: each for metric, each in gains.items() if each.deciding}
+    decision, reason = _by_intervals(deciding, min_gain)
+    if decision != "keep" and gate and gate.verdict != "pass":
+        return Challenger("inconclusive", f"a gate could not be run: {gate.detail}", gains)
+    needed = _rounds_needed(deciding, min_gain, tail) if decision == "inconclusive" else None
+    return Challenger(decision, reason, gains, needed)
+
+
+def _by_intervals(gains: Mapping[str, Gain], min_gain: float) -> tuple[Decision, str]:
+    known = {
+        metric: (each.low, each.gain, each.high)
+        for metric, each in gains.items()
+        if each.low is not None and each.gain is not None and each.high is not None
+    }
+    min_loss = _as_gain(-math.log1p(min_gain))  # at which the incumbent gains `min_gain`
+    if worse := [metric for metric, (_, gain, high) in known.items() if gain <= min_loss and high < 0]:
+        return "keep", f"it is shown worse on {worse[0]}, {gains[worse[0]]}"
+    if few := [metric for metric in gains if metric not in known]:
+        return (
+            "inconclusive",
+            f"{few[0]} has {gains[few[0]].rounds} of the {LEAST_ROUNDS} rounds that an interval needs",
+        )
+    if better := [metric for metric, (low, gain, _) in known.items() if gain >= min_gain and low > 0]:
+        return "adopt", f"it gains on {better[0]}, {gains[better[0]]}"
+    if undecided := [metric for metric, (_, _, high) in known.items() if high >= min_gain]:
+        return "inconclusive", f"{undecided[0]} may or may not gain {min_gain * 100:g}%, {gains[undecided[0]]}"
+    return "keep", f"every deciding interval lies below {min_gain * 100:g}%"
+
+
+def _rounds_needed(gains: Mapping[str, Gain], min_gain: float, tail: float) -> int | None:
+    done = min(each.rounds for each in gains.values())
+    if done < LEAST_ROUNDS:
+        return LEAST_ROUNDS
+
+    def after(count: int, now: Gain) -> Gain:
+        mean = math.log1p(now.gain or 0)
+        half = (math.log1p(now.high or 0) - mean) / _reach(now.rounds, tail) * _reach(count, tail)
+        return Gain(True, count, gain=now.gain, low=_as_gain(mean - half), high=_as_gain(mean + half))
+
+    for count in range(done + 1, MAX_ROUNDS + 1):
+        if _by_intervals({metric: after(count, now) for metric, now in gains.items()}, min_gain)[0] != "inconclusive":
+            return count
+    return None
+
+
+def _reach(rounds: int, tail: float) -> float:
+    """Half an interval, in standard deviations of one round."""
+    return -float(stdtrit(rounds - 1, tail)) / math.sqrt(rounds)
+
+
+def _as_gain(log_ratio: float) -> float:
+    return round(math.expm1(min(max(log_ratio, -20), 20)), 9)  # rounded, so that 110 over 100 is a gain of 10%

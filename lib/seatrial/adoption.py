@@ -1,0 +1,109 @@
+"""Writing an arm into its lane, in the shape's own file and with its comments kept."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from seatrial import paths
+from seatrial.errors import BadInput
+from seatrial.files import read_text, write_whole
+from seatrial.shape import Lane
+from seatrial.shapefile import MERGED_TABLES, ShapeFile, spelt_as_in
+from seatrial.tomlfile import MAX_MIB
+
+
+@dataclass(frozen=True)
+class Edit:
+    path: Path
+    files: dict[Path, bytes]  # the shape, and what a copy of a built-in one needs beside it
+    before: dict[Path, bytes | None]
+    notes: list[str]
+
+    def write(self) -> None:
+        for path, content in self.files.items():
+            write_whole(path, content)
+
+    def undo(self) -> None:
+        for path, content in self.before.items():
+            if content is None:
+                path.unlink(missing_ok=True)
+            else:
+                write_whole(path, content)
+
+
+def plan_edit(source: ShapeFile, arm: str) -> Edit:
+    """Writes nothing. `arm` may be a lane's own name, which changes no key."""
+    text, notes = read_text(source.path, MAX_MIB), list[str]()
+    if arm in source.shape.arms:
+        edited, notes = _adopted(text.replace("\r\n", "\n"), arm)
+        text = edited.replace("\n", "\r\n") if "\r\n" in text else edited
+    built_in, own = paths.packaged("shapes"), Path("shapes").resolve()
+    path, files = source.path, {source.path.resolve(): text.encode()}
+    if source.path.resolve().parent == built_in != own:
+        path = own / source.path.name
+        beside = {own / Path(each).relative_to(built_in): content for each, content in source.kept.items()}
+        files = {path: text.encode()} | beside
+        for each in files:
+            if each.exists() and each.read_bytes() != beside.get(each):
+                raise BadInput(f"--adopt would copy the built-in shape over {each}. Pass --shape {path}, or move it.")
+    return Edit(path, files, {each: each.read_bytes() if each.exists() else None for each in files}, notes)
+
+
+def _adopted(text: str, name: str) -> tuple[str, list[str]]:
+    document: Any = tomlkit.parse(text)
+    winner = document["arms"][name].unwrap()
+    lane_name = winner.pop("lane")
+    lane = document["lanes"][lane_name]
+    others = {key: arm for key, arm in document["arms"].items() if key != name and arm["lane"] == lane_name}
+    notes = []
+    for table, key, value in _settings(winner):
+        old = _get(lane, table, key)
+        if old == value:
+            continue
+        if old is None and table is None:
+            default = Lane.model_fields[key].get_default(call_default_factory=True)
+            old = {} if key == "accept" else default
+        _set(lane, table, key, value)
+        # The other arms were laid over the old lane. They are given its value, so that they stay what they were.
+        for other, arm in others.items():
+            if _get(arm, table, key) is None and old is None:
+                notes.append(f"Arm {other} now has {'.'.join(filter(None, (table, key)))} too, from its lane.")
+            elif _get(arm, table, key) is None:
+                _set(arm, table, key, old)
+    return tomlkit.dumps(document), notes
+
+
+def _settings(arm: dict[str, Any]) -> list[tuple[str | None, str, Any]]:
+    whole: list[tuple[str | None, str, Any]] = [(None, k, value) for k, value in arm.items() if k not in MERGED_TABLES]
+    return whole + [(table, key, value) for table in MERGED_TABLES for key, value in arm.get(table, {}).items()]
+
+
+def _get(owner: Any, table: str | None, key: str) -> Any:
+    values = owner.unwrap().get(table, {}) if table else owner.unwrap()
+    return values.get(spelt_as_in(values, key) if table == "args" else key)
+
+
+def _set(owner: Any, table: str | None, key: str, value: Any) -> None:
+    if table:
+        if table not in owner:
+            owner[table] = tomlkit.inline_table()
+        owner = owner[table]
+        key = spelt_as_in(owner, key) if table == "args" else key
+    owner[key] = _inline(value)
+
+
+def _inline(value: Any) -> Any:
+    """A new [section] could land in the wrong place, or take the keys that follow it."""
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update({key: _inline(inner) for key, inner in value.items()})
+        return table
+    if isinstance(value, list):
+        array = tomlkit.array()
+        array.extend(map(_inline, value))
+        return array
+    return value

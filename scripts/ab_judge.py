@@ -1,0 +1,138 @@
+"""Decide an A/B from anyone's samples: adopt a challenger, keep the incumbent, or say how many rounds are needed.
+
+    python scripts/ab_judge.py samples.csv --arms nvfp4,w4a16 --min-gain 0.10
+
+The columns are arm, round, metric, value and better (higher or lower). The first arm is the incumbent.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from seatrial import command, sheets
+from seatrial.ab_rule import MAX_ROUNDS, PLANNED_ROUNDS, Better, Judgement, Rule, Sample, judge
+from seatrial.errors import BadInput, suggest
+from seatrial.tables import table
+from seatrial.verdict import Verdict
+
+COLUMNS = ("arm", "round", "metric", "value", "better")
+DIRECTIONS: dict[str, Better] = {"higher": "higher", "lower": "lower"}
+MAX_MIB = 16
+MAX_NAMES = 100  # of arms, and of metrics
+
+
+@dataclass
+class Judged(Judgement, command.Result):
+    verdict: Verdict
+    rule: Rule
+    notes: list[str]
+
+    def text(self) -> str:
+        return "\n".join([str(self.rule), *self.notes, gains_table(self), conclusion(self)])
+
+
+def ab_judge(
+    path: Path, arms: Sequence[str], min_gain: float = 0.10, deciding: Sequence[str] = (), rounds: int = PLANNED_ROUNDS
+) -> Judged:
+    samples, notes = read_samples(path)
+    arms = _as_written(arms, [sample.arm for sample in samples], f"{path}: --arms")
+    if len(arms) < 2:
+        raise BadInput("--arms needs the incumbent and at least one challenger, such as --arms nvfp4,w4a16.")
+    samples = [sample for sample in samples if sample.arm in arms]
+    metrics = list(dict.fromkeys(sample.metric for sample in samples))
+    rule = Rule(arms, _as_written(deciding, metrics, f"{path}: --deciding") or metrics, min_gain, rounds)
+    cells = {(sample.arm, sample.round, sample.metric) for sample in samples}
+    if alone := sum(
+        not any((other, number, metric) in cells for other in (arms[1:] if arm == arms[0] else arms[:1]))
+        for arm, number, metric in cells
+    ):
+        notes.append(f"Left out: {alone} figures of a round in which the other arm has none.")
+    judgement = judge(samples, rule)
+    verdict: Verdict = "inconclusive" if judgement.decision == "inconclusive" else "pass"
+    return Judged(**vars(judgement), verdict=verdict, rule=rule, notes=notes)
+
+
+def read_samples(path: Path) -> tuple[list[Sample], list[str]]:
+    """Names match in any letter case, and keep their first spelling."""
+    sheet = sheets.read_sheet(path, COLUMNS, MAX_MIB)
+    mark = sheets.decimal_mark(path, (row["value"] for row in sheet.rows.values()), {",": "."}.get(sheet.separator))
+    arms: dict[str, str] = {}
+    firsts: dict[str, Sample] = {}
+    samples, empty = [], []
+    for line, row in sheet.rows.items():
+        if not row["value"]:
+            empty.append(line)
+            continue
+        sample = _sample(row, mark, f"{path}: line {line}")
+        first = firsts.setdefault(sample.metric.casefold(), sample)
+        if sample.better != first.better:
+            raise BadInput(f"{path}: line {line}: better: {first.metric!r} was {first.better} above. Use one.")
+        samples.append(replace(sample, arm=arms.setdefault(sample.arm.casefold(), sample.arm), metric=first.metric))
+    if not samples:
+        raise BadInput(f"{path}: there are no samples under its header.")
+    if max(len(arms), len(firsts)) > MAX_NAMES or len({sample.round for sample in samples}) > MAX_ROUNDS:
+        raise BadInput(f"{path}: past the limits of {MAX_NAMES} arms, {MAX_NAMES} metrics and {MAX_ROUNDS} rounds.")
+    return samples, [f"Left out: {len(empty)} rows without a value, the first on line {empty[0]}."] if empty else []
+
+
+def gains_table(judgement: Judgement) -> str:
+    rows = [
+        [arm, metric, "yes" if each.deciding else "no", each.rounds, each.incumbent, each.challenger, str(each)]
+        for arm, challenger in judgement.challengers.items()
+        for metric, each in challenger.metrics.items()
+    ]
+    return table(["arm", "metric", "deciding", "rounds", "incumbent", "challenger", "gain (interval)"], rows)
+
+
+def conclusion(judgement: Judgement) -> str:
+    reasons = "; ".join(f"{arm}: {each.reason}" for arm, each in judgement.challengers.items())
+    if judgement.winner:
+        return f"{judgement.decision} {judgement.winner}. {reasons}."
+    needed = f" About {judgement.rounds_needed} rounds in all are needed." if judgement.rounds_needed else ""
+    return f"inconclusive. {reasons}.{needed}"
+
+
+def _sample(row: dict[str, str], mark: str, where: str) -> Sample:
+    for column in ("arm", "metric"):
+        if not row[column]:
+            raise BadInput(f"{where}: {column}: it is empty. Fill it in on every row.")
+    if not (number := re.fullmatch(r"(\d{1,9})([.,]0+)?", row["round"])):
+        raise BadInput(f"{where}: round: {row['round']!r:.40} is not a whole number.")
+    value = sheets.read_number(row["value"], mark)
+    if value is None or value <= 0:
+        raise BadInput(f"{where}: value: {row['value']!r:.40} is not a number above zero, which a ratio needs.")
+    if (better := DIRECTIONS.get(row["better"].lower())) is None:
+        raise BadInput(f"{where}: better: {row['better']!r:.40} is not allowed. Write higher or lower.")
+    return Sample(row["arm"], int(number[1]), row["metric"], value, better)
+
+
+def _as_written(names: Sequence[str], known: list[str], where: str) -> list[str]:
+    spellings = {name.casefold(): name for name in known}
+    for name in names:
+        if name.casefold() not in spellings:
+            raise BadInput(f"{where}: there are no samples of {name!r}. {suggest(name, spellings.values())}")
+    return list(dict.fromkeys(spellings[name.casefold()] for name in names))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser, names = command.parser(__doc__), command.listed(str)
+    parser.add_argument("samples", type=Path, metavar="SAMPLES.csv")
+    parser.add_argument("--arms", type=names, required=True, help=command.HELP["arms"])
+    parser.add_argument("--min-gain", type=command.number(float, 0, 0.999), default=0.10, help="0.10 is 10%%.")
+    parser.add_argument("--deciding", type=names, default=[], help="The metrics that decide. Default: all.")
+    parser.add_argument(
+        "--rounds",
+        type=command.number(int, 1, MAX_ROUNDS),
+        default=PLANNED_ROUNDS,
+        help="The most rounds that you would have run. The intervals allow for a look after each.",
+    )
+    args = parser.parse_args(argv)
+    return command.run(lambda: ab_judge(args.samples, args.arms, args.min_gain, args.deciding, args.rounds), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
