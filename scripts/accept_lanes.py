@@ -17,7 +17,7 @@ from seatrial import box_checks, command, lane_checks
 from seatrial.api import Refused, ServedModel, Server
 from seatrial.box import read_box
 from seatrial.console import Elapsed
-from seatrial.errors import BadInput, CouldNotRun
+from seatrial.errors import BadInput, CouldNotRun, suggest
 from seatrial.evidence import Evidence, Recorded
 from seatrial.release import Release
 from seatrial.runtimes import RUNTIMES
@@ -27,6 +27,7 @@ from seatrial.scripts.agentic_probe import run_sessions
 from seatrial.scripts.needle_probe import Work, probe_cell
 from seatrial.shape import Accept, Shape
 from seatrial.shapefile import load_shape
+from seatrial.signals import Signals
 from seatrial.state import locked, operator
 from seatrial.target import Target
 from seatrial.verdict import Check, Finding
@@ -68,6 +69,7 @@ def accept_lanes(
     def accept(probes: Probes, release: Release | None) -> Evidence:
         waivers = read_waivers(waive, reason, approver or operator(), list(probes))
         with (
+            Signals(),
             Evidence("accept", release.name if release else "url", release, waivers) as evidence,
             evidence.step("accept"),
         ):
@@ -79,6 +81,8 @@ def accept_lanes(
         server = Server(url)
         subjects = _of_shape(server, load_shape(shape).shape) if shape else _as_served(server, model)
         if shape and model:
+            if model not in (names := [name for each in subjects for name in each.names]):
+                raise BadInput(f"--model: {shape} has no lane {model!r}. {suggest(model, names)}")
             subjects = [each for each in subjects if model in each.names]
         evidence = accept(quick_probes(subjects) | slow_probes(subjects), None)
         return evidence.finish(f"Checked {server.root}. That validates no shape.")
@@ -104,6 +108,8 @@ def holding_probes(release: Release, before: dict[str, Observed], sampler: Sampl
     """That the box held up since `before`. They send no request."""
     limits = release.shape.limits
     probes: Probes = {f"{name}.stayed_up": partial(_stayed_up, release, name, before) for name in release.services}
+    if release.stamps:
+        probes["files"] = partial(box_checks.files_unchanged, release)
     probes["oom"] = partial(box_checks.no_oom_kill, sampler)
     if limits.min_available_mib is not None:
         probes["limits.memory"] = partial(box_checks.memory_limit, sampler, limits.min_available_mib)

@@ -86,7 +86,7 @@ def accuracy_of_arm(arm: str, shape: str = "", args: Sequence[str] = (), *, yes:
                 outcome, signals.are_held = _judge(suites, evidence), True
             except BaseException as caught:
                 error, signals.are_held = caught, True
-            return _result(give_back(box.live, journal, error, outcome), suites)
+            return _result(give_back(box, journal, error, outcome), suites)
 
 
 def import_database(path: Path, config: str = "") -> Accuracy:

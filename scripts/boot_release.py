@@ -15,19 +15,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from seatrial import command
-from seatrial.boot import bring_up, take_down
+from seatrial.boot import bring_up, make_room, stop, take_down
 from seatrial.box import Box, observe, read_box
+from seatrial.changes import changed_files
 from seatrial.errors import INTERRUPTED, CheckFailed, CouldNotRun, NeedsPerson, Rejected, SeatrialError
 from seatrial.evidence import Evidence, Recorded
-from seatrial.journal import Journal
+from seatrial.journal import Journal, free_reserve
 from seatrial.preflight import require_secrets
 from seatrial.release import Release
 from seatrial.scripts.accept_lanes import answering_probes, run_probes
+from seatrial.secrets import pinned
 from seatrial.signals import Signals
 from seatrial.state import locked
 from seatrial.verdict import Check, Verdict
 
 DOCKER_WAIT_S = 120
+WITHOUT_AN_ANSWER = ("release", "health", "context")
 
 
 @dataclass
@@ -44,8 +47,8 @@ def boot_release() -> command.Result:
         if box.live is None:
             return NothingLive()
         require_secrets(box.live, box.observed)
-        with Evidence("boot", box.live.name, box.live) as evidence:
-            evidence.must_write = False  # serving comes before recording
+        free_reserve()
+        with Evidence("boot", box.live.name, box.live, must_write=False) as evidence:  # serving comes first
             journal = Journal(box.state, evidence, box.live)
             serves, outcome = restore(box.live, journal, evidence.add_check)
             recorded = evidence.finish(outcome, None if serves else NeedsPerson.exit_code)
@@ -54,13 +57,13 @@ def boot_release() -> command.Result:
 
 
 def give_back(
-    live: Release | None, journal: Journal, error: BaseException | None, outcome: str = "", restored: str = ""
+    box: Box, journal: Journal, error: BaseException | None, outcome: str = "", restored: str = ""
 ) -> Recorded:
     """End a run whose release does not go live: record its error, restore the box and seal the evidence.
 
     The caller holds the signals. `restored` is said first if that worked. An error that is a bug is raised again.
     """
-    evidence = journal.evidence
+    evidence, live = journal.evidence, box.live
     journal.begin_restore()
     if error and not isinstance(error, Rejected):
         detail = str(error) or ("interrupted" if isinstance(error, KeyboardInterrupt) else type(error).__name__)
@@ -68,8 +71,9 @@ def give_back(
         evidence.add_check(Check(evidence.current_step, verdict, detail))
     serves, left = True, "Nothing was stopped."
     if journal.run.touched:
-        evidence.start_restore(live.title if live else "an empty box")
-        serves, left = restore(live, journal, evidence.add_restore_check)
+        with pinned(box.secrets_in_use()):  # a mistyped new one may be why this run failed
+            evidence.start_restore(live.title if live else "an empty box")
+            serves, left = restore(live, journal, evidence.add_restore_check)
         left = f"{restored} {left}" if serves and live else left
     if not serves and not error:
         evidence.add_check(Check("restore", "fail", "the box was not put back"))
@@ -88,16 +92,39 @@ def restore(live: Release | None, journal: Journal, record: Callable[[Check], ob
         if live is None:
             take_down(journal)
             return True, "No release was live before, so nothing is left running."
-        probes = answering_probes(live, bring_up(live, journal))
-        with evidence.step("prove"):
-            for check in run_probes({name: each for name, each in probes.items() if name not in journal.state.waived}):
-                record(check)
-                if check.verdict != "pass":
-                    return False, _what_to_do(live, journal, check.name)
-        return True, f"{live.title} is live at {live.url}, and answers."
+        kept = make_room(live, journal)
+        while (checks := _prove(live, journal))[-1].verdict != "pass":
+            # A lane can pass /health and answer nothing. One that was left running gets the cure of a restart.
+            if (wedged := kept.pop(checks[-1].name.partition(".")[0], None)) is None:
+                break
+            evidence.note(f"restarting {wedged.name}, since: {checks[-1]}")
+            stop([wedged], journal)
+        for check in checks:
+            record(check)
+        if checks[-1].verdict != "pass":
+            return False, _what_to_do(live, journal, checks[-1].name)
+        return True, _what_serves(live, checks)
     except (SeatrialError, OSError) as error:
         record(Check(evidence.current_step, "fail" if isinstance(error, CheckFailed) else "inconclusive", str(error)))
         return False, _what_to_do(live, journal, evidence.current_step)
+
+
+def _prove(live: Release, journal: Journal) -> list[Check]:
+    """Up to the first check that does not pass."""
+    probes, checks = answering_probes(live, bring_up(live, journal)), []
+    with journal.evidence.step("prove"):
+        for check in run_probes({name: each for name, each in probes.items() if name not in journal.state.waived}):
+            checks.append(check)
+            if check.verdict != "pass":
+                break
+    return checks
+
+
+def _what_serves(live: Release, checks: list[Check]) -> str:
+    asked = {check.name.split(".")[0] for check in checks if check.name.split(".")[1] not in WITHOUT_AN_ANSWER}
+    unproven = ", ".join(name for name in live.lanes if name not in asked)
+    answers = f". The answers of {unproven} are waived, so they are not proven." if unproven else ", and answers."
+    return " ".join([f"{live.title} is live at {live.url}{answers}", *(f"But {each}." for each in changed_files(live))])
 
 
 def _what_to_do(live: Release | None, journal: Journal, where: str) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from seatrial import command
 from seatrial.box import read_box
-from seatrial.budget import Demand, LaneBudget, Pool, predict, remedies
+from seatrial.budget import Demand, LaneBudget, predict, remedies
 from seatrial.budget_inputs import read_demands, read_pool
 from seatrial.engines import ENGINES
 from seatrial.engines.common import BootFacts
@@ -32,7 +32,7 @@ class BudgetPlan(command.Result):
     verdict: Verdict
     total_gib: float | None
     host_used_gib: float
-    source: str  # of those two
+    source: str  # of the host's use
     estimated: bool
     lanes: dict[str, LaneBudget]
     left_gib: float | None
@@ -73,7 +73,7 @@ def plan_budget(
 ) -> BudgetPlan:
     pool, demands = read_pool(release, observed), read_demands(release)
     if host_used_gib is not None:
-        pool = Pool(pool.total_gib, host_used_gib, "given", pool.min_left_gib)
+        pool = replace(pool, host_used_gib=host_used_gib, source="given")
     pool = replace(pool, total_gib=total_gib or pool.total_gib)
     budget = predict(demands, pool)
     return BudgetPlan(
@@ -90,13 +90,15 @@ def plan_budget(
 def learn(log: Path, release: Release | None = None, lane: str = "") -> Learned:
     """With a release, the lane's bytes a token are known, so the pool's size gives its fixed state too."""
     text = read_text(log, MAX_LOG_MIB, errors="replace")
-    boot = next((facts for engine in ENGINES.values() if (facts := engine.read_boot(text)) != BootFacts()), None)
-    if boot is None:
-        raise BadInput(f"{log}: no memory figures were found. Give the whole log of a boot that succeeded.")
     demands = {demand.name: demand for demand in read_demands(release)} if release else {}
     if release and lane not in demands and (lane or len(demands) > 1):
         raise BadInput(f"--lane must name the lane that this log is from. {suggest(lane, demands)}")
     lane = lane or next(iter(demands), "NAME")
+    engines = [demands[lane].engine] if lane in demands else list(ENGINES)
+    boot = next((facts for name in engines if (facts := ENGINES[name].read_boot(text)) != BootFacts()), None)
+    if boot is None:
+        whose = " or ".join(engines)
+        raise BadInput(f"{log}: no memory figures of {whose} were found. Give the whole log of a boot that succeeded.")
     memory = boot.memory | _cache_facts(boot, demands.get(lane))
     if not memory:
         raise BadInput(f"{log}: it gives too few figures for a memory table. Give the whole log of the boot.")
@@ -128,7 +130,9 @@ def _described(lane: LaneBudget) -> str:
 def main(argv: list[str] | None = None) -> int:
     parser, gib = command.parser(__doc__, "shape", "board", "arm"), command.number(float, 0)
     parser.add_argument("--host-used-gib", type=gib, help="Default: measured on that board, else the board's figure.")
-    parser.add_argument("--total-gib", type=gib, help="For a board of no fixed size, from another machine.")
+    parser.add_argument(
+        "--total-gib", type=command.number(float, 0.01), help="For a board of no fixed size, from another machine."
+    )
     parser.add_argument("--learn", type=Path, metavar="BOOT_LOG", help="Print the memory table that this log gives.")
     parser.add_argument("--lane", default="", help="With --learn: the lane that the log is from.")
     args = parser.parse_args(argv)

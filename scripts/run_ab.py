@@ -33,9 +33,9 @@ from seatrial.scripts.ab_judge import conclusion, gains_table
 from seatrial.scripts.accept_lanes import release_probes
 from seatrial.scripts.accuracy_bench import require_tool
 from seatrial.scripts.boot_release import give_back
+from seatrial.scripts.measure_arm import Turns
 from seatrial.scripts.plan_rollout import plan_release
-from seatrial.scripts.run_rollout import Request, Rollout, drive, prepare_trial
-from seatrial.scripts.try_arm import Turns
+from seatrial.scripts.run_rollout import RESTORABLE, Request, Rollout, drive, prepare_trial
 from seatrial.shapefile import live_or_chosen_shape, load_shape
 from seatrial.signals import Signals
 from seatrial.state import locked, operator
@@ -62,7 +62,7 @@ class Contest:
         known = [
             name for each in self.trial.releases.values() for name in release_probes(each, {}, Sampler(each.board))
         ]
-        self.waivers = read_waivers(checks, reason, approver or operator(), list(dict.fromkeys(known)))
+        self.waivers = read_waivers(checks, reason, approver or operator(), [RESTORABLE, *dict.fromkeys(known)])
         return self
 
 
@@ -103,7 +103,7 @@ def run_ab(contest: Contest, *, yes: bool = False) -> Compared:
                     raise
                 outcome = f"Stopped after {progress.rounds} rounds."
                 outcome += " The same command resumes." if progress.path.exists() else ""
-            return _result(give_back(box.live, turns.journal, error, outcome), turns)
+            return _result(give_back(box, turns.journal, error, outcome), turns)
 
 
 def detach_ab(contest: Contest, *, yes: bool = False) -> Detached:

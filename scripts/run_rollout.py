@@ -14,13 +14,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from seatrial import command, preflight
-from seatrial.boot import bring_up
+from seatrial.boot import bring_up, make_room
 from seatrial.box import Box, read_box, rollback_target
 from seatrial.console import confirm, say
 from seatrial.detach import Detached, detach
 from seatrial.errors import Rejected, SeatrialError
 from seatrial.evidence import Evidence, Recorded
-from seatrial.journal import Journal
+from seatrial.journal import Journal, free_reserve
 from seatrial.measured import record_memory
 from seatrial.release import Release
 from seatrial.render import render_release
@@ -32,12 +32,15 @@ from seatrial.scripts.fetch_shape import fetch_release
 from seatrial.scripts.plan_budget import BudgetPlan, plan_budget
 from seatrial.scripts.plan_rollout import Plan, plan_release
 from seatrial.secrets import API_KEY, api_key, secrets_file
+from seatrial.shape import GATEWAY
 from seatrial.shapefile import ShapeFile, choose_shape
 from seatrial.signals import Signals
-from seatrial.state import locked, operator
+from seatrial.state import load_state, locked, operator
 from seatrial.store import load_release, store_release
 from seatrial.verdict import Check, Finding
 from seatrial.waivers import Waiver, as_flags, read_waivers
+
+RESTORABLE = "restorable"
 
 
 @dataclass
@@ -46,6 +49,7 @@ class Request:
     kind: str = "rollout"
     kept: dict[str, bytes] = field(default_factory=dict)
     waivers: list[Waiver] = field(default_factory=list)
+    kept_waivers: list[Waiver] = field(default_factory=list)  # those among them that came with the release
 
     @classmethod
     def of_shape(cls, source: ShapeFile, runtime: str = "") -> Request:
@@ -53,11 +57,14 @@ class Request:
 
     @classmethod
     def of_rollback(cls, release: str = "") -> Request:
-        return cls(rollback_target(release), "rollback")
+        """It keeps the waivers that the release was accepted with, or it would fail as it did then."""
+        target = rollback_target(release)
+        waivers = load_state().waivers.get(target.hash, [])
+        return cls(target, "rollback", waivers=waivers, kept_waivers=waivers)
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> Request:
-        known = ["budget", *release_probes(self.release, {}, Sampler(self.release.board))]
-        self.waivers = read_waivers(checks, reason, approver or operator(), known)
+        known = ["budget", RESTORABLE, *release_probes(self.release, {}, Sampler(self.release.board))]
+        self.waivers = [*self.waivers, *read_waivers(checks, reason, approver or operator(), known)]
         return self
 
 
@@ -84,19 +91,25 @@ def run_rollout(request: Request, *, yes: bool = False) -> Rollout:
 
 def drive(request: Request, box: Box, plan: Plan) -> Rollout:
     """The rollout itself, for a caller that holds the lock."""
-    release = request.release
-    with Signals() as signals, Evidence(request.kind, release.name, release, request.waivers) as evidence:
+    release, is_down = request.release, bool(box.state.run and box.state.run.touched)
+    if is_down:  # then a full disk may fail this run, but must not keep it from restoring the box
+        free_reserve()
+    with (
+        Signals() as signals,
+        Evidence(request.kind, release.name, release, request.waivers, must_write=not is_down) as evidence,
+    ):
         journal = Journal(box.state, evidence, release)
         try:
+            evidence.must_write = True
             evidence.describe(plan.summary())
             budget = _prepare(request, box, plan, journal)
             _boot_and_accept(release, budget, journal)
             with evidence.step("commit"):
                 signals.are_held = True
-                journal.commit(release)
+                journal.commit(release, request.waivers)
         except BaseException as error:  # whatever it was, a bug included, the box comes first
             signals.are_held = True
-            recorded = give_back(box.live, journal, error, restored="Rolled back.")
+            recorded = give_back(box, journal, error, restored="Rolled back.")
             return _result(recorded, release, None if journal.run.gave_up else box.live, evidence)
         evidence.must_write = False
         recorded = evidence.finish(f"{release.title} is live at {release.url}.")
@@ -110,8 +123,9 @@ def detach_rollout(request: Request, *, yes: bool = False) -> Detached:
     with locked(f"the {request.kind} of {request.release.title}"):
         _agree(request, yes)
         store_release(request.release, request.kept)
-    flags = [f"--stored={request.release.hash}", *(["--rollback"] if request.kind == "rollback" else [])]
-    return detach("run_rollout", *flags, *as_flags(request.waivers))
+    flag = "--release" if request.kind == "rollback" else "--stored"
+    new = [each for each in request.waivers if each not in request.kept_waivers]
+    return detach("run_rollout", f"{flag}={request.release.hash}", *as_flags(new))
 
 
 def _agree(request: Request, yes: bool) -> tuple[Box, Plan]:
@@ -163,16 +177,19 @@ def _fetch(release: Release, kept: dict[str, bytes], box: Box, plan: Plan, journ
         evidence.note(fetched.text())
         for name, program in fetched.programs.items():
             evidence.add_facts(name, program=program, models=fetched.models.get(name))
-        if box.live and plan.stops_something and box.live.hash != release.hash:
+        is_serving = any(seen.healthy and seen.name != GATEWAY for seen in box.observed) and not journal.run.touched
+        if box.live and is_serving and plan.stops_something and box.live.hash != release.hash:
             try:
                 preflight.require_files(box.live, {})
                 fetch_release(box.live, box.observed)
             except SeatrialError as error:
-                evidence.note(f"warning: the live release may not be restorable: {error}")
+                detail = f"the live release could not be put back: {error}\nTo go on without that, waive {RESTORABLE}."
+                _require(Check(RESTORABLE, "fail", detail), evidence)
 
 
 def _boot_and_accept(release: Release, budget: BudgetPlan, journal: Journal) -> None:
     evidence, healthy = journal.evidence, {}
+    make_room(release, journal)  # first, so that the old release's memory is not held against this one
     with Sampler(release.board) as sampler:
         try:
             healthy = bring_up(release, journal)
@@ -220,7 +237,7 @@ def main(argv: list[str] | None = None) -> int:
 
     def job() -> Rollout:
         if args.stored:
-            request = Request(load_release(args.stored), "rollback" if args.rollback else "rollout")
+            request = Request(load_release(args.stored))
         elif args.rollback or args.release:
             request = Request.of_rollback(args.release)
         else:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from seatrial import command
 from seatrial.box import Box, read_box
-from seatrial.changes import drift
+from seatrial.changes import changed_files, drift
 from seatrial.errors import NeedsPerson
 from seatrial.runtimes.observed import Observed
 from seatrial.shape import GATEWAY
@@ -47,6 +47,7 @@ class Status(command.Result):
     lanes: dict[str, ServiceStatus] = field(default_factory=dict)
     gateway: ServiceStatus | None = None
     drift: list[str] = field(default_factory=list)  # how the box differs from its release
+    waived: list[str] = field(default_factory=list)  # checks that the release went live without
     locked_by: str | None = None
     step: str | None = None  # of the run in progress
     interrupted: str | None = None  # a run that died, or could not restore the box
@@ -58,6 +59,8 @@ class Status(command.Result):
             arm = f" with arm {self.arm}" if self.arm else ""
             lines = [f"{self.shape}{arm} ({self.release}) at {self.url}, runtime {self.runtime}"]
             lines += [f"  {name}: {each}" for name, each in {**self.lanes, GATEWAY: self.gateway}.items()]
+        if self.waived:
+            lines += [f"Waived: {', '.join(self.waived)}"]
         if self.locked_by:
             lines += [f"Locked by {self.locked_by}" + (f", at the step `{self.step}`." if self.step else ".")]
         if self.interrupted:
@@ -92,6 +95,7 @@ def _of_services(box: Box) -> Status:
         return Status("fail" if strays else None, drift=strays)
     services = {name: _service_status(ours.get(name)) for name in live.services}
     drifted = [f"{name}: {each}" for name, service in live.services.items() for each in drift(service, ours.get(name))]
+    drifted += changed_files(live)
     return Status(
         verdict=passes_if(all(each.healthy for each in services.values()) and not (drifted or strays)),
         release=live.hash,
@@ -101,6 +105,7 @@ def _of_services(box: Box) -> Status:
         url=live.url,
         lanes={name: services[name] for name in live.lanes},
         gateway=services[GATEWAY],
+        waived=box.state.waived,
         drift=drifted + strays,
     )
 

@@ -51,19 +51,19 @@ def make_room(release: Release, journal: Journal) -> dict[str, Observed]:
     observed = observe(journal.state)
     kept = {change.service for change in plan_changes(release, observed) if change.action == "keep"}
     healthy = {seen.name: seen for seen in observed if seen.name in kept and seen.runtime == release.runtime}
-    _stop([seen for seen in observed if healthy.get(seen.name) is not seen], journal)
+    stop([seen for seen in observed if healthy.get(seen.name) is not seen], journal)
     for other in set(journal.state.runtimes) - {release.runtime}:
         RUNTIMES[other].clean()
     return healthy
 
 
 def take_down(journal: Journal) -> None:
-    _stop(observe(journal.state), journal)
+    stop(observe(journal.state), journal)
     for runtime in journal.state.runtimes:
         RUNTIMES[runtime].clean()
 
 
-def _stop(observed: list[Observed], journal: Journal) -> None:
+def stop(observed: list[Observed], journal: Journal) -> None:
     for seen in sorted(observed, key=lambda each: each.started_at or "", reverse=True):
         with journal.evidence.step(f"stop {seen.name}"):
             RUNTIMES[seen.runtime].stop(seen.name)

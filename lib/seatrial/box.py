@@ -24,6 +24,12 @@ class Box:
             raise BadInput("No release is live. `seatrial rollout` makes one.")
         return self.live
 
+    def secrets_in_use(self) -> dict[str, str]:
+        """The values that the live release's services were running with."""
+        services = self.live.services if self.live else {}
+        ours = [seen for seen in self.observed if seen.name in services and seen.hash == services[seen.name].hash]
+        return {name: seen.env[name] for seen in ours for name in services[seen.name].secrets if seen.env.get(name)}
+
 
 def read_box(*also: RuntimeName) -> Box:
     state = load_state()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from seatrial.changes import drift
-from seatrial.release import Service
+from seatrial.changes import changed_files, drift
+from seatrial.release import Release, Service
 from seatrial.runtimes.observed import Observed
 from seatrial.sampler import Sampler, oom_kills
 from seatrial.verdict import Finding, passes_if
@@ -13,6 +13,11 @@ def as_released(service: Service, seen: Observed | None) -> Finding:
     if differences := drift(service, seen):
         return Finding("fail", "; ".join(differences))
     return Finding("pass", f"what runs is {service.hash}", {"hash": service.hash})
+
+
+def files_unchanged(release: Release) -> Finding:
+    changed = changed_files(release)
+    return Finding(passes_if(not changed), "; ".join(changed) or "its local models and files are as they were")
 
 
 def stayed_up(before: Observed | None, after: Observed | None) -> Finding:

@@ -71,7 +71,7 @@ def predict(demands: Sequence[Demand], pool: Pool) -> Budget:
     budget = Budget()
     if pool.total_gib is None:
         return budget
-    # `at_most` leaves out every hold that is only an estimate, so what fails by it is sure to fail.
+    # `at_most` leaves out all that is only an estimate, so what fails by it is sure to fail.
     free = at_most = pool.total_gib - pool.host_used_gib
 
     def report(problem: str, is_sure: bool) -> None:
@@ -83,6 +83,8 @@ def predict(demands: Sequence[Demand], pool: Pool) -> Budget:
         kv_gib, is_kv_measured = _kv_gib(demand, needs)
         tokens = _kv_tokens(demand, kv_gib)
         holds, measured = _holds_gib(demand, needs, kv_gib)
+        is_kv_sure = is_kv_measured and (demand.is_token_bytes_exact or not demand.cache.contexts)
+        sure_kv_gib = max(kv_gib or 0, 0) * is_kv_sure
         if needs is not None and needs > free:
             report(f"{demand.name} needs {needs:.2f} GiB free to start, and would find {free:.2f}", needs > at_most)
         if kv_gib is not None and kv_gib <= 0 and demand.token_bytes != 0:
@@ -99,8 +101,8 @@ def predict(demands: Sequence[Demand], pool: Pool) -> Budget:
             tokens,
             fits=None if fits and holds is None else fits,
         )
-        free -= holds or 0
-        at_most -= (holds or 0) * measured
+        free -= holds or sure_kv_gib
+        at_most -= (holds or 0) if measured else sure_kv_gib
     if all(lane.holds_gib is not None for lane in budget.lanes.values()):
         budget.left_gib = round(free, 2)
     if free < pool.min_left_gib:
@@ -201,7 +203,11 @@ def _holds_gib(demand: Demand, share_gib: float | None, kv_gib: float | None) ->
     """What the lane keeps once it serves, and whether that was measured."""
     facts = demand.facts
     if facts.resident_gib is not None:
-        return facts.resident_gib, True
+        least_gib = (kv_gib or 0) + (demand.weights_gib or 0)
+        if kv_gib is None or facts.resident_gib >= (least_gib if demand.cache.contexts else kv_gib):
+            return facts.resident_gib, True
+        # The cache has grown since that was measured.
+        return max(facts.resident_gib, least_gib + ESTIMATED_OVERHEAD_GIB[demand.engine]), False
     if facts.consumed_gib is not None and kv_gib is not None:
         return facts.consumed_gib + (facts.activation_gib or 0) + kv_gib + (facts.cuda_graph_gib or 0), True
     if share_gib is not None and demand.cache.pinned_gib is None:

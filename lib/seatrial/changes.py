@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from seatrial.budget import evictions
@@ -13,6 +14,7 @@ from seatrial.files import content_hash
 from seatrial.release import Release, Service
 from seatrial.runtimes.observed import Observed
 from seatrial.secrets import secret
+from seatrial.shapefile import stamp
 
 Action = Literal["keep", "start", "restart", "stop"]
 
@@ -69,6 +71,12 @@ def drift(service: Service, seen: Observed | None) -> list[str]:
     if not differences and not seen.is_as_booted:
         differences.append("it is not the process that Seatrial saw become healthy: it has restarted since")
     return differences
+
+
+def changed_files(release: Release) -> list[str]:
+    """Local models and large mounted files, of which a release keeps no copy."""
+    changed = [path for path, was in release.stamps.items() if stamp(Path(path)) != was]
+    return [f"{path} has changed since release {release.hash} was made" for path in changed]
 
 
 def shape_differences(old: Release, new: Release) -> list[str]:

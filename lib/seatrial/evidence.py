@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import json
 import os
 import re
 import time
@@ -13,10 +14,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seatrial import paths
+from seatrial import paths, secrets
 from seatrial.command import Result
 from seatrial.console import plain, say
-from seatrial.files import utc_now, write_json
+from seatrial.files import content_hash, utc_now, write_json
 from seatrial.provenance import Scrubber, provenance
 from seatrial.verdict import EXIT_CODES, Check, Verdict, overall
 from seatrial.waivers import Waiver
@@ -46,16 +47,27 @@ class Recorded(Result):
 
 
 class Evidence:
-    def __init__(self, kind: str, name: str, release: Release | None = None, waivers: Sequence[Waiver] = ()) -> None:
+    def __init__(
+        self,
+        kind: str,
+        name: str,
+        release: Release | None = None,
+        waivers: Sequence[Waiver] = (),
+        *,
+        must_write: bool = True,
+    ) -> None:
         self.checks: list[Check] = []
         self.restore_checks: list[Check] = []  # of the release that was put back: they do not judge this run
         self.before_step: Callable[[str], None] = lambda step: None
         self._waivers = waivers
-        self.must_write = True  # False while the box is being put back, which a full disk must not stop
+        self.must_write = must_write  # False while the box is being put back, which a full disk must not stop
         self._scrubber = Scrubber(release)
         self._digest = hashlib.sha256()
         started = utc_now()
-        self.transcript = _claim(paths.evidence(), f"{started[:10]}-{kind}-{re.sub(r'[^A-Za-z0-9.]+', '-', name)}")
+        stem = f"{started[:10]}-{kind}-{re.sub(r'[^A-Za-z0-9.]+', '-', name)}"
+        self.transcript = paths.evidence() / f"{stem}-{os.getpid()}.txt"
+        with self.writing():
+            self.transcript = _claim(paths.evidence(), stem)
         self.record: dict[str, Any] = {
             "version": RECORD_VERSION,
             "kind": kind,
@@ -142,6 +154,7 @@ class Evidence:
     def start_restore(self, title: str) -> None:
         """What follows is about the release that is put back, and is recorded apart."""
         self._facts = {}
+        self._scrubber.hide(secrets.known_values())
         self.record["restore"] = {"of": title, "services": self._facts, "checks": []}
         self._tell(f"\nRestoring {title}.")
 
@@ -158,7 +171,7 @@ class Evidence:
         self._append("")
         for key, value in (*((key, self.record[key]) for key in ("finished", "outcome")), ("checks", len(self.checks))):
             self._append(f"{key:<11}{value}".replace("\n", f"\n{INDENT}"))
-        self._append(f"verdict    {verdict}")
+        self._append(f"record     {record_hash(self._scrubber.data(self.record))}\nverdict    {verdict}")
         self.record["transcript_sha256"] = self._digest.hexdigest()
         self.save()
         said = self._scrubber.without_secrets
@@ -189,6 +202,12 @@ class Evidence:
             with self.transcript.open("ab") as transcript:
                 transcript.write(data)
             self._digest.update(data)
+
+
+def record_hash(record: dict[str, Any]) -> str:
+    """The transcript and the record each hold a hash of the other, so an edit of either shows."""
+    stored = json.loads(json.dumps(record, default=str))
+    return content_hash({key: value for key, value in stored.items() if key != "transcript_sha256"})
 
 
 def _claim(folder: Path, stem: str) -> Path:

@@ -5,14 +5,22 @@ So whenever the driver dies, the state says which release should serve and wheth
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from seatrial import paths
 from seatrial.evidence import Evidence
 from seatrial.files import MIB, utc_now
 from seatrial.release import Release
 from seatrial.runtimes.observed import Observed
 from seatrial.state import Booted, Run, State, boot_id, operator
+from seatrial.waivers import Waiver
 
 RESERVE_BYTES = 2 * MIB  # freed when a run fails, so that a full disk still has room for the restore's logs and state
+
+
+def free_reserve() -> None:
+    with suppress(OSError):
+        (paths.home() / "reserve").unlink()
 
 
 class Journal:
@@ -48,11 +56,13 @@ class Journal:
         self.state.booted[seen.name] = Booted(pid=seen.pid, boot_id=boot_id(), held_gib=held_gib)
         self._save()
 
-    def commit(self, release: Release) -> None:
+    def commit(self, release: Release, waivers: list[Waiver]) -> None:
         """One rename makes the release live. If that fails, this state still names the one to restore."""
         accepted = [*(each for each in self.state.accepted if each != release.hash), release.hash]
         waived = [check.name for check in self.evidence.checks if check.waived]
         changes: dict[str, object] = {"live": release.hash, "accepted": accepted, "waived": waived}
+        used = [waiver for waiver in waivers if any(map(waiver.covers, waived))]
+        changes["waivers"] = self.state.waivers | {release.hash: used}
         changes["runtimes"] = [release.runtime]
         self.state.model_copy(update=changes | {"run": self.run.model_copy(update={"touched": False})}).save()
         for name, value in changes.items():
@@ -61,8 +71,7 @@ class Journal:
 
     def begin_restore(self) -> None:
         self.evidence.must_write = False
-        with self.evidence.writing():
-            (paths.home() / "reserve").unlink(missing_ok=True)
+        free_reserve()
 
     def close(self, *, needs_person: bool = False) -> None:
         self.run.gave_up = needs_person

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from seatrial.board import can_act_as, read_machine
 from seatrial.box import Box
+from seatrial.changes import changed_files
 from seatrial.engines import ENGINES
 from seatrial.errors import BadInput, CheckFailed
 from seatrial.release import Release
@@ -15,14 +16,14 @@ from seatrial.render import path_on_box
 from seatrial.runtimes.observed import Observed
 from seatrial.secrets import API_KEY, api_key, secret, secrets_file
 from seatrial.shape import GATEWAY
-from seatrial.shapefile import stamp
 
 
 def require_all(release: Release, kept: dict[str, bytes], box: Box) -> None:
     require_board(release)
     require_files(release, kept)
-    for each in filter(None, (release, box.live)):  # a restore needs the live one's secrets
-        require_secrets(each, box.observed)
+    require_secrets(release, box.observed)
+    if box.live:  # a restore takes its other secrets from what runs
+        require_key_if_exposed(box.live)
 
 
 def require_board(release: Release) -> None:
@@ -70,9 +71,8 @@ def require_files(release: Release, kept: dict[str, bytes]) -> None:
         for key, path in needed:
             if not Path(path).exists():
                 raise BadInput(f"{release.source}: lanes.{name}.{key}: {path} does not exist. Mend the path.")
-    for path, was in release.stamps.items():
-        if stamp(Path(path)) != was:
-            raise BadInput(f"{path} has changed since release {release.hash} was made. Roll out its shape instead.")
+    if changed := changed_files(release):
+        raise BadInput(f"{changed[0]}. Roll out its shape instead.")
 
 
 def require_ports(release: Release, observed: list[Observed]) -> None:

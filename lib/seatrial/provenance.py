@@ -7,6 +7,7 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -59,12 +60,16 @@ class Scrubber:
         if sys.prefix != sys.base_prefix:
             folders[Path(sys.prefix)] = "$VIRTUAL_ENV"
         folders |= {paths.home(): "$SEATRIAL_HOME", paths.cache(): "$SEATRIAL_CACHE"}
-        # Also as repr and JSON would spell each.
-        spellings = {each for v in map(str.strip, values) for each in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
-        self._secrets = [spelling for spelling in spellings if len(spelling) >= MIN_SECRET_CHARS]
+        self._secrets: list[str] = []
+        self.hide(values)
         self._names = {str(folder): name for folder, name in folders.items() if folder != Path("/")}
         longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
         self._folders = re.compile(rf"(?<![\w.-])({longest_first})(?![\w-])")
+
+    def hide(self, values: Iterable[str]) -> None:
+        # Also as repr and JSON would spell each.
+        spellings = {each for v in map(str.strip, values) for each in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
+        self._secrets += [spelling for spelling in spellings if len(spelling) >= MIN_SECRET_CHARS]
 
     def without_secrets(self, text: str) -> str:
         """Masks the start of a secret too, since a quoted line may have been cut in the middle of one."""

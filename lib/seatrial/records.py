@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.errors import BadInput
-from seatrial.evidence import INDENT, RECORD_VERSION
+from seatrial.evidence import RECORD_VERSION, record_hash
 from seatrial.files import read_text
 from seatrial.verdict import Check, overall
 from seatrial.waivers import Waiver
 
 MAX_RECORD_MIB = 64
 DATED = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]-*"
-HEADER_KEYS = ("arm", "shape_hash", "release", "board", "runtime", "started", "commit")
+READ_KEYS = ("kind", "shape", "arm", "shape_hash", "board", "started", "steps", "checks", "waivers")
 
 
 def read_records(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
@@ -26,6 +26,8 @@ def read_records(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
         {each.with_suffix(".json") for kind in ("json", "txt") for each in folder.rglob(f"{DATED}.{kind}")}
     ):
         name = str(path.relative_to(folder))
+        if not path.exists() and path.with_suffix(".txt").stat().st_size == 0:  # a run that met a full disk
+            continue
         try:
             record = json.loads(read_text(path, MAX_RECORD_MIB))
             problem = _problem(record, path.with_suffix(".txt").read_bytes())
@@ -45,10 +47,11 @@ def read_records(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
 def _problem(record: dict[str, Any], transcript: bytes) -> str | None:
     if record["version"] > RECORD_VERSION:
         return "it is from a newer Seatrial"
-    text = transcript.decode(errors="replace")
-    told = re.findall(r"^verdict +(\w+)$", text, re.MULTILINE)
+    if missing := [key for key in READ_KEYS if key not in record]:
+        raise KeyError(missing[0])
+    told = re.search(rb"^record +(\w+)\nverdict +(\w+)\n\Z", transcript, re.MULTILINE)
     if record["verdict"] is None:  # its run was killed, or is still going. It claims nothing
-        return None
+        return "it has no verdict, and its transcript has one" if re.search(rb"(?m)^verdict ", transcript) else None
     checks, waivers = [Check(**each) for each in record["checks"]], [Waiver(**each) for each in record["waivers"]]
     if record["verdict"] != overall(checks):
         return f"its verdict is {record['verdict']}, and its checks give {overall(checks)}"
@@ -56,14 +59,5 @@ def _problem(record: dict[str, Any], transcript: bytes) -> str | None:
         return "a check is waived without a waiver"
     if hashlib.sha256(transcript).hexdigest() != record["transcript_sha256"]:
         return "its transcript was changed"
-    # The transcript is sealed, so it can vouch for the rest of the record.
-    lines = set(text.splitlines())
-    header = dict(re.findall(rf"^({'|'.join(HEADER_KEYS)}) +(.*)$", text.partition("\nversions ")[0], re.MULTILINE))
-    agrees = (
-        told[-1:] == [record["verdict"]]
-        and f"Seatrial {record['kind']}: {record['shape']}" in lines
-        and header == {key: record[key] for key in HEADER_KEYS if record[key] is not None}
-        and f"checks     {len(checks)}" in lines
-        and all(f"\n{INDENT}{check.heading}" in text for check in checks)
-    )
+    agrees = told and (told[1].decode(), told[2].decode()) == (record_hash(record), record["verdict"])
     return None if agrees else "it disagrees with its transcript"

@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from dotenv import dotenv_values
@@ -17,6 +19,8 @@ API_KEY = "SEATRIAL_API_KEY"
 SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|(API)?KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 SECRET_VALUE = re.compile(r"(hf_|sk-)[\w-]{12,}")
 
+_pinned: dict[str, str] = {}
+
 
 def secrets_file() -> Path:
     return paths.home() / "secrets.env"
@@ -24,7 +28,17 @@ def secrets_file() -> Path:
 
 def secret(name: str) -> str:
     """The secret's value, or "" when it is not set."""
-    return os.environ.get(name) or _stored().get(name, "")
+    return _pinned.get(name) or os.environ.get(name) or _stored().get(name, "")
+
+
+@contextmanager
+def pinned(values: dict[str, str]) -> Iterator[None]:
+    """These values come before all others."""
+    _pinned.update(values)
+    try:
+        yield
+    finally:
+        _pinned.clear()
 
 
 def api_key() -> str:
@@ -37,7 +51,7 @@ def api_key() -> str:
 def known_values() -> set[str]:
     """Every value at hand that looks like a secret, for keeping out of evidence."""
     named = {value for name, value in os.environ.items() if SECRET_NAME.search(name)}
-    return named | set(_stored().values())
+    return named | {*_stored().values(), *_pinned.values()}
 
 
 def _stored() -> dict[str, str]:

@@ -17,6 +17,7 @@ from seatrial import paths
 from seatrial.board import RuntimeName
 from seatrial.errors import CouldNotRun, NeedsPerson
 from seatrial.files import utc_now, write_whole
+from seatrial.waivers import Waiver
 
 
 class Holder(BaseModel):
@@ -59,6 +60,7 @@ class State(BaseModel):
     accepted: list[str] = Field(default_factory=list)  # oldest first
     runtimes: list[RuntimeName] = Field(default_factory=list)  # those that may hold services of ours
     waived: list[str] = Field(default_factory=list)  # the live release's checks that a restore cannot expect to pass
+    waivers: dict[str, list[Waiver]] = Field(default_factory=dict)  # by release: those that it was accepted with
     booted: dict[str, Booted] = Field(default_factory=dict)
     run: Run | None = None  # if no one holds the lock, its driver died
     last_record: str | None = None

@@ -1,14 +1,17 @@
 """Whatever goes wrong, the box ends on a release that serves."""
 
+import contextlib
 import json
 import os
 import pty
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import requests
 
 from seatrial import paths
 from seatrial.scripts.check_evidence import check_evidence
@@ -93,7 +96,7 @@ def test_what_cannot_fit_fetch_or_listen_stops_nothing(box, monkeypatch):
     box.roll_out()
     before = box.pids()
     too_large = box.roll_out({"chat": box.fake_lane(context=256, memory={"resident_gib": 10**6})}, code=1)
-    assert (list(failed(too_large)), steps(too_large)) == (["budget"], ["preflight"])
+    assert (list(failed(too_large)), steps(too_large)) == (["budget"], [])
 
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     assert (
@@ -118,7 +121,50 @@ def test_a_broken_limit_fails_and_a_waiver_is_recorded(box):
     old = box.roll_out(lanes, *waive, "--waive", "limits", "--approver", "ops", limits=limits)
     assert "WAIVED     budget, approved by ops: a drill" in Path(old["transcript"]).read_text().splitlines()[1]
     # The restore of a release that passed by waiver does not demand the waived check.
-    assert box.roll_out({"chat": box.fake_lane({"context": 256})}, code=1)["live"] == old["release"]
+    restored = box.roll_out({"chat": box.fake_lane({"context": 256})}, code=1)
+    assert restored["live"] == old["release"]
+    assert "The answers of chat are waived" in restored["outcome"]
+    assert "chat.known_answer.1" in box.run("status")["waived"]
+    box.roll_out()
+    assert box.run("rollback")["live"] == old["release"]
+
+
+def test_a_lane_that_is_healthy_but_mute_is_restarted_by_the_restore(box):
+    lanes = {"chat": box.fake_lane(port=(port := free_port()))}
+    old = box.roll_out(lanes)
+    requests.post(f"http://127.0.0.1:{port}/script", json={"answer": ""}).raise_for_status()
+    assert_restored(box, old, box.roll_out(lanes, code=1))
+
+
+def test_a_restore_uses_the_secret_that_was_working(either_box, monkeypatch):
+    box = either_box
+    lanes = {"chat": box.fake_lane({"needs": {"MY_TOKEN": "the-right-one"}}, secrets=["MY_TOKEN"])}
+    monkeypatch.setenv("MY_TOKEN", "the-right-one")
+    old = box.roll_out(lanes)
+    monkeypatch.setenv("MY_TOKEN", "the-wrong-one")
+    assert_restored(box, old, box.roll_out(lanes, code=1))
+    monkeypatch.delenv("MY_TOKEN")
+    assert box.roll_out()["verdict"] == "pass"
+
+
+def test_a_model_overwritten_in_place_is_drift_and_its_lane_stops_only_by_waiver(box):
+    box.roll_out()
+    before = box.pids()
+    (box.folder / "fake.gguf").write_text("other weights")
+    assert "fake.gguf has changed" in box.run("status", code=1)["drift"][0]
+    assert list(failed(box.run("accept", code=1))) == ["files"]
+    assert list(failed(box.roll_out(code=1))) == ["restorable"]
+    assert box.run("status", code=1)["lanes"]["chat"]["pid"] == before["chat"]
+    waive = ["--waive", "restorable", "--reason", "new weights"]
+    assert "fake.gguf has changed" in box.roll_out({"chat": box.fake_lane({"answer": "no"})}, *waive, code=1)["outcome"]
+    assert box.roll_out(None, *waive)["verdict"] == "pass"
+
+
+def test_the_limits_are_sampled_only_once_the_old_lanes_have_stopped(box):
+    box.roll_out()
+    record = json.loads(Path(box.roll_out({"chat": box.fake_lane(context=512)})["record"]).read_text())
+    started = {step["name"]: step["started"] for step in record["steps"]}
+    assert started["stop chat"] < record["samples"]["started"] <= started["boot chat"]
 
 
 def test_when_the_restore_fails_too_a_person_is_told_what_runs(box):
@@ -213,3 +259,26 @@ def test_a_full_disk_loses_no_box(small_disk, box):
     assert "No space left" in failed(box.roll_out({"chat": box.fake_lane(context=256)}, code=3))["preflight"]
     assert box.pids() == before
     (small_disk / "filler").unlink()
+
+
+@pytest.mark.parametrize(("command", "code"), [(["seatrial", "rollback"], 3), (["seatrial.scripts.boot_release"], 0)])
+def test_a_killed_run_is_recovered_on_a_full_disk(small_disk, box, command, code):
+    box.roll_out()
+    driver = slow_rollout(box)
+    driver.kill()
+    driver.communicate()
+    with contextlib.suppress(OSError), (small_disk / "filler").open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    assert subprocess.run([sys.executable, "-m", *command], capture_output=True).returncode == code
+    assert box.ask() == "Paris."
+    assert box.run("status")["interrupted"] is None
+    (small_disk / "filler").unlink()
+
+
+def test_the_unit_boots_without_an_evidence_folder(box, monkeypatch):
+    box.roll_out()
+    os.kill(box.pids()["chat"], signal.SIGKILL)
+    monkeypatch.setenv("SEATRIAL_EVIDENCE", str(box.folder / "fake.gguf" / "evidence"))
+    subprocess.run([sys.executable, "-m", "seatrial.scripts.boot_release"], capture_output=True, check=True)
+    assert box.ask() == "Paris."

@@ -22,6 +22,7 @@ SCRIPT = {
     "die_in_boot": None,  # a line to log before exiting
     "die_once": None,  # a file: die in boot unless it exists, and create it
     "die_if": None,  # a file: die in boot while it exists
+    "needs": {},  # variables: die in boot unless they have these values
     "fill": None,  # a file to write in boot until its disk is full
     "die_on_decode": False,
     "context": None,  # to report another than argv's
@@ -255,6 +256,8 @@ def main():
         sys.exit("RuntimeError: a first boot that fails")
     if SCRIPT["die_if"] and Path(SCRIPT["die_if"]).exists():
         sys.exit("RuntimeError: the GPU has fallen off the bus")
+    if any(os.environ.get(name) != value for name, value in SCRIPT["needs"].items()):
+        sys.exit("RuntimeError: 401 Unauthorized")
     if SCRIPT["fill"]:
         with contextlib.suppress(OSError), Path(SCRIPT["fill"]).open("wb", buffering=0) as file:
             while True:

@@ -60,7 +60,11 @@ def test_a_waived_check_keeps_its_verdict_and_heads_the_transcript(engine):
 
 @pytest.mark.parametrize(
     ("waive", "reason", "message"),
-    [("chat.needle", " ", "needs --reason"), ("chat.need", "x", "chat.needle.1000"), ("chat.health", "x", "can be waived")],
+    [
+        ("chat.needle", " ", "needs --reason"),
+        ("chat.need", "x", "chat.needle.1000"),
+        ("chat.health", "x", "can be waived"),
+    ],
 )
 def test_a_bad_waiver_is_refused_before_any_check(engine, waive, reason, message):
     with pytest.raises(BadInput, match=message):

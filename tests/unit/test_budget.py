@@ -241,6 +241,18 @@ def test_slots_that_llamacpp_chose_share_one_pool():
     assert learn(Path("two.log")).kv_tokens == 1024
 
 
+@pytest.mark.parametrize("memory", [{}, {"resident_gib": 0.42}])
+def test_a_cache_larger_than_the_box_is_refused_whatever_was_measured_before(memory):
+    plan = budget(local(SMOL, engine="llamacpp", context=4_000_000, memory=memory | {"kv_bytes_per_token": 23040}))
+    assert plan.verdict == "fail"
+    assert plan.lanes["chat"].kv_gib > 80
+
+
+def test_another_engines_log_teaches_nothing():
+    with pytest.raises(BadInput, match="no memory figures of vllm"):
+        learn(DATA / "llamacpp-boot.log", edited(), "associate")
+
+
 def test_the_command(capsys):
     assert main(["--shape", "orin-associate", "--host-used-gib", "8.3", "--total-gib", "61.34", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["lanes"]["associate"]["kv_gib"] == 17.41

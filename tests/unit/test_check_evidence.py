@@ -69,6 +69,9 @@ def passed(record):
             ),
             "without a waiver",
         ),
+        (lambda record: record | {"outcome": "All is well."}, "disagrees with its transcript"),
+        (lambda record: record | {"verdict": None}, "its transcript has one"),
+        (lambda record: {"version": 1, "verdict": None}, "not a record"),
         (lambda record: [], "not a record"),
     ],
 )
