@@ -36,9 +36,10 @@ def types(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def evidence(session: nox.Session) -> None:
-    """Check that evidence/ is whole, and backs the shapes that the README calls validated."""
+    """Check that evidence/ is whole, and backs the docs' figures and the shapes that they call validated."""
     required = [f"--require={shape}" for shape in ("cpu-small", "cpu-vllm")]
     session.run(sys.executable, "-m", "seatrial.scripts.check_evidence", "evidence", *required)
+    session.run(sys.executable, "-m", "seatrial", "report", "--check", env={"SEATRIAL_EVIDENCE": "evidence"})
 
 
 @nox.session(python=list(dict.fromkeys([OLDEST, NEWEST])), download_python="never")

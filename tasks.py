@@ -99,6 +99,16 @@ def ab(
 
 
 @pipeline
+def report(c: Context, out: str = "", check: bool = False, json: bool = False) -> Result:
+    """Write one HTML page from the evidence, and the docs' tables of figures."""
+    from pathlib import Path
+
+    from seatrial.scripts.render_report import render_report
+
+    return render_report(Path(out) if out else None, check=check)
+
+
+@pipeline
 def follow(c: Context, json: bool = False) -> Result:
     """Show the run in progress, or the last one, and exit as it does."""
     from seatrial.scripts.follow_run import follow_run

@@ -1,19 +1,21 @@
 import importlib
 import sys
+from dataclasses import replace
 
 from seatrial import command
 from seatrial.evidence import Evidence
 
-SUITES = ["overhead", "client"]
+SUITES = ["overhead", "client", "decisions"]
 
 
 def run(suite):
     evidence = Evidence("bench", suite)
     for benchmark in importlib.import_module(f"bench.{suite}").BENCHMARKS:
         with evidence.step(benchmark.__name__):
-            evidence.note(" ".join(benchmark.__doc__.split()), quiet=True)
-            for check in benchmark():
-                evidence.add_check(check)
+            method = " ".join(benchmark.__doc__.split())
+            evidence.note(method, quiet=True)
+            for number, check in enumerate(benchmark()):
+                evidence.add_check(replace(check, figures=check.figures | {"method": "The same" if number else method}))
     return evidence.finish("Measured.")
 
 

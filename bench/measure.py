@@ -11,9 +11,16 @@ from seatrial.verdict import Check, passes_if
 
 
 def at_most(name, value, target, unit, **figures):
-    detail = f"{value:.3g} {unit} (target: at most {target:g})"
-    detail += "".join(f", {key} {figure:.4g}" for key, figure in figures.items())
-    return Check(name, passes_if(value <= target), detail, {"value": value, "target": target, **figures})
+    return _against(name, value, value <= target, f"{unit} (target: at most {target:g})", target=target, **figures)
+
+
+def at_least(name, value, target, unit, **figures):
+    return _against(name, value, value >= target, f"{unit} (target: at least {target:g})", target=target, **figures)
+
+
+def _against(name, value, is_met, unit, target, **figures):
+    detail = f"{value:.3g} {unit}" + "".join(f", {key} {figure:.4g}" for key, figure in figures.items())
+    return Check(name, passes_if(is_met), detail, {"value": value, "target": target, **figures})
 
 
 def wall_s(argv, **options):

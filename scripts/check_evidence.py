@@ -50,7 +50,10 @@ def check_evidence(folder: Path | None = None, require: Sequence[str] = ()) -> A
     if folder and not folder.is_dir():
         raise BadInput(f"{folder}: not a folder.")
     folder = folder or paths.evidence()
-    records, problems = read_records(folder)
+    return audit(folder, *read_records(folder), require)
+
+
+def audit(folder: Path, records: dict[str, dict[str, Any]], problems: list[str], require: Sequence[str] = ()) -> Audit:
     files = known_shapes(folder.parent / "shapes") | known_shapes(built_in=False)
     files |= {name: Path(name) for name in require if name.endswith(".toml")}
     shapes = {}

@@ -21,7 +21,7 @@ from seatrial.adoption import Edit, plan_edit
 from seatrial.box import Box, read_box
 from seatrial.console import confirm, say
 from seatrial.detach import Detached, detach
-from seatrial.downtime import Costs, Deadline, clock, estimate, held_back_s
+from seatrial.downtime import Costs, Deadline, estimate, held_back_s
 from seatrial.errors import BadInput, CouldNotRun, Rejected
 from seatrial.evidence import Evidence, Recorded
 from seatrial.history import load_records
@@ -39,7 +39,7 @@ from seatrial.scripts.run_rollout import RESTORABLE, Request, Rollout, drive, pr
 from seatrial.shapefile import live_or_chosen_shape, load_shape
 from seatrial.signals import Signals
 from seatrial.state import locked, operator
-from seatrial.tables import table
+from seatrial.tables import clock, table
 from seatrial.verdict import Check
 from seatrial.waivers import Waiver, as_flags, read_waivers
 

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
-from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
@@ -97,10 +96,6 @@ def held_back_s(costs: Costs, trial: Trial, adopt: bool) -> float:
     worst_boot_s = min(trial.source.shape.lanes[trial.lane].boot_timeout_s, trial.max_hours * 3600 / 4)
     restore_s = worst_boot_s if costs.restore_s is None else costs.restore_s * MARGIN + PROOF_S
     return restore_s + adopt * ((costs.switch_s or 0) + (costs.gates_s or 0))
-
-
-def clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
 
 
 class Deadline:

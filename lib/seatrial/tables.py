@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 
@@ -26,3 +27,7 @@ def shown(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "-", True: "yes", False: "NO"}[value]
     return f"{value:.{0 if value >= 1000 else 1 if value >= 10 else 2}f}" if isinstance(value, float) else str(value)
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

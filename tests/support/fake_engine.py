@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import math
 import os
 import re
 import sys
@@ -25,6 +26,7 @@ SCRIPT = {
     "needs": {},  # variables: die in boot unless they have these values
     "fill": None,  # a file to write in boot until its disk is full
     "die_on_decode": False,
+    "die_when_timed": False,  # on a reply of 24 tokens, which acceptance never asks for
     "context": None,  # to report another than argv's
     "ttft_s": 0,
     "token_s": 0,
@@ -36,6 +38,7 @@ SCRIPT = {
     "cached": 0,  # prompt tokens to take from the cache, even when told not to
     "cached_in_usage": True,
     "dropped": 0,  # tokens to cut from a long prompt
+    "likeliest": 0.7,  # the probability of the first of two next tokens
     "metrics": True,
     "tokenizer": True,
     "fault": None,  # cut, error, no_done, no_usage, http_500, stale, flat
@@ -92,7 +95,7 @@ async def chat(request):
         request.transport.close()
         return web.Response()
     used_connections.add(request.transport)
-    if SCRIPT["die_on_decode"]:
+    if SCRIPT["die_on_decode"] or (SCRIPT["die_when_timed"] and body.get("max_tokens") == 24):
         print("RuntimeError: CUDA error: no kernel image is available", flush=True)
         os._exit(1)
     counts["running"] += 1
@@ -171,6 +174,13 @@ async def generate(request, body):
     await response.write(f"data: {json.dumps({'choices': [], **count(usage, cached)})}\n\n".encode())
     await response.write(b"" if SCRIPT["fault"] == "no_done" else b"data: [DONE]\n\n")
     return response
+
+
+async def completions(request):
+    top = {" the": math.log(SCRIPT["likeliest"]), " a": math.log(1 - SCRIPT["likeliest"])}
+    listed = [{"token": token, "logprob": logprob} for token, logprob in top.items()]
+    logprobs = {"top_logprobs": [top]} if VLLM else {"content": [{"top_logprobs": listed}]}
+    return web.json_response({"choices": [{"text": " the", "logprobs": logprobs}]})
 
 
 async def models(request):
@@ -276,6 +286,7 @@ def main():
             web.post("/script", script),
             web.post("/tokenize", tokenize),
             web.post("/v1/chat/completions", chat),
+            web.post("/v1/completions", completions),
             web.post("/v1/embeddings", embeddings),
             web.post("/v1/rerank", rerank),
         ]

@@ -1,0 +1,54 @@
+"""How often the A/B rule is wrong, and what the report costs."""
+
+import os
+import random
+import sys
+import tempfile
+from statistics import fmean
+from unittest.mock import patch
+
+from bench.measure import at_least, at_most, wall_s
+from seatrial.evidence import Evidence
+from seatrial.files import utc_now
+from seatrial.verdict import Check
+from tests.support.simulation import shares
+
+RUNS = 4000
+
+
+def simulated_abs():
+    """4,000 seeded runs of the whole procedure, early stopping included: two deciding metrics, 10% noise on each arm
+    in each round, a drift of 1% a turn, 4 to 8 rounds. plain_rule is "10% better on two samples", on the same data."""
+    for name, bound, target, truth in (
+        ("equal_arms", at_most, 5, {}),
+        ("gain_of_30_percent", at_least, 90, {"gain": 0.3}),
+        ("three_equal_challengers", at_most, 5, {"challengers": 3}),
+    ):
+        adopted, plain, rounds = shares(RUNS, **truth)
+        yield bound(f"ab.{name}", 100 * adopted, target, "% adopted", plain_rule=100 * plain, mean_rounds=fmean(rounds))
+
+
+def noise_that_lasts_a_boot():
+    """As above with equal arms, but half of the variance lasts as long as a boot, which two rounds share. The rule
+    does not model that, so the target is only twice its promise."""
+    adopted, plain, _ = shares(RUNS, per_boot=0.5)
+    yield at_most("ab.equal_arms_noisy_boots", 100 * adopted, 10, "% adopted", plain_rule=100 * plain)
+
+
+def large_report():
+    """The whole `report` command on 1,000 made-up rollouts, each with 10 steps, 20 checks and 512 samples."""
+    rng = random.Random(0)
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, SEATRIAL_EVIDENCE=f"{scratch}/evidence"):
+        with patch("seatrial.evidence.say"), patch("seatrial.provenance.commit", return_value=None):
+            for number in range(1000):
+                evidence = Evidence("rollout", f"shape-{number}")
+                evidence.record["steps"] = [{"name": "boot chat", "started": utc_now(), "seconds": 9.5}] * 10
+                timeline = [(at, rng.randrange(2000, 9000), rng.uniform(50, 90), 40.0) for at in range(512)]
+                evidence.record["samples"] = {"started": utc_now(), "timeline": timeline}
+                for each in range(20):
+                    evidence.add_check(Check(f"chat.check.{each}", "pass", "recalled from 1000 tokens, cold, in 7 s"))
+                evidence.finish("Live.")
+        yield at_most("report.thousand_runs", wall_s([sys.executable, "-m", "seatrial", "report"]), 10, "s")
+
+
+BENCHMARKS = [simulated_abs, noise_that_lasts_a_boot, large_report]

@@ -1,0 +1,69 @@
+"""The docs' tables of figures. Each stands between two comments, and is written from the newest record of its kind."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from seatrial.ab_rule import Gain
+from seatrial.errors import BadInput, suggest
+from seatrial.tables import shown
+
+Record = Mapping[str, Any]
+Rows = list[Sequence[Any]]
+
+START = re.compile(r"^<!-- figures: (.+?) -->(\r?\n)", re.MULTILINE)
+END = "<!-- /figures -->"
+
+
+def rewritten(text: str, records: Iterable[Record], where: str) -> str:
+    """`<!-- figures: KIND NAME -->` asks for the table of the newest finished run of that kind and name."""
+    finished = sorted((each for each in records if each["verdict"]), key=lambda each: each["started"])
+    newest = {(each["kind"], each["shape"]): each for each in finished}
+    first, *rest = START.split(text)
+    for asked, newline, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        kind, _, rest_asked = asked.partition(" ")
+        name, *only = rest_asked.split() or [""]
+        if kind not in TABLES:
+            raise BadInput(f"{where}: figures: there is no table {kind!r}. {suggest(kind, TABLES)}")
+        if END not in after:
+            raise BadInput(f"{where}: figures: {asked} has no {END} after it.")
+        record = newest.get((kind, name))
+        lines = _markdown(TABLES[kind](record, only)) if record else ["No run has measured this yet."]
+        first += newline.join([f"<!-- figures: {asked} -->", *lines, after[after.index(END) :]])
+    return first
+
+
+def _bench(record: Record, only: list[str]) -> Rows:
+    """With checks named, it gives those alone and leaves out the method."""
+    rows = [
+        [
+            check["name"],
+            check["detail"] + ("" if check["verdict"] == "pass" else ". MISSED"),
+            check["figures"].get("method", ""),
+        ]
+        for check in record["checks"]
+        if check["name"] in only or not only
+    ]
+    return [row[: 2 if only else 3] for row in [["Figure", "Measured", "Method"], *rows]]
+
+
+def _ab(record: Record, only: list[str]) -> Rows:
+    rows: Rows = [
+        [arm, metric, shown(gain["incumbent"]), shown(gain["challenger"]), Gain(**gain), gain["rounds"]]
+        for arm, challenger in record.get("judgement", {}).get("challengers", {}).items()
+        for metric, gain in challenger["metrics"].items()
+    ]
+    return [["Arm", "Metric", record["rule"]["arms"][0], "The arm", "Gain (interval)", "Rounds"], *rows]
+
+
+def _markdown(rows: Rows) -> list[str]:
+    def cell(value: Any) -> str:
+        return re.sub(r"[\\|<\[*`&]", r"\\\g<0>", " ".join(str(value).split()))
+
+    lines = [f"| {' | '.join(map(cell, row))} |" for row in rows]
+    return [lines[0], "|---" * len(rows[0]) + "|", *lines[1:]]
+
+
+TABLES: dict[str, Callable[[Record, list[str]], Rows]] = {"bench": _bench, "ab": _ab}

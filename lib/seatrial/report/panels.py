@@ -1,0 +1,163 @@
+"""What each panel of the report shows. Pure."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from statistics import geometric_mean
+from typing import Any
+
+from seatrial.ab_rule import Gain
+from seatrial.report.charts import Axis, Chart, Dot, Series, thinned
+
+Record = Mapping[str, Any]
+
+TIMELINE_POINTS = 160
+WIDEST_GAIN = 1.0  # an interval beyond it runs off its chart, so that the threshold stays readable
+SENSORS = (  # column of the timeline, title, the check with its limit, and which way is worse
+    (1, "available memory, MiB", "limits.memory", min),
+    (2, "temperature, °C", "limits.temperature", max),
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    record: Record
+    seconds: float | None
+    charts: list[Chart]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    record: Record
+    axis: Axis
+    gains: list[tuple[str, str, Gain]]  # by challenger and metric
+    rounds: list[Chart]
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    title: str
+    tokens: list[int]
+    depths: list[float]
+    cells: dict[tuple[int, float], Record]
+
+
+def run(name: str, record: Record) -> Run:
+    seconds = _since(record["started"], record["finished"]) if record["finished"] else None
+    return Run(name, record, seconds, list(_timelines(record)))
+
+
+def comparison(name: str, record: Record) -> Comparison:
+    gains = [
+        (arm, metric, Gain(**gain))
+        for arm, challenger in record["judgement"]["challengers"].items()
+        for metric, gain in challenger["metrics"].items()
+    ]
+    ends = [end for *_, each in gains for end in (each.low, each.gain, each.high) if end is not None]
+    widest = max([WIDEST_GAIN, *(each.gain or 0 for *_, each in gains)])
+    threshold = record["rule"]["min_gain"]
+    axis = Axis.around([-threshold, 2 * threshold, *(min(end, widest) for end in ends)], "{:+.0%}".format)
+    rounds = [chart for metric in record["rule"]["deciding"] if (chart := _rounds(metric, record))]
+    return Comparison(name, record, axis, gains, rounds)
+
+
+def heat_maps(history: Sequence[Record]) -> Iterator[HeatMap]:
+    for row in history:
+        kinds: dict[str, dict[tuple[int, float], Record]] = defaultdict(dict)
+        for cell in sorted(_cells(row, "needle", "tokens", "depth"), key=lambda cell: str(cell.get("date"))):
+            kinds[str(cell.get("variant", "single"))][cell["tokens"], cell["depth"]] = cell
+        for variant, cells in kinds.items():
+            tokens, depths = (sorted(set(side)) for side in zip(*cells, strict=True))
+            yield HeatMap(f"{title(row)} · {variant}", tokens, depths, cells)
+
+
+def load_curves(history: Sequence[Record]) -> Iterator[tuple[str, Chart]]:
+    for row in history:
+        curves: dict[str, list[tuple[float, Dot]]] = defaultdict(list)
+        for cell in _cells(row, "load", "output_tps"):
+            work, latency = cell["workload"], cell.get("e2e_ms")
+            load = work.get("rate") or work.get("concurrency")
+            if isinstance(latency, dict) and _is_number(latency.get("p50")) and _is_number(load):
+                is_doubtful = bool(cell.get("failed")) or not (cell.get("clean") and cell.get("cold"))
+                label = f"{load:g}/s" if work.get("rate") else f"{load:g}"
+                name = f"{work.get('prompt_tokens')} in, {work.get('gen_tokens')} out"
+                name += f", depth {work['depth']}" if work.get("depth") else ""
+                dot = Dot(cell["output_tps"], latency["p50"] / 1000, label, is_doubtful)
+                curves[name + ", by rate" * bool(work.get("rate"))].append((load, dot))
+        ordered = {name: [dot for _, dot in sorted(each, key=lambda pair: pair[0])] for name, each in curves.items()}
+        if ordered:
+            yield title(row), _dotted("median latency, s", "output tokens/s", ordered)
+
+
+def title(row: Record) -> str:
+    return " · ".join(str(row[key]) for key in ("config", "model", "board") if row.get(key)) or "unnamed"
+
+
+def _timelines(record: Record) -> Iterator[Chart]:
+    samples = record.get("samples") or {}
+    if len(timeline := samples.get("timeline", [])) < 2:
+        return
+    steps = [(_since(samples["started"], step["started"]), step) for step in record["steps"] if step["seconds"]]
+    unit, seconds = ("minutes", 60) if timeline[-1][0] > 600 else ("seconds", 1)
+    bands = [
+        (at / seconds, (at + step["seconds"]) / seconds, step["name"].split()[0], step["name"])
+        for at, step in steps
+        if -step["seconds"] < at < timeline[-1][0]
+    ]
+    limits = {check["name"]: check["figures"].get("limit") for check in record["checks"]}
+    for column, name, check, worst in SENSORS:
+        points = [(point[0] / seconds, point[column]) for point in timeline if point[column] is not None]
+        if points:
+            points, limit = thinned(points, TIMELINE_POINTS, worst), limits.get(check)
+            y = Axis.around([*(value for _, value in points), *([] if limit is None else [limit])])
+            yield Chart(name, unit, Axis.around([0, timeline[-1][0] / seconds]), y, [Series("", points)], limit, bands)
+
+
+def _rounds(metric: str, record: Record) -> Chart | None:
+    values: dict[str, dict[int, list[float]]] = {arm: defaultdict(list) for arm in record["rule"]["arms"]}
+    for sample in record["measurements"]:
+        if sample["metric"] == metric:
+            values[sample["arm"]][sample["round"]].append(sample["value"])
+    dots = {arm: [Dot(number, geometric_mean(each)) for number, each in by.items()] for arm, by in values.items() if by}
+    if not dots:
+        return None
+    chart, last = _dotted(metric, "round", dots), max(dot.x for each in dots.values() for dot in each)
+    step = math.ceil(last / 10)
+    return Chart(
+        metric,
+        "round",
+        Axis(1, 1 + step * max(math.ceil((last - 1) / step), 1), step, "{:g}".format),
+        chart.y,
+        chart.series,
+    )
+
+
+def _dotted(y_title: str, x_title: str, dots: Mapping[str, list[Dot]]) -> Chart:
+    every = [dot for each in dots.values() for dot in each]
+    x, y = Axis.around([0, *(dot.x for dot in every)]), Axis.around([0, *(dot.y * 1.1 for dot in every)])
+    return Chart(
+        y_title, x_title, x, y, [Series(name, [(d.x, d.y) for d in each], each) for name, each in dots.items()]
+    )
+
+
+def _cells(row: Record, probe: str, *numbers: str) -> Iterator[Record]:
+    """Any program may write to the history, so a cell is taken only if it has what is drawn."""
+    for cell in row["cells"] if isinstance(row.get("cells"), list) else []:
+        work = cell.get("workload") if isinstance(cell, dict) else None
+        if isinstance(work, dict) and work.get("probe") == probe and all(_is_number(cell.get(key)) for key in numbers):
+            yield cell
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e15
+
+
+def _since(start: str, end: str) -> float:
+    first, last = (datetime.fromisoformat(each.removesuffix("Z")) for each in (start, end))
+    return (last - first).total_seconds()

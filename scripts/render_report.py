@@ -1,0 +1,108 @@
+"""Write one HTML page from the evidence, and the tables of figures in the docs beside it.
+
+    python scripts/render_report.py --out report.html
+    python scripts/render_report.py --check
+
+The page needs no server, no network and no script.
+"""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from seatrial import command, paths
+from seatrial.accuracy import load_results
+from seatrial.console import plain
+from seatrial.errors import BadInput
+from seatrial.files import read_text, write_whole
+from seatrial.history import load_records
+from seatrial.records import read_records
+from seatrial.report import figures, panels
+from seatrial.scripts.check_evidence import audit
+from seatrial.tables import clock, shown
+from seatrial.verdict import Verdict, passes_if
+
+MAX_DOC_MIB = 16
+
+
+@dataclass
+class Report(command.Result):
+    verdict: Verdict
+    page: Path | None
+    runs: int
+    stale: list[Path]  # docs whose figures were not those of the evidence
+    problems: list[str]
+
+    def text(self) -> str:
+        lines = [f"Left out: {each}" for each in self.problems]
+        if self.page is None:
+            stale = [f"FAIL  {path}: its figures are stale. Run `seatrial report`." for path in self.stale]
+            return "\n".join([*lines, *(stale or ["pass: the docs' figures are those of the evidence."])])
+        return "\n".join([*lines, *(f"Updated {path}" for path in self.stale), f"{self.runs} runs: {self.page}"])
+
+
+def render_report(out: Path | None = None, *, check: bool = False) -> Report:
+    """With `check` it writes nothing."""
+    folder = paths.evidence()
+    out = out or folder / "report.html"
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise BadInput(f"--out: {out} is not the name of an .html file.")
+    records, problems = read_records(folder)
+    stale = {}
+    for path in [*folder.parent.glob("README.md"), *sorted(folder.parent.glob("docs/*.md"))]:
+        if b"<!-- figures: " in path.read_bytes():
+            text = read_text(path, MAX_DOC_MIB)
+            if (fresh := figures.rewritten(text, records.values(), str(path))) != text:
+                stale[path] = fresh
+    if check:
+        return Report(passes_if(not stale), None, len(records), list(stale), problems)
+    write_whole(out, plain(_page(folder, records, problems)).encode(errors="replace"))
+    for path, text in stale.items():
+        write_whole(path, text)
+    return Report("pass", out, len(records), list(stale), problems)
+
+
+def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str]) -> str:
+    """Adds to `problems` whatever else it leaves out."""
+    shapes, history, accuracy = audit(folder, records, problems).shapes, [], []
+    with warnings.catch_warnings(record=True) as skipped:
+        warnings.simplefilter("always")
+        history = load_records(folder / "history.jsonl")[::-1]
+    problems += [str(each.message).removeprefix(f"{folder}/") for each in skipped]
+    try:
+        accuracy = load_results(folder / "accuracy.json")
+    except BadInput as error:
+        problems.append(str(error).removeprefix(f"{folder}/"))
+    newest_first = sorted(records.items(), key=lambda item: item[1]["started"], reverse=True)
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(paths.packaged("report")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    templates.filters |= {"shown": shown, "clock": clock}
+    return templates.get_template("page.html.jinja").render(
+        shapes=shapes,
+        problems=problems,
+        runs=[panels.run(*each) for each in newest_first],
+        comparisons=[panels.comparison(name, record) for name, record in newest_first if "judgement" in record],
+        heat_maps=list(panels.heat_maps(history)),
+        load_curves=list(panels.load_curves(history)),
+        accuracy=accuracy,
+        title=panels.title,
+    )
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = command.parser(__doc__, "out", "check").parse_args(argv)
+    return command.run(lambda: render_report(Path(args.out) if args.out else None, check=args.check), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

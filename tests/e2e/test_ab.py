@@ -1,0 +1,143 @@
+"""`invoke ab` on scripted engines, whose speeds differ by far more than this machine's noise."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from seatrial.scripts.ab_judge import ab_judge
+from seatrial.scripts.check_evidence import check_evidence
+from seatrial.state import load_state
+from tests.support.box import failed
+from tests.support.servers import wait_until
+
+SLOW, FAST = {"token_s": 0.016}, {"token_s": 0.004}
+SETTINGS = {"gen_tokens": 24, "concurrency": 1, "depth_tokens": 300}
+
+
+def shape(box, settings=None, **scripts):
+    arms = {name: {"lane": "chat", "env": {"FAKE": json.dumps(script)}} for name, script in scripts.items()}
+    return box.shape({"chat": box.fake_lane(SLOW)}, arms=arms, ab=SETTINGS | (settings or {}))
+
+
+def live(box, path):
+    return box.run("rollout", "--shape", path)["release"]
+
+
+def steps(result):
+    return [step["name"] for step in json.loads(Path(result["record"]).read_text())["steps"]]
+
+
+def assert_serves(box, release):
+    assert box.run("status")["release"] == release
+    assert box.ask() == "Paris."
+
+
+def test_arms_alternate_until_it_is_clear_and_the_live_release_comes_back(either_box):
+    box = either_box
+    old = live(box, shape(box, slow=SLOW, fast=FAST | {"likeliest": 0.4}, wrong=FAST | {"answer": "Lyon"}))
+    result = box.run("ab", "--arms", "slow,fast,wrong")
+
+    assert (result["decision"], result["winner"]) == ("adopt", "fast")
+    assert "failed a gate: chat.known_answer.1" in result["challengers"]["wrong"]["reason"]
+    taken = steps(result)
+    assert [step.split()[-1] for step in taken if step.startswith("round")][:8] == ["slow", "fast", "fast", "slow"] * 2
+    assert max(at for at, step in enumerate(taken) if step == "fetch") < taken.index("accept slow")
+    assert taken.count("accept fast") == 1
+    text = Path(result["transcript"]).read_text()
+    assert text.index("Rule: slow stays") < text.index("round 1")
+    assert result["arms"]["fast"]["divergence"]["kl"] == pytest.approx(0.1838, abs=0.001)
+    assert result["arms"]["fast"]["min_available_mib"] > 0
+    assert ab_judge(Path(result["samples"]), ["slow", "fast"], deciding=["decode_tps"]).winner == "fast"
+    assert_serves(box, old)
+    assert check_evidence().problems == []
+    assert "fast: it gains on decode_tps" in Path(box.run("report")["page"]).read_text()
+    assert "that a decision needs take" in box.run("ab", "--arms", "slow,fast", "--max-hours", 0.0005, code=2)["error"]
+
+
+@pytest.mark.parametrize(
+    ("script", "settings", "cause"),
+    [
+        ({"die_in_boot": "RuntimeError: no"}, {}, "retry chat"),
+        ({"die_when_timed": True}, {}, "chat.stayed_up"),
+        ({"likeliest": 0.4}, {"max_kl": 0.1}, "kl"),
+    ],
+)
+def test_a_faster_arm_that_fails_a_gate_is_not_adopted(box, script, settings, cause):
+    path = shape(box, settings, bad=FAST | script)
+    old, before = live(box, path), path.read_text()
+    result = box.run("ab", "--arms", "chat,bad", "--adopt")
+    assert (result["decision"], result["winner"], path.read_text()) == ("keep", "chat", before)
+    assert f"failed a gate: {cause}" in result["challengers"]["bad"]["reason"]
+    assert_serves(box, old)
+
+
+def test_an_arm_that_cannot_fit_costs_no_downtime(box):
+    arms = {"huge": {"lane": "chat", "context": 512, "memory": {"resident_gib": 10**6}}}
+    live(box, box.shape(arms=arms, ab=SETTINGS))
+    before = box.pids()
+    assert "failed a gate: budget" in box.run("ab", "--arms", "chat,huge")["challengers"]["huge"]["reason"]
+    assert box.pids() == before
+
+
+def test_an_incumbent_that_fails_decides_nothing_and_an_empty_box_stays_empty(box):
+    result = box.run("ab", "--shape", shape(box, bad={"answer": "Lyon"}, fast=FAST), "--arms", "bad,fast", code=1)
+    assert (result["decision"], list(failed(result))) == ("inconclusive", ["incumbent"])
+    assert box.run("status")["drift"] == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_run_that_is_cut_short_resumes(box, number):
+    old = live(box, shape(box, fast=FAST))
+    driver = box.start("ab", "--arms", "chat,fast")
+    wait_until(lambda: (run := load_state().run) and run.step == "round 2 of chat", 120)
+    driver.send_signal(number)
+    driver.communicate()
+    if number == signal.SIGINT:
+        assert driver.returncode == 130
+        assert_serves(box, old)
+
+    result = box.run("ab", "--arms", "chat,fast")
+    assert result["winner"] == "fast"
+    assert [step for step in steps(result) if step.startswith(("accept", "round"))][:2] == [
+        "round 2 of fast",
+        "round 2 of chat",
+    ]
+    assert Path(result["samples"]).read_text().count("fast,2,ttft_s") == 1
+    assert_serves(box, old)
+
+
+def test_the_deadline_cuts_a_request_that_would_outlast_it(box):
+    old = live(box, shape(box, stuck={"ttft_s": 3600}))
+    result = box.run("ab", "--arms", "chat,stuck", "--max-hours", 0.006, code=3)
+    assert "The time ran out" in result["outcome"]
+    assert_serves(box, old)
+
+
+def test_adopting_edits_the_shape_and_rolls_it_out_even_when_detached(box):
+    path = shape(box, fast=FAST)
+    path.write_text(f"# mine\n{path.read_text()}")
+    old = live(box, path)
+    box.run("ab", "--arms", "chat,fast", "--adopt", "--detach")
+    followed = box.run("follow")
+    assert "-rollout-" in followed["transcript"]
+    assert path.read_text().startswith("# mine\n")
+    assert path.read_text().count("0.004") == 2
+    assert box.run("status")["release"] != old
+    box.run("plan", "--shape", path, "--check")
+    assert check_evidence(require=[str(path)]).verdict == "pass"
+    assert box.run("rollback")["live"] == old
+
+
+def test_an_adoption_that_fails_leaves_the_shape_and_the_box_as_they_were(box):
+    broken = box.folder / "broken"
+    path = shape(box, {"rounds": 4}, fast={"token_s": 0.002, "die_if": str(broken)})
+    old, before = live(box, path), path.read_text()
+    driver = box.start("ab", "--arms", "chat,fast", "--adopt", "--json")
+    wait_until(lambda: (run := load_state().run) and run.step == "round 4 of chat", 120)
+    broken.touch()
+    result = json.loads(driver.communicate()[0])
+    assert (driver.returncode, result["verdict"], result["adoption"]["live"]) == (1, "fail", old)
+    assert path.read_text() == before
+    assert_serves(box, old)

@@ -1,0 +1,134 @@
+"""The plan of an A/B, its estimate, one round's figures, and the edit of an adoption."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from seatrial import logprobs, paths
+from seatrial.ab_trial import Workload, plan_trial
+from seatrial.adoption import plan_edit
+from seatrial.api import Server
+from seatrial.downtime import estimate
+from seatrial.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.scripts.measure_arm import measure_arm
+from seatrial.shapefile import load_shape
+from seatrial.target import Target
+
+MINE = """\
+schema = 1
+board = "cpu"
+
+[lanes.chat]  # the lane
+engine = "llamacpp"
+model = "org/old"  # why this one
+context = 2048
+
+[lanes.chat.args]
+flash-attn = "off"  # slow here
+
+# the challenger
+[arms.new]
+lane = "chat"
+model = "org/new"
+boot_timeout_s = 900
+args = { flash_attn = "on", threads = 4 }
+accept = { known_answers = [{ prompt = "1+1?", expect = "2" }] }
+
+[arms.short]
+lane = "chat"
+context = 1024
+"""
+
+
+def lane(path, arm="", name="chat"):
+    return load_shape(path, arm).shape.lanes[name]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_an_edit_keeps_the_comments_and_the_other_arms(newline):
+    path = Path("mine.toml")
+    path.write_bytes(before := MINE.replace("\n", newline).encode())
+    winner, short = lane(path, "new"), lane(path, "short")
+    edit = plan_edit(load_shape(path), "new")
+    edit.write()
+    assert lane(path) == winner
+    assert lane(path, "short") == short.model_copy(update={"args": short.args | {"threads": 4}})
+    assert edit.notes == ["Arm short now has args.threads too, from its lane."]
+    for comment in ("# the lane", "# why this one", "# slow here", "# the challenger"):
+        assert f"{comment}{newline}".encode() in path.read_bytes()
+    edit.undo()
+    assert path.read_bytes() == before
+
+
+def test_a_built_in_shape_is_copied_with_its_files_and_never_over_another():
+    source, built_in = load_shape("orin-associate"), paths.packaged("shapes/orin-associate.toml").read_text()
+    winner, loser = (lane(source.path, arm, "associate") for arm in ("w4a16", "nvfp4"))
+    plan_edit(source, "w4a16").write()
+    copy = load_shape("orin-associate")
+    assert copy.path == Path("shapes/orin-associate.toml").absolute()
+    assert (copy.shape.lanes["associate"], lane(copy.path, "nvfp4", "associate")) == (winner, loser)
+    assert list(copy.kept.values()) == list(source.kept.values()) != []
+    assert source.path.read_text() == built_in
+    with pytest.raises(BadInput, match="would copy the built-in shape over"):
+        plan_edit(source, "w4a16")
+
+
+@pytest.mark.parametrize(
+    ("arms", "keys", "cause"),
+    [
+        (["q8"], {}, "at least one other"),
+        (["q8", "q8"], {}, "at least one other"),
+        (["q8", "q44"], {}, "Did you mean 'q4'"),
+        (["q8", "q4"], {"depth": 2000}, "from 200 to"),
+        (["q8", "q4"], {"max_hours": math.nan}, "--max-hours"),
+    ],
+)
+def test_a_trial_that_cannot_run_is_refused(arms, keys, cause):
+    with pytest.raises(BadInput, match=cause):
+        plan_trial(load_shape("cpu-small"), arms, **keys)
+
+
+def test_downtime_is_estimated_from_a_rollout_and_then_from_the_run_itself():
+    trial = plan_trial(load_shape("orin-associate"), ["nvfp4", "w4a16"])
+    assert estimate(trial, None, [], []).unknown == ["a boot", "the gates", "a round"]
+    needle = {"name": "associate.needle", "figures": {"prompt_tokens": 128_000, "ttft_s": 90, "decode_tps": 32}}
+    steps = [{"name": "boot associate", "seconds": 360}, {"name": "accept", "seconds": 500}]
+    rollout = {"shape": "orin-associate", "steps": steps, "checks": [needle]}
+    costs = estimate(trial, trial.releases["nvfp4"], [rollout], [{"model": "other", "cells": 7}])
+    assert (costs.switch_s, costs.gates_s, costs.restore_s) == (360, 500, 360)
+    assert costs.measure_s == pytest.approx(90 * (128_000 + 6 * 512) / 128_000 + 8 * 128 / 32)
+    now = rollout | {"steps": [{"name": "round 1 of nvfp4", "seconds": 200}], "work": vars(trial.work)}
+    assert estimate(trial, None, [rollout, now], []).rounds_s(4, 2, 2) == 4 * 360 + 2 * 500 + 8 * 200
+
+
+def one_round(engine, sessions=0):
+    work = Workload.within(65536, 300, 16, 2, sessions)
+    return measure_arm(Target.at(engine.url), work, "a", 1, ["decode_tps"], lambda note: None).samples
+
+
+def test_a_round_has_every_metric(engine):
+    engine.script(token_s=0.01)
+    metrics = [sample.metric for sample in one_round(engine, sessions=1)]
+    assert metrics == [*["decode_tps"] * 3, "ttft_s", "output_tps", "agentic_wall_s"]
+
+
+@pytest.mark.parametrize(
+    ("script", "error"),
+    [({"metrics": False}, CouldNotRun), ({"cached": 100}, CouldNotRun), ({"fault": "cut"}, CheckFailed)],
+)
+def test_a_round_that_is_unproven_warm_or_broken_gives_no_figure(engine, script, error):
+    engine.script(token_s=0.005, **script)
+    with pytest.raises(error):
+        one_round(engine)
+
+
+def test_log_probabilities_give_the_true_divergence(engine):
+    server = Server(engine.url)
+    reference = logprobs.read_tops(server, "fake")
+    assert logprobs.compare(reference, reference).kl == 0
+    engine.script(likeliest=0.4)
+    divergence = logprobs.compare(reference, logprobs.read_tops(server, "fake"))
+    assert divergence.kl == pytest.approx(0.7 * math.log(0.7 / 0.4) + 0.3 * math.log(0.3 / 0.6), abs=1e-5)
+    assert divergence.top1 == 0
+    assert logprobs.compare(reference, [{}] * len(reference)) is None
