@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from seatrial.scripts.ab_judge import ab_judge
 from seatrial.scripts.check_evidence import check_evidence
 from seatrial.state import load_state
+from tests.support import fake_tool
 from tests.support.box import failed
 from tests.support.servers import wait_until
 
@@ -140,4 +143,16 @@ def test_an_adoption_that_fails_leaves_the_shape_and_the_box_as_they_were(box):
     result = json.loads(driver.communicate()[0])
     assert (driver.returncode, result["verdict"], result["adoption"]["live"]) == (1, "fail", old)
     assert path.read_text() == before
+    assert_serves(box, old)
+
+
+def test_accuracy_gates_an_arm_and_can_be_measured_on_one(box, monkeypatch):
+    fake_tool.install(box.folder / "bin", monkeypatch)
+    path = shape(box, {"max_accuracy_loss": 0.2, "accuracy_args": ["--ask"]}, dull=FAST | {"greeting": "What?"})
+    old = live(box, path)
+    assert "failed a gate: accuracy" in box.run("ab", "--arms", "chat,dull")["challengers"]["dull"]["reason"]
+
+    argv = [sys.executable, "-m", "seatrial.scripts.accuracy_bench", "--arm", "dull", "--yes", "--json", "--", "--ask"]
+    (suite,) = json.loads(subprocess.check_output(argv))["suites"]
+    assert (suite["config"], set(suite["scenarios"].values())) == ("scratch/dull/chat", {0})
     assert_serves(box, old)

@@ -20,6 +20,7 @@ from aiohttp import web
 
 SCRIPT = {
     "boot_s": 0,
+    "log": None,  # a line to log in boot
     "die_in_boot": None,  # a line to log before exiting
     "die_once": None,  # a file: die in boot unless it exists, and create it
     "die_if": None,  # a file: die in boot while it exists
@@ -33,6 +34,7 @@ SCRIPT = {
     "tokens_a_chunk": 1,  # after the first, as under speculative decoding
     "thinking": 0,  # tokens of reasoning before the answer
     "answer": None,  # to reply this, whatever is asked
+    "greeting": "Hello there.",  # the reply to what it does not know
     "finish": "stop",
     "tools": True,
     "cached": 0,  # prompt tokens to take from the cache, even when told not to
@@ -72,7 +74,7 @@ def reply_to(body):
     asked = re.search(r"secret codes?( for the \w+)?\?", prompt[-200:])
     if asked and (codes := re.findall(rf"secret code{asked[1] or ''} is (\d+)", prompt)):
         return " ".join(codes)
-    return "Paris." if "France" in prompt else "42" if "17" in prompt else "Hello there."
+    return "Paris." if "France" in prompt else "42" if "17" in prompt else SCRIPT["greeting"]
 
 
 def tool_call_for(body):
@@ -275,6 +277,10 @@ def main():
     if SCRIPT["die_in_boot"]:
         print(SCRIPT["die_in_boot"], "shutting down", sep="\n", flush=True)
         sys.exit(1)
+    if SCRIPT["log"]:
+        print(SCRIPT["log"], flush=True)
+    if VLLM and Path(sys.argv[1]).is_dir():  # as vLLM would, it needs each file of a local checkpoint
+        print("read", sum(len(path.read_bytes()) for path in Path(sys.argv[1]).iterdir() if not path.is_dir()))
     time.sleep(SCRIPT["boot_s"])
     app = web.Application(client_max_size=2**27)
     app.add_routes(
