@@ -21,6 +21,15 @@ OLDEST = PYTHONS[0]
 NEWEST = next((version for version in reversed(PYTHONS) if is_at_hand(version)), OLDEST)
 
 
+def install_with_torch(session: nox.Session, extras: str) -> None:
+    """A GPU board's torch is its maker's build, so there the system's is used. Elsewhere it is pinned."""
+    if shutil.which("nvidia-smi") or shutil.which("tegrastats"):
+        session.run(sys.executable, "-m", "venv", "--system-site-packages", session.virtualenv.location, external=True)
+    else:
+        session.install("--quiet", "torch==2.13.0")
+    session.install("--quiet", "--editable", f".[{extras}]")
+
+
 @nox.session(python=False)
 def lint(session: nox.Session) -> None:
     """Run ruff on all code."""
@@ -55,6 +64,13 @@ def e2e(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "pytest", "tests/e2e", *session.posargs)
 
 
+@nox.session(venv_backend="venv")
+def ml_tests(session: nox.Session) -> None:
+    """Calibrate, train and gate, on tiny models and on SmolLM2."""
+    install_with_torch(session, "test,train")
+    session.run("pytest", "tests/ml", *session.posargs)
+
+
 @nox.session(python=False)
 def package(session: nox.Session) -> None:
     """Install from the wheel and from git, and roll out in an empty folder."""
@@ -67,3 +83,10 @@ def bench(session: nox.Session) -> None:
     session.install("llama-benchy==0.4.0")  # in a venv of its own, so that it changes nothing in ours
     peer = {"LLAMA_BENCHY": f"{session.bin}/llama-benchy"}
     session.run(sys.executable, "-m", "bench", *session.posargs, env=peer, external=True)
+
+
+@nox.session(default=False, venv_backend="venv")
+def ml_bench(session: nox.Session) -> None:
+    """Measure calibration on real models, and record the figures in evidence/."""
+    install_with_torch(session, "train")
+    session.run("python", "-m", "bench", *(session.posargs or ["calibration"]))

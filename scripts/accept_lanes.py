@@ -19,6 +19,7 @@ from seatrial.box import read_box
 from seatrial.console import Elapsed
 from seatrial.errors import BadInput, CouldNotRun, suggest
 from seatrial.evidence import Evidence, Recorded
+from seatrial.kv import lanes as kv_lanes
 from seatrial.release import Release
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
@@ -101,7 +102,11 @@ def accept_lanes(
 def release_probes(release: Release, before: dict[str, Observed], sampler: Sampler) -> Probes:
     """The lanes' checks, between proof that it is the release that runs and proof that it held up."""
     subjects = _of_shape(Server(release.url), release.shape)
-    return answering_probes(release, before) | slow_probes(subjects) | holding_probes(release, before, sampler)
+    scales: Probes = {
+        f"{name}.kv_scales": partial(kv_lanes.scales_in_use, release, name, before.get(name))
+        for name in release.overlays
+    }
+    return answering_probes(release, before) | scales | slow_probes(subjects) | holding_probes(release, before, sampler)
 
 
 def holding_probes(release: Release, before: dict[str, Observed], sampler: Sampler) -> Probes:

@@ -16,6 +16,7 @@ from seatrial.box import read_box
 from seatrial.console import say
 from seatrial.engines import ENGINES
 from seatrial.files import replacing, write_json
+from seatrial.kv import lanes
 from seatrial.memory_cap import capped_memory
 from seatrial.preflight import require_files
 from seatrial.release import Release
@@ -51,6 +52,8 @@ def fetch_release(release: Release, observed: list[Observed]) -> Fetched:
     paths.hub().mkdir(parents=True, exist_ok=True)  # or Docker would create it, owned by root
     with capped_memory() if any(seen.running for seen in observed) else nullcontext():
         models = {name: _fetch_lane(release.shape.lanes[name], release.models[name]) for name in release.lanes}
+        for name in release.overlays:
+            models[name].append(lanes.prepare_overlay(release, name))
     return Fetched(programs, models)
 
 

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from seatrial import command
 from seatrial.box import Box, read_box
 from seatrial.changes import Change, plan_changes, shape_differences
+from seatrial.kv.lanes import unscaled_caches
 from seatrial.preflight import require_key_if_exposed
 from seatrial.release import Release
 from seatrial.render import render_release
@@ -39,6 +40,7 @@ class Plan(command.Result):
     starts_a_lane: bool
     argv: dict[str, list[str]]  # of each lane that would start
     check: bool = False
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def stops_something(self) -> bool:
@@ -54,7 +56,7 @@ class Plan(command.Result):
         lines += ["In this order:" if self.has_changes else "It is live already:"]
         lines += [f"  {change}" for change in self.changes]
         lines += [f"This also recovers the box: {self.interrupted}."] if self.interrupted else []
-        return "\n".join([*lines, self.budget.text()])
+        return "\n".join([*lines, self.budget.text(), *(f"Warning: {each}" for each in self.warnings)])
 
     def text(self) -> str:
         return "\n".join([self.summary(), *(f"{name}: {shlex.join(argv)}" for name, argv in self.argv.items())])
@@ -93,6 +95,7 @@ def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan
         changes=changes,
         differences=shape_differences(box.live, release) if box.live else [],
         argv={name: release.services[name].argv for name in release.lanes if name in starting},
+        warnings=list(unscaled_caches(release)),
     )
 
 

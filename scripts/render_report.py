@@ -95,6 +95,7 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
         heat_maps=list(panels.heat_maps(history)),
         load_curves=list(panels.load_curves(history)),
         accuracy=accuracy,
+        calibrations=list({each["shape"]: each for _, each in newest_first[::-1] if "formats" in each}.values()),
         title=panels.title,
     )
 

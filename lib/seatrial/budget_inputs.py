@@ -76,7 +76,7 @@ def _held_gib(seen: Observed, board: Board) -> float | None:
 def _demand(release: Release, name: str) -> Demand:
     lane = release.shape.lanes[name]
     cache, facts = ENGINES[lane.engine].cache(lane, release.board.gpu_access != "none"), lane.memory
-    model = _model_on_box(lane, release.models[name])
+    model = model_on_box(lane, release.models[name])
     geometry = read_geometry(model) if model else None
     token_bytes, state_bytes = (
         geometry.request_bytes(cache.value_bytes, lane.context, cache.batch_tokens) if geometry else (None, 0)
@@ -94,7 +94,7 @@ def _demand(release: Release, name: str) -> Demand:
     )
 
 
-def _model_on_box(lane: Lane, model: str) -> Path | None:
+def model_on_box(lane: Lane, model: str) -> Path | None:
     path = Path(model) if model.startswith("/") else hub.fetched_snapshot(model, lane.revision)
     return path if path and path.exists() else None
 

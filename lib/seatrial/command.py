@@ -40,9 +40,11 @@ HELP = {
     "lane": "Only this lane, or `gateway`.",
     "lines": "How many lines, from the end.",
     "follow": "Go on printing as more comes.",
+    "device": "Such as cpu or cuda:1. Default: the GPU, if there is one.",
+    "trust-remote-code": "Run the Python that comes with the model.",
     "json": "Print one JSON object on stdout.",
 }
-SWITCHES = ("yes", "adopt", "check", "follow", "json")
+SWITCHES = ("yes", "adopt", "check", "follow", "trust-remote-code", "json")
 
 
 @dataclasses.dataclass

@@ -32,6 +32,16 @@ def read_text(path: Path, limit_mib: int, errors: str = "strict") -> str:
         raise BadInput(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 
 
+def read_json(path: Path, limit_mib: int) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, limit_mib))
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path}: not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise BadInput(f"{path}: not a JSON object. Is it the right file?")
+    return value
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft's path, and rename the draft into place if the block succeeds."""

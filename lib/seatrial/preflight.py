@@ -66,6 +66,8 @@ def require_files(release: Release, kept: dict[str, bytes]) -> None:
             for mount, copy in zip(lane.mounts, mounts, strict=True)
             if mount.source not in kept and not Path(copy.source).exists()
         ]
+        if lane.kv_scales and lane.kv_scales not in kept and not Path(release.overlays[name].scales).exists():
+            raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {lane.kv_scales} does not exist. Mend the path.")
         companions = [path_on_box(lane.mounts, model) for model, _ in ENGINES[lane.engine].companions(lane)]
         needed += [("args", model) for model in companions if model.startswith("/")]
         for key, path in needed:

@@ -35,6 +35,13 @@ class Service(BaseModel):
         return [*self.command, *self.arguments]
 
 
+class Overlay(BaseModel):
+    """What a lane with `kv_scales` is started on. It is made when the lane is fetched."""
+
+    folder: str
+    scales: str  # the box's copy of the lane's file
+
+
 class Release(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -51,6 +58,7 @@ class Release(BaseModel):
     models: dict[str, str]  # by lane: its repository, or its model's path on the box once fetched
     stamps: dict[str, str]  # of the local files that are too large to keep a copy of, by path
     gateway_files: dict[str, str]  # the gateway's source, and for Compose its Dockerfile
+    overlays: dict[str, Overlay] = Field(default_factory=dict)  # by lane
 
     @property
     def lanes(self) -> list[str]:

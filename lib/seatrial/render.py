@@ -14,7 +14,7 @@ from seatrial.engines import ENGINES, vllm
 from seatrial.engines.common import python_health_command
 from seatrial.errors import BadInput, suggest
 from seatrial.files import content_hash
-from seatrial.release import Release, Service
+from seatrial.release import Overlay, Release, Service
 from seatrial.secrets import API_KEY, api_key
 from seatrial.shape import GATEWAY, Lane, Mount
 from seatrial.shapefile import ShapeFile
@@ -56,6 +56,7 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
         models={name: _model(source, lane) for name, lane in source.shape.lanes.items()},
         stamps=source.stamps,
         gateway_files=files,
+        overlays={name: _overlay(source, lane) for name, lane in source.shape.lanes.items() if lane.kv_scales},
     )
 
 
@@ -124,6 +125,14 @@ def _model(source: ShapeFile, lane: Lane) -> str:
     return str(gguf_path(lane, source.stamps.get(lane.model, ""))) if lane.engine == "llamacpp" else lane.model
 
 
+def _overlay(source: ShapeFile, lane: Lane) -> Overlay:
+    scales = kept_path(lane.kv_scales, source.kept.get(lane.kv_scales, b""))
+    variant = content_hash(
+        [lane.model, lane.revision, source.stamps.get(lane.model), scales.parent.name, str(paths.hub())]
+    )
+    return Overlay(folder=str(paths.cache() / "overlays" / variant), scales=str(scales))
+
+
 def _container(source: ShapeFile, name: str, mounts: list[Mount]) -> Service:
     lane = source.shape.lanes[name]
     engine, port, model = ENGINES[lane.engine], lane.port or CONTAINER_PORT, _model(source, lane)
@@ -132,7 +141,10 @@ def _container(source: ShapeFile, name: str, mounts: list[Mount]) -> Service:
         raise BadInput(f"{source.path}: lanes.{name}.image: missing, and the board has none. Name an image.")
     # Read-only, so that no container leaves root-owned lock files for a later download to trip on.
     models = [Mount(source=str(paths.hub()), target=CONTAINER_HUB)] if lane.engine == "vllm" else []
-    if lane.engine == "llamacpp" or lane.is_local:
+    if lane.kv_scales:  # its links are absolute, so what they lead to is mounted where the box has it
+        linked, model = lane.model if lane.is_local else str(paths.hub()), _overlay(source, lane).folder
+        models += [Mount(source=linked, target=linked), Mount(source=model, target=model)]
+    elif lane.engine == "llamacpp" or lane.is_local:
         on_box, model = Path(model), f"{CONTAINER_MODEL}/{Path(model).name}"
         if "-00001-of-" in on_box.name:  # the other parts of a split GGUF lie beside the first
             models.append(Mount(source=str(on_box.parent), target=CONTAINER_MODEL))
@@ -162,7 +174,8 @@ def _process(source: ShapeFile, name: str, mounts: list[Mount]) -> Service:
     port = lane.port or PROCESS_PORTS[zlib.crc32(f"{paths.project()}/{name}".encode()) % len(PROCESS_PORTS)]
 
     on_box = functools.partial(path_on_box, mounts)  # a process has no mounts
-    arguments = engine.arguments(name, lane, _model(source, lane), "127.0.0.1", port)
+    model = _overlay(source, lane).folder if lane.kv_scales else _model(source, lane)
+    arguments = engine.arguments(name, lane, model, "127.0.0.1", port)
     program, *leading = lane.command or engine.COMMAND
     program = str(source.path.parent / paths.expand(program)) if "/" in program else program
     return Service(

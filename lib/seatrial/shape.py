@@ -121,6 +121,7 @@ class Lane(Table):
     revision: Word | None = None
     quantization: str | None = None
     gguf_file: Annotated[str, _matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
+    kv_scales: str = ""  # an arm sets it to "" to go without
     context: Count
     memory_fraction: float | None = Field(default=None, gt=0, le=1)
     image: Word | None = None

@@ -13,6 +13,7 @@ from seatrial.engines import ENGINES
 from seatrial.engines.common import flag_name
 from seatrial.errors import BadInput, BadKey, suggest
 from seatrial.files import MIB, content_hash
+from seatrial.kv import scales as kv_scales
 from seatrial.release import Release
 from seatrial.shape import Lane, Shape
 from seatrial.tomlfile import read_toml, validate
@@ -29,7 +30,7 @@ class ShapeFile:
     hash: str  # of the shape, its board and its kept files: the same on every machine
     shape: Shape  # with the arm applied, and its paths made absolute
     board: Board
-    kept: dict[str, bytes]  # small read-only mounts by path: a release keeps its own copy of each
+    kept: dict[str, bytes]  # scales and small read-only mounts by path: a release keeps its own copy of each
     stamps: dict[str, str]  # local models and large mounted files by path: they change when the file does
 
 
@@ -127,7 +128,9 @@ def _with_absolute_paths(lane: Lane, folder: Path) -> Lane:
 
     mounts = [mount.model_copy(update={"source": absolute(mount.source)}) for mount in lane.mounts]
     model = absolute(lane.model) if lane.is_local else lane.model
-    return lane.model_copy(update={"mounts": mounts, "model": model})
+    scales = lane.kv_scales and absolute(lane.kv_scales)
+    scales = str(Path(scales) / kv_scales.FILE) if scales and not scales.lower().endswith(".json") else scales
+    return lane.model_copy(update={"mounts": mounts, "model": model, "kv_scales": scales})
 
 
 def _read_inputs(lanes: list[Lane]) -> tuple[dict[str, bytes], dict[str, str]]:
@@ -135,6 +138,9 @@ def _read_inputs(lanes: list[Lane]) -> tuple[dict[str, bytes], dict[str, str]]:
     for lane in lanes:
         if lane.is_local:
             stamps[lane.model] = stamp(Path(lane.model))
+        if lane.kv_scales and Path(lane.kv_scales).is_file():
+            kv_scales.read_scales(Path(lane.kv_scales))
+            kept[lane.kv_scales] = Path(lane.kv_scales).read_bytes()
         for mount in lane.mounts:
             source = Path(mount.source)
             if not (mount.read_only and source.is_file()):

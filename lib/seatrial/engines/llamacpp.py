@@ -68,6 +68,8 @@ def validate(lane: Lane) -> None:
     refuse_managed_flags(lane.args, MANAGED_FLAGS)
     if lane.memory_fraction is not None:
         raise BadKey("memory_fraction", "llama.cpp takes no fraction. Give `memory.resident_gib` instead.")
+    if lane.kv_scales:
+        raise BadKey("kv_scales", "this key is for vllm lanes. llama.cpp computes its own scales.")
     if lane.context % CONTEXT_STEP:
         nearest = max(1, round(lane.context / CONTEXT_STEP)) * CONTEXT_STEP
         raise BadKey("context", f"llama.cpp serves multiples of {CONTEXT_STEP}. Use {nearest}.")

@@ -59,6 +59,9 @@ COUNTS_CACHED_TOKENS = True
 COUNTER_DIGITS = 15
 TOKENIZE_KEY = "prompt"
 
+SCALED_CACHES = ("fp8", "fp8_e4m3")
+SCALES_NOT_LOADED = re.compile(r"Using KV cache scaling factor 1\.0|[kv]_scale is not loaded")
+
 FAILURES = [
     Failure(
         r"Free memory on device .* is less than (desired|the engine's budget)",
@@ -90,6 +93,8 @@ def validate(lane: Lane) -> None:
     if lane.quantization or lane.gguf_file:
         key = "quantization" if lane.quantization else "gguf_file"
         raise BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
+    if lane.kv_scales and kv_cache_type(lane) not in SCALED_CACHES:
+        raise BadKey("args.kv-cache-dtype", 'kv_scales are for an "fp8" cache. Set that, or leave it out.')
     try:
         companions(lane)
     except (ValueError, AttributeError, TypeError):
@@ -100,6 +105,10 @@ def memory_fraction(lane: Lane) -> float:
     return lane.memory_fraction or DEFAULT_MEMORY_FRACTION
 
 
+def kv_cache_type(lane: Lane) -> str:
+    return str(lane.arg("kv-cache-dtype") or ("fp8" if lane.kv_scales else "auto"))
+
+
 def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[str]:
     managed = {
         "served-model-name": list(dict.fromkeys([name, lane.model_id])),
@@ -108,6 +117,7 @@ def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[s
         "revision": lane.revision,
         "max-model-len": lane.context,
         "gpu-memory-utilization": memory_fraction(lane),
+        "kv-cache-dtype": kv_cache_type(lane) if lane.kv_scales and lane.arg("kv-cache-dtype") is None else None,
         "runner": "pooling" if lane.task != "chat" and lane.arg("runner") is None else None,
         # Each reply then proves by itself that it was cold, even while other clients use the lane.
         DETAILS_FLAG: True if lane.task == "chat" and lane.arg(DETAILS_FLAG) is None else None,
@@ -137,7 +147,7 @@ def cache(lane: Lane, on_gpu: bool) -> Cache:
     pinned = _size(lane.arg("kv-cache-memory-bytes", "kv-cache-memory"))
     if not on_gpu:
         pinned = _size(lane.env.get("VLLM_CPU_KVCACHE_SPACE")) * GIB or pinned
-    kv_type, model_type = str(lane.arg("kv-cache-dtype") or "auto"), str(lane.arg("dtype") or "auto")
+    kv_type, model_type = kv_cache_type(lane), str(lane.arg("dtype") or "auto")
     chosen = model_type if kv_type == "auto" else kv_type
     value_bytes = 1 if chosen.startswith("fp8") else 4 if chosen in ("float32", "float") else 2
     return Cache(

@@ -58,6 +58,14 @@ def _ab(record: Record, only: list[str]) -> Rows:
     return [["Arm", "Metric", record["rule"]["arms"][0], "The arm", "Gain (interval)", "Rounds"], *rows]
 
 
+def _calibrate(record: Record, only: list[str]) -> Rows:
+    rows: Rows = [
+        [name, f"{each['kl']:.4f}", f"{each['top1']:.1%}", f"{each['saturation']:.3%}", f"{each['bytes_per_token']:,}"]
+        for name, each in record.get("formats", {}).items()
+    ]
+    return [[record["shape"].rpartition("/")[2], "KL", "Top-1", "Saturated", "Bytes a token"], *rows]
+
+
 def _markdown(rows: Rows) -> list[str]:
     def cell(value: Any) -> str:
         return re.sub(r"[\\|<\[*`&]", r"\\\g<0>", " ".join(str(value).split()))
@@ -66,4 +74,4 @@ def _markdown(rows: Rows) -> list[str]:
     return [lines[0], "|---" * len(rows[0]) + "|", *lines[1:]]
 
 
-TABLES: dict[str, Callable[[Record, list[str]], Rows]] = {"bench": _bench, "ab": _ab}
+TABLES: dict[str, Callable[[Record, list[str]], Rows]] = {"bench": _bench, "ab": _ab, "calibrate": _calibrate}

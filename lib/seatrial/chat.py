@@ -1,0 +1,77 @@
+"""Conversations in the forms that data sets give them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+Message = dict[str, Any]
+
+ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "tool": "tool",
+    "observation": "tool",
+}
+TURNS = ("messages", "conversations", "conversation")
+PAIRS = (
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("input", "output"),
+    ("user", "assistant"),
+)
+
+
+def lowered(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in row.items()}
+
+
+def read_messages(row: Mapping[str, Any]) -> list[Message] | None:
+    """None if the row is no conversation. A ValueError says what is wrong with one that is."""
+    row = lowered(row)
+    if key := next((key for key in TURNS if row.get(key) is not None), None):
+        turns = _turns(row[key], key)
+    elif pair := next((pair for pair in PAIRS if set(pair) <= row.keys()), None):
+        asked, answered = (row[key] for key in pair)
+        if pair[0] == "instruction" and (more := row.get("input") or row.get("context")):
+            asked = f"{_text(asked)}\n\n{_text(more)}"
+        turns = _side(asked, "user") + _side(answered, "assistant")
+    else:
+        return None
+    if row.get("system") and not any(turn["role"] == "system" for turn in turns):
+        turns.insert(0, {"role": "system", "content": _text(row["system"])})
+    return turns
+
+
+def _side(value: Any, role: str) -> list[Message]:
+    return _turns(value, role) if isinstance(value, list) else [{"role": role, "content": _text(value)}]
+
+
+def _turns(value: Any, key: str) -> list[Message]:
+    if not (isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
+        raise ValueError(f"`{key}` is not a list of turns")
+    turns = []
+    for turn in map(lowered, value):
+        role = str(turn.get("role", turn.get("from"))).strip().lower()
+        if role not in ROLES:
+            raise ValueError(f"a turn has the role {role!r:.40}, which is not system, user, assistant or tool")
+        calls = {name: turn[name] for name in ("tool_calls", "tool_call_id") if turn.get(name)}
+        turns.append({"role": ROLES[role], "content": _text(turn.get("content", turn.get("value"))), **calls})
+    return turns
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        return "".join(_text(part["text"]) for part in content)
+    if isinstance(content, list | dict):
+        raise ValueError("a turn holds something other than text")
+    return "" if content is None else str(content).encode(errors="replace").decode()  # JSON allows half a character

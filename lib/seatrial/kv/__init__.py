@@ -1,0 +1,1 @@
+"""KV-cache scales. `scales` and `overlay` need no torch; `corpus`, `tap`, `calibration` and `scoring` do."""

@@ -1,0 +1,102 @@
+"""Each channel's range, centre and scale, from two passes over the text. Only running totals are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from seatrial import e2m3
+from seatrial.kv import tap
+from seatrial.kv.corpus import Window
+from seatrial.kv.formats import round_e2m3
+from seatrial.kv.scales import LEAST_AMAX, Layer, Side
+
+CLIPPINGS = (0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2)  # of a channel's widest swing from its mean
+
+
+@dataclass
+class Channels:
+    """Of one layer's K or V. Each tensor is by KV head, one, and channel."""
+
+    low: torch.Tensor
+    high: torch.Tensor
+    total: torch.Tensor
+    first_total: torch.Tensor
+    tokens: int = 0
+    windows: int = 0
+
+    @classmethod
+    def like(cls, values: torch.Tensor) -> Channels:
+        first = values[:, :1]
+        return cls(first.clone(), first.clone(), torch.zeros_like(first).double(), torch.zeros_like(first).double())
+
+    def add(self, values: torch.Tensor) -> None:
+        self.low = torch.minimum(self.low, values.amin(1, keepdim=True))
+        self.high = torch.maximum(self.high, values.amax(1, keepdim=True))
+        self.total += values.sum(1, keepdim=True)
+        self.first_total += values[:, :1]
+        self.tokens += values.shape[1]
+        self.windows += 1
+
+    def candidates(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """A centre and a scale for each clipping. The centre is the mean, nudged to put the first token on a code."""
+        mean, first = (self.total / self.tokens).float(), (self.first_total / self.windows).float()
+        swing = torch.maximum(self.high - mean, mean - self.low).clamp(min=LEAST_AMAX)
+        scales = torch.stack([swing * clipping / e2m3.MAX for clipping in CLIPPINGS])
+        return first - round_e2m3((first - mean) / scales) * scales, scales
+
+
+def calibrate(model: Any, windows: Callable[[], Iterable[Window]]) -> dict[int, Layer]:
+    channels: dict[tap.Place, Channels] = {}
+    errors: dict[tap.Place, torch.Tensor] = {}
+
+    def gather(place: tap.Place, values: torch.Tensor) -> torch.Tensor:
+        channels.setdefault(place, Channels.like(values)).add(values)
+        return values
+
+    def try_clippings(place: tap.Place, values: torch.Tensor) -> torch.Tensor:
+        each = [_error(values, centre, scale) for centre, scale in zip(*candidates[place], strict=True)]
+        errors[place] = errors.get(place, 0) + torch.stack(each).double()
+        return values
+
+    for window in windows():
+        tap.run(model, window, gather)
+    candidates = {place: each.candidates() for place, each in channels.items()}
+    for window in windows():
+        tap.run(model, window, try_clippings)
+
+    def side(place: tap.Place) -> Side:
+        centre, scale = (each.gather(0, errors[place].argmin(0, keepdim=True))[0] for each in candidates[place])
+        amax = torch.maximum(channels[place].high, -channels[place].low)
+        return Side(amax=_grid(amax), centre=_grid(centre), scale=_grid(scale))
+
+    return {layer: Layer(k=side((layer, "k")), v=side((layer, "v"))) for layer in sorted(dict(channels.keys()))}
+
+
+def cache_shapes(model: Any) -> dict[tap.Place, tuple[int, int]]:
+    """KV heads and channels."""
+    shapes = {}
+
+    def note(place: tap.Place, values: torch.Tensor) -> torch.Tensor:
+        shapes[place] = (values.shape[0], values.shape[2])
+        return values
+
+    tap.run(model, Window([0, 1]), note)
+    return shapes
+
+
+def _error(values: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """The first token counts as much as all the others together, since it draws about as much attention.
+
+    It is often an outlier too. Weighed like any other, it is clipped, and the result is no better than plain amax.
+    """
+    scaled = (values - centre) / scale
+    squares = round_e2m3(scaled).sub_(scaled).square_()
+    return (squares.sum(1, keepdim=True) + squares[:, :1] * values.shape[1]) * scale.square()
+
+
+def _grid(values: torch.Tensor) -> list[list[float]]:
+    return [[float(f"{value:.7g}") for value in head] for head in values[:, 0].tolist()]

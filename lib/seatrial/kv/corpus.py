@@ -1,0 +1,140 @@
+"""Text into windows of tokens, streamed. Passages are packed end to end, so no window holds padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seatrial import rows
+from seatrial.causal_lm import render_chat
+from seatrial.chat import lowered, read_messages
+from seatrial.errors import BadInput
+
+PASSAGE_CHARS = 2000  # plain text without empty lines is split at about this length
+PIECE_CHARS = 2**16  # tokenized at a time
+HELD_OUT_EVERY = 4
+SINK_TOKENS = 4
+LEAST_TOKENS = 16
+LEAST_SHARED_CHARS = 40  # a shorter passage, such as a heading, may be on both sides
+
+
+@dataclass(frozen=True)
+class Window:
+    tokens: list[int]
+    gap: int = 0  # positions skipped after the first few tokens, which stay where a real prompt has them
+
+    @property
+    def positions(self) -> list[int]:
+        return [at + (self.gap if at >= SINK_TOKENS else 0) for at in range(len(self.tokens))]
+
+
+class Corpus:
+    """Without a held-out file, each fourth passage is held out. A held-out passage is never calibrated on."""
+
+    def __init__(self, tokenizer: Any, text: Path, heldout: Path | None, context: int, max_tokens: int) -> None:
+        self._tokenizer, self._text, self._context, self._max_tokens = tokenizer, text, context, max_tokens
+        self._is_split = heldout is None
+        self._held: set[int] = set()
+        # What the tokenizer puts before any text, such as BOS.
+        marked, bare = (tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
+        self._opening: list[int] = marked[: marked.index(bare[0])] if bare else []
+        if context <= 2 * len(self._opening):
+            raise BadInput("--context is too small for this tokenizer.")
+        self.shared = 0
+        self.heldout = list(self._packed(self._held_out(heldout or text), max(max_tokens // 8, 2 * LEAST_TOKENS)))
+        if sum(len(each.tokens) for each in self.heldout) < LEAST_TOKENS:
+            remedy = "Give more, or --heldout." if self._is_split else "Give more."
+            raise BadInput(f"{heldout or text}: it is empty, or has too little text to hold out. {remedy}")
+
+    def calibration(self) -> Iterator[Window]:
+        self.shared, tokens = 0, 0
+        for window in self._packed(self._not_held_out(), self._max_tokens):
+            tokens += len(window.tokens)
+            yield window
+        if tokens < LEAST_TOKENS:
+            cause = "all of it is in the held-out text too" if self.shared else "it is empty, or nearly so"
+            raise BadInput(f"{self._text}: {cause}. Give other text to calibrate on.")
+
+    def _held_out(self, path: Path) -> Iterator[str]:
+        for number, passage in enumerate(self._passages(path), 1):
+            if not self._is_split or number % HELD_OUT_EVERY == 0:
+                self._held.add(_identity(passage))
+                yield passage
+
+    def _not_held_out(self) -> Iterator[str]:
+        for number, passage in enumerate(self._passages(self._text), 1):
+            if self._is_split and number % HELD_OUT_EVERY == 0:
+                continue
+            if len(passage) >= LEAST_SHARED_CHARS and _identity(passage) in self._held:
+                self.shared += 1
+            else:
+                yield passage
+
+    def _passages(self, path: Path) -> Iterator[str]:
+        if not rows.is_json(path):
+            yield from _paragraphs(path)
+            return
+        for place, row in rows.json_rows(path):
+            try:
+                text = self._row_text(row)
+            except ValueError as error:
+                raise BadInput(f"{place}: {error}") from None
+            if text.strip():
+                yield text
+
+    def _row_text(self, row: Any) -> str:
+        messages = read_messages(row) if isinstance(row, dict) else None
+        if messages and self._tokenizer.chat_template:
+            return render_chat(self._tokenizer, messages)
+        text = lowered(row).get("text") if isinstance(row, dict) else row
+        if messages is not None:
+            text = "\n\n".join(each["content"] for each in messages)
+        if not isinstance(text, str):
+            raise ValueError("it has neither `text` nor `messages`.")
+        return text.encode(errors="replace").decode() + "\n\n"
+
+    def _packed(self, passages: Iterable[str], most_tokens: int) -> Iterator[Window]:
+        room, left = self._context - len(self._opening), most_tokens
+        waiting: list[int] = []
+        pieces = (each[at : at + PIECE_CHARS] for each in passages for at in range(0, len(each), PIECE_CHARS))
+        for piece in pieces:
+            tokens = self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)[:left]
+            waiting += tokens
+            while len(waiting) >= room:
+                yield Window(self._opening + waiting[:room])
+                del waiting[:room]
+            if not (left := left - len(tokens)):
+                break
+        if len(waiting) > 1:
+            yield Window(self._opening + waiting)
+
+
+def reaching(windows: Iterable[Window], context: int, most_places: int) -> Iterator[Window]:
+    """A text that is shorter than the context is run again at later positions, the last time at the context's end.
+
+    RoPE turns K by its position, so a channel that is still in a short text swings in a long one.
+    """
+    for number, window in enumerate(windows):
+        spare = 0 if number else context - len(window.tokens)
+        steps = min(math.ceil(spare / max(len(window.tokens) - SINK_TOKENS, 1)), most_places - 1)
+        for step in range(steps + 1):
+            yield Window(window.tokens, spare * step // max(steps, 1))
+
+
+def _paragraphs(path: Path) -> Iterator[str]:
+    passage = ""
+    for line in rows.lines(path, PASSAGE_CHARS):
+        passage += line
+        if not line.strip() or len(passage) >= PASSAGE_CHARS:
+            if passage.strip():
+                yield passage
+            passage = ""
+    if passage.strip():
+        yield passage
+
+
+def _identity(passage: str) -> int:
+    return hash(" ".join(passage.split()))

@@ -1,0 +1,225 @@
+"""Measure a model's KV-cache scales, score each cache format on held-out text, and write what vLLM loads.
+
+    python scripts/kv_calibrate.py --model HuggingFaceTB/SmolLM2-135M-Instruct --out scales
+    python scripts/kv_calibrate.py --model ./my-model --text a.jsonl --heldout b.jsonl --context 32768 --out scales
+
+It needs the `train` extra. A lane takes the result as `kv_scales = "./scales"`.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from seatrial import command, extras, paths
+from seatrial.checkpoint import Checkpoint
+from seatrial.console import Elapsed
+from seatrial.errors import BadInput
+from seatrial.evidence import Evidence, Recorded
+from seatrial.files import write_whole
+from seatrial.kv import overlay
+from seatrial.kv.scales import FILE, MJOLNIR_FILE, Layer, Mjolnir, Scales, read_either
+from seatrial.tables import table
+from seatrial.verdict import Check, passes_if
+
+if TYPE_CHECKING:
+    from seatrial.kv.corpus import Window
+
+WRITTEN = ("fp8-calibrated", "e2m3")  # the other formats are only for comparison
+DEFAULT_CONTEXT = 2048
+CALIBRATION_PLACES, HELD_OUT_PLACES = 16, 2  # how often a short text is run, to reach the context's end
+SAME_SHAPE = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    context: int = 0
+    max_tokens: int = 262_144
+    max_kl: float = 0.1
+    revision: str | None = None
+    served_model: str = ""
+    imported: Path | None = None
+    device: str = ""
+    trust_remote_code: bool = False
+
+
+@dataclass
+class Calibrated(Recorded):
+    model: str
+    tokens: int
+    heldout_tokens: int
+    context: int
+    formats: dict[str, dict[str, Any]]
+    scales: Path
+    overlay: Path | None
+
+    def text(self) -> str:
+        return f"{scores_table(self.formats)}\n{super().text()}"
+
+
+def kv_calibrate(
+    model: str, out: Path, text: Path | None = None, heldout: Path | None = None, options: Options | None = None
+) -> Calibrated:
+    options = options or Options()
+    extras.require("train", "torch", "transformers", "accelerate")
+    for path in filter(None, (text, heldout)):
+        if not path.is_file():  # a pipe could not be read twice
+            raise BadInput(f"{path}: no such file.")
+    imported = read_either(options.imported) if options.imported else None
+    measured = Checkpoint.find(model, options.revision)
+    served = Checkpoint.find(options.served_model) if options.served_model else measured
+    _require_usable(out, measured, served)
+    context, fingerprint = _context(measured, options.context), served.fingerprint
+
+    from seatrial import causal_lm
+    from seatrial.kv import calibration, corpus, formats, scoring
+
+    device, trust = causal_lm.choose_device(options.device), {"trust_remote_code": options.trust_remote_code}
+    text = text or paths.packaged("sample_text.txt")
+    texts = corpus.Corpus(causal_lm.load_tokenizer(measured, **trust), text, heldout, context, options.max_tokens)
+    tokens = imported.tokens if imported else sum(len(each.tokens) for each in texts.calibration())
+    heldout_tokens = sum(len(each.tokens) for each in texts.heldout)
+    network = causal_lm.load_model(measured, device, **trust)
+    shapes = calibration.cache_shapes(network)
+
+    with Evidence("calibrate", served.name) as evidence, causal_lm.enough_memory("Lower --context."):
+        with evidence.step("calibrate"), Elapsed("calibrating") as progress:
+            evidence.add_versions(causal_lm.versions(device))
+            source = options.imported or text
+            evidence.note(
+                f"{tokens:,} tokens of {source.name}, and {heldout_tokens:,} held out, up to position {context:,}"
+            )
+            if texts.shared:
+                evidence.note(f"{texts.shared} passages were left out, since they are in the held-out text too")
+            if imported:
+                layers = _fitting(imported.layers, shapes, source)
+            else:
+                layers = calibration.calibrate(
+                    network,
+                    lambda: _counted(corpus.reaching(texts.calibration(), context, CALIBRATION_PLACES), progress),
+                )
+        scales = Scales(
+            model=served.name,
+            fingerprint=fingerprint,
+            measured_on=measured.name,
+            tokens=tokens,
+            context=getattr(imported, "context", None) if imported else context,
+            max_kl=options.max_kl,
+            kl={},
+            layers=layers,
+        )
+        with evidence.step("score"), Elapsed("scoring") as progress:
+            windows = _counted(corpus.reaching(texts.heldout, context, HELD_OUT_PLACES), progress)
+            values = sum(heads * channels for heads, channels in shapes.values())
+            scores = scoring.score(network, windows, formats.formats(scales, device), values)
+            scales.kl = {name: each["kl"] for name, each in scores.items()}
+            evidence.note(scores_table(scores), quiet=True)
+            for name in WRITTEN:
+                detail = f"{scales.kl[name]:.4f} on held-out text, and the limit is {options.max_kl:g}"
+                evidence.add_check(Check(f"kl.{name}", passes_if(scales.kl[name] <= options.max_kl), detail))
+        with evidence.step("write"):
+            made = _write(out, served, scales, evidence)
+        figures: dict[str, Any] = {
+            "tokens": tokens,
+            "heldout_tokens": heldout_tokens,
+            "context": context,
+            "formats": scores,
+        }
+        evidence.record |= figures | {"fingerprint": fingerprint}
+        recorded = evidence.finish(f"The scales are in {out}.")
+    return Calibrated(**vars(recorded), model=served.name, **figures, scales=out / FILE, overlay=made)
+
+
+def scores_table(scores: dict[str, dict[str, Any]]) -> str:
+    rows = [
+        [
+            name,
+            f"{each['kl']:.4f}",
+            f"{each['top1']:.1%}",
+            f"{each['saturation']:.3%}",
+            each["bytes_per_token"],
+            ", ".join(
+                f"{worst['side'].upper()}{worst['layer']} {worst['error']:.1%}" for worst in each["worst_layers"]
+            ),
+        ]
+        for name, each in scores.items()
+    ]
+    return table(["format", "KL", "top-1", "saturated", "bytes/token", "worst layers, by relative error"], rows)
+
+
+def _require_usable(out: Path, measured: Checkpoint, served: Checkpoint) -> None:
+    for model in (measured.folder.resolve(), served.folder.resolve()):
+        if out.resolve().is_relative_to(model) or model.is_relative_to((out / "overlay").resolve()):
+            raise BadInput(f"--out: {out} overlaps the model's own folder, which is never touched. Choose another.")
+    if out.is_file() or ((out / "overlay").exists() and not (out / "overlay" / FILE).exists()):
+        raise BadInput(f"--out: {out} holds something that kv_calibrate did not write. Choose another folder.")
+    if differs := [key for key in SAME_SHAPE if measured.text_config.get(key) != served.text_config.get(key)]:
+        raise BadInput(f"--served-model: its {differs[0]} differs, so it is no quantized copy of {measured.name}.")
+
+
+def _context(checkpoint: Checkpoint, asked: int) -> int:
+    config = checkpoint.text_config
+    window = config.get("max_position_embeddings") or config.get("n_positions") or asked or DEFAULT_CONTEXT
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    window = max(window, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)))
+    if asked > window:
+        raise BadInput(f"--context: {checkpoint.name} has a window of {window:,} tokens. Ask for that or less.")
+    return asked or min(DEFAULT_CONTEXT, int(window))
+
+
+def _fitting(layers: dict[int, Layer], shapes: dict[tuple[int, str], tuple[int, int]], path: Path) -> dict[int, Layer]:
+    for (number, side), shape in shapes.items():
+        if number not in layers or getattr(layers[number], side).shape != shape:
+            raise BadInput(f"{path}: it has no {shape[0]} x {shape[1]} scales for layer {number}. Is it this model's?")
+    return {number: layers[number] for number, _ in shapes}
+
+
+def _counted(windows: Iterable[Window], progress: Elapsed) -> Iterator[Window]:
+    label, tokens = progress.label.partition(",")[0], 0
+    for window in windows:
+        yield window
+        tokens += len(window.tokens)
+        progress.label = f"{label}, {tokens:,} tokens into this pass"
+
+
+def _write(out: Path, served: Checkpoint, scales: Scales, evidence: Evidence) -> Path | None:
+    write_whole(out / FILE, scales.model_dump_json())
+    write_whole(out / MJOLNIR_FILE, Mjolnir.of(scales, overlay.vllm_layer_names(served, scales)).model_dump_json())
+    overlay.remove_overlay(out / "overlay")
+    try:
+        overlay.write_overlay(served, scales, out / "overlay")
+    except BadInput as error:
+        evidence.add_check(Check("overlay", "inconclusive", f"none was written. {error}"))
+        return None
+    return out / "overlay"
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser, number, usual = command.parser(__doc__, "device", "trust-remote-code"), command.number, Options()
+    parser.add_argument("--model", required=True, help="A Hugging Face repository, or a folder.")
+    parser.add_argument("--revision", help="Of the repository.")
+    parser.add_argument("--text", type=Path, help="Plain text, or JSON Lines of text or messages. Default: a sample.")
+    parser.add_argument("--heldout", type=Path, help="Text to score on. Default: each fourth passage of --text.")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--context", type=number(int, 16, 2**24), default=0, help=f"Default: {DEFAULT_CONTEXT}.")
+    parser.add_argument("--max-tokens", type=number(int, 64), default=usual.max_tokens, help="Default: %(default)s.")
+    parser.add_argument("--max-kl", type=number(float, 0), default=usual.max_kl, help="Default: %(default)s.")
+    parser.add_argument("--served-model", default="", help="Write the scales for this quantized copy of --model.")
+    parser.add_argument("--import", dest="imported", type=Path, metavar="FILE", help="Score these scales instead.")
+    args = parser.parse_args(argv)
+    options = Options(**{name: getattr(args, name) for name in vars(usual)})
+    return command.run(lambda: kv_calibrate(args.model, args.out, args.text, args.heldout, options), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
