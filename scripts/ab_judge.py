@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,11 +18,12 @@ from seatrial import command, sheets
 from seatrial.ab_rule import MAX_ROUNDS, PLANNED_ROUNDS, Better, Judgement, Rule, Sample, judge
 from seatrial.errors import BadInput, suggest
 from seatrial.tables import table
-from seatrial.verdict import Verdict
+from seatrial.verdict import Finding, Verdict
 
 COLUMNS = ("arm", "round", "metric", "value", "better")
 DIRECTIONS: dict[str, Better] = {"higher": "higher", "lower": "lower"}
 MAX_MIB = 16
+MAX_SPREAD = 200  # between a metric's values. Past it, 1.401 was more likely a thousand and more
 MAX_NAMES = 100  # of arms, and of metrics
 
 
@@ -38,11 +40,15 @@ class Judged(Judgement, command.Result):
 def ab_judge(
     path: Path, arms: Sequence[str], min_gain: float = 0.10, deciding: Sequence[str] = (), rounds: int = PLANNED_ROUNDS
 ) -> Judged:
-    samples, notes = read_samples(path)
+    samples, blanks = read_samples(path)
+    notes = [f"Left out: rows without a value, {blanks.total()} in all."] if blanks else []
     arms = _as_written(arms, [sample.arm for sample in samples], f"{path}: --arms")
     if len(arms) < 2:
         raise BadInput("--arms needs the incumbent and at least one challenger, such as --arms nvfp4,w4a16.")
+    if unasked := sorted({sample.arm for sample in samples} - set(arms)):
+        notes.append(f"Left out: the arms {', '.join(unasked)}, which --arms does not name.")
     samples = [sample for sample in samples if sample.arm in arms]
+    _require_one_unit(samples, path)
     metrics = list(dict.fromkeys(sample.metric for sample in samples))
     rule = Rule(arms, _as_written(deciding, metrics, f"{path}: --deciding") or metrics, min_gain, rounds)
     cells = {(sample.arm, sample.round, sample.metric) for sample in samples}
@@ -51,21 +57,28 @@ def ab_judge(
         for arm, number, metric in cells
     ):
         notes.append(f"Left out: {alone} figures of a round in which the other arm has none.")
-    judgement = judge(samples, rule)
+    counts = Counter(sample.arm for sample in samples)
+    gates = {  # the empty values may be its crashes, and the rest its good days
+        arm: Finding(
+            "inconclusive" if 3 * blanks[arm.casefold()] > counts[arm] else "pass", "many of its values are empty"
+        )
+        for arm in arms[1:]
+    }
+    judgement = judge(samples, rule, gates)
     verdict: Verdict = "inconclusive" if judgement.decision == "inconclusive" else "pass"
     return Judged(**vars(judgement), verdict=verdict, rule=rule, notes=notes)
 
 
-def read_samples(path: Path) -> tuple[list[Sample], list[str]]:
-    """Names match in any letter case, and keep their first spelling."""
+def read_samples(path: Path) -> tuple[list[Sample], Counter[str]]:
+    """Names match in any letter case, and keep their first spelling. Also counts each arm's empty values."""
     sheet = sheets.read_sheet(path, COLUMNS, MAX_MIB)
     mark = sheets.decimal_mark(path, (row["value"] for row in sheet.rows.values()), {",": "."}.get(sheet.separator))
     arms: dict[str, str] = {}
     firsts: dict[str, Sample] = {}
-    samples, empty = [], []
+    samples, empty = [], Counter[str]()
     for line, row in sheet.rows.items():
         if not row["value"]:
-            empty.append(line)
+            empty[row["arm"].casefold()] += 1
             continue
         sample = _sample(row, mark, f"{path}: line {line}")
         first = firsts.setdefault(sample.metric.casefold(), sample)
@@ -76,7 +89,7 @@ def read_samples(path: Path) -> tuple[list[Sample], list[str]]:
         raise BadInput(f"{path}: there are no samples under its header.")
     if max(len(arms), len(firsts)) > MAX_NAMES or len({sample.round for sample in samples}) > MAX_ROUNDS:
         raise BadInput(f"{path}: past the limits of {MAX_NAMES} arms, {MAX_NAMES} metrics and {MAX_ROUNDS} rounds.")
-    return samples, [f"Left out: {len(empty)} rows without a value, the first on line {empty[0]}."] if empty else []
+    return samples, empty
 
 
 def gains_table(judgement: Judgement) -> str:
@@ -108,6 +121,16 @@ def _sample(row: dict[str, str], mark: str, where: str) -> Sample:
     if (better := DIRECTIONS.get(row["better"].lower())) is None:
         raise BadInput(f"{where}: better: {row['better']!r:.40} is not allowed. Write higher or lower.")
     return Sample(row["arm"], int(number[1]), row["metric"], value, better)
+
+
+def _require_one_unit(samples: list[Sample], path: Path) -> None:
+    values = defaultdict(list)
+    for sample in samples:
+        values[sample.metric].append(sample.value)
+    for metric, each in values.items():
+        if max(each) > MAX_SPREAD * min(each):
+            problem = f"{metric!r} runs from {min(each):g} to {max(each):g}"
+            raise BadInput(f"{path}: {problem}. Use one unit, and no thousands separator.")
 
 
 def _as_written(names: Sequence[str], known: list[str], where: str) -> list[str]:

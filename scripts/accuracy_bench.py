@@ -93,6 +93,8 @@ def import_database(path: Path, config: str = "") -> Accuracy:
     suites = [each.model_copy(update={"config": config or None}) for each in read_database(path)]
     if not suites:
         raise BadInput(f"{path}: it holds no finished run with scores.")
+    if len({each.key for each in suites}) < len(suites):
+        raise BadInput(f"{path}: it holds runs of several configurations, which one --config cannot name. Drop it.")
     suites = _keep(suites)
     with Evidence("accuracy", "import") as evidence:
         return _result(evidence.finish(_judge(suites, evidence)), suites)

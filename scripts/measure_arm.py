@@ -170,6 +170,7 @@ def measure_arm(
     samples = []
     for metrics, job in jobs.items():
         figures: Figures = {}
+        cause = ""
         for _ in range(TRIES):
             wait_for_idle(target.metrics_url, confirm=1)
             try:
@@ -177,9 +178,9 @@ def measure_arm(
                     figures = job()
                 break
             except Spoiled as why:
-                note(f"{metrics[0]} does not count: {why}")
+                note(f"{metrics[0]} does not count: {(cause := str(why))}")
         if missing := [metric for metric in metrics if metric in needed and not figures.get(metric)]:
-            raise CouldNotRun(f"{missing[0]} of {arm} could not be measured cleanly. Keep other clients off the lane.")
+            raise CouldNotRun(f"{missing[0]} of {arm} could not be measured in {TRIES} tries: {cause}.")
         samples += [Sample(arm, number, name, round(v, 6), BETTER[name]) for name in figures for v in figures[name]]
     return Measured(samples)
 
@@ -223,7 +224,9 @@ def main(argv: list[str] | None = None) -> int:
     parser, number = command.parser(__doc__, "url", "model"), command.number
     parser.add_argument("--name", required=True, help="The arm's name in the rows.")
     parser.add_argument("--round", type=number(int, 0), default=1)
-    parser.add_argument("--depth", type=number(int, 200), help="The context at which decoding is timed, in tokens.")
+    parser.add_argument(
+        "--depth", type=number(int, 200), required=True, help="The context at which to time. The same for every arm."
+    )
     parser.add_argument("--gen-tokens", type=number(int, needle_probe.MIN_TIMED_TOKENS), default=128)
     parser.add_argument("--concurrency", type=number(int, 1, 1000), default=2)
     parser.add_argument("--sessions", type=number(int, 0, 1000), default=0, help="Agentic sessions. They need tools.")

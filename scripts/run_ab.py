@@ -115,13 +115,21 @@ def detach_ab(contest: Contest, *, yes: bool = False) -> Detached:
     return detach("run_ab", *flags, f"--runtime={trial.releases[trial.incumbent].runtime}", *as_flags(contest.waivers))
 
 
+def _finished_part(record: dict[str, Any]) -> dict[str, Any] | None:
+    """An A/B that was cut short still timed all that came before its last round."""
+    rounds = [at for at, step in enumerate(record["steps"]) if step["name"].startswith("round ")]
+    if record["verdict"] == "pass":
+        return record
+    return record | {"steps": record["steps"][: rounds[-1]]} if rounds else None
+
+
 class Past:
     """Earlier runs on this board, for the estimate."""
 
     def __init__(self, trial: Trial, box: Box) -> None:
         self._trial, self._live, board = trial, box.live, trial.source.shape.board
         records = [each for each in read_records(paths.evidence())[0].values() if each["board"] == board]
-        self._records = sorted((each for each in records if each["verdict"] == "pass"), key=lambda r: r["started"])
+        self._records = sorted(filter(None, map(_finished_part, records)), key=lambda each: each["started"])
         self._history = [row for row in load_records(paths.evidence() / "history.jsonl") if row.get("board") == board]
 
     def costs(self, *now: dict[str, Any]) -> Costs:
@@ -158,6 +166,8 @@ def _agree(contest: Contest, yes: bool) -> tuple[Box, Progress, Past, str]:
         str(trial),
     ]
     lines += [f"Resuming after round {progress.rounds}."] if progress.path.exists() else []
+    if trial.rule.rounds < LEAST_ROUNDS:
+        lines.append(f"Warning: with fewer than {LEAST_ROUNDS} rounds, no arm can be adopted.")
     summary = "\n".join([*lines, f"Downtime: {span}. It ends within {clock(trial.max_hours * 3600)}."])
     say(summary)
     if any(seen.running for seen in box.observed) and not yes:

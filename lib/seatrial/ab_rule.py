@@ -79,8 +79,9 @@ class Challenger:
     rounds_needed: int | None = None  # in all, if the gains and the noise stay as they are
 
     @property
-    def best_gain(self) -> float:
-        return max(each.gain or 0 for each in self.metrics.values() if each.deciding)
+    def mean_log_gain(self) -> float:
+        ratios = (max(1 + (each.gain or 0), 1e-9) for each in self.metrics.values() if each.deciding)
+        return statistics.fmean(map(math.log, ratios))
 
 
 @dataclass
@@ -110,7 +111,7 @@ def judge(samples: Iterable[Sample], rule: Rule, gates: Mapping[str, Finding] | 
         gate = None if gates is None else gates.get(arm, Finding("inconclusive", "it was never tried"))
         challengers[arm] = _decide(gains, gate, rule.min_gain, tail)
     if adopted := [arm for arm, each in challengers.items() if each.decision == "adopt"]:
-        return Judgement("adopt", max(adopted, key=lambda arm: challengers[arm].best_gain), None, challengers)
+        return Judgement("adopt", max(adopted, key=lambda arm: challengers[arm].mean_log_gain), None, challengers)
     if not (needs := [each.rounds_needed for each in challengers.values() if each.decision == "inconclusive"]):
         return Judgement("keep", incumbent, None, challengers)
     return Judgement("inconclusive", None, None if None in needs else max(filter(None, needs)), challengers)
@@ -168,7 +169,7 @@ def _decide(gains: dict[str, Gain], gate: Finding | None, min_gain: float, tail:
     deciding = {metric: each for metric, each in gains.items() if each.deciding}
     decision, reason = _by_intervals(deciding, min_gain)
     if decision != "keep" and gate and gate.verdict != "pass":
-        return Challenger("inconclusive", f"a gate could not be run: {gate.detail}", gains)
+        return Challenger("inconclusive", f"a gate is undecided: {gate.detail}", gains)
     needed = _rounds_needed(deciding, min_gain, tail) if decision == "inconclusive" else None
     return Challenger(decision, reason, gains, needed)
 
@@ -196,8 +197,8 @@ def _by_intervals(gains: Mapping[str, Gain], min_gain: float) -> tuple[Decision,
 
 def _rounds_needed(gains: Mapping[str, Gain], min_gain: float, tail: float) -> int | None:
     done = min(each.rounds for each in gains.values())
-    if done < LEAST_ROUNDS:
-        return LEAST_ROUNDS
+    if done < LEAST_ROUNDS:  # unless more rounds have not helped, since an arm lacks a metric
+        return LEAST_ROUNDS if max(each.rounds for each in gains.values()) < LEAST_ROUNDS else None
 
     def after(count: int, now: Gain) -> Gain:
         mean = math.log1p(now.gain or 0)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomlkit
+from tomlkit.items import Table
 
 from seatrial import paths
 from seatrial.errors import BadInput
@@ -14,6 +17,8 @@ from seatrial.files import read_text, write_whole
 from seatrial.shape import Lane
 from seatrial.shapefile import MERGED_TABLES, ShapeFile, spelt_as_in
 from seatrial.tomlfile import MAX_MIB
+
+STRING_OR_COMMENT = re.compile(r"""(?s)"{3}(?:\\.|[^\\])*?"{3,5}|'{3}.*?'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|#[^\n]*""")
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,14 @@ def _adopted(text: str, name: str) -> tuple[str, list[str]]:
                 notes.append(f"Arm {other} now has {'.'.join(filter(None, (table, key)))} too, from its lane.")
             elif _get(arm, table, key) is None:
                 _set(arm, table, key, old)
-    return tomlkit.dumps(document), notes
+    edited = tomlkit.dumps(document)
+    if lost := list((_comments(text) - _comments(edited)).elements()):
+        notes.append("The comments of the values that were replaced are now at the end of the file.")
+    return "\n".join([edited, *lost, ""]) if lost else edited, notes
+
+
+def _comments(text: str) -> Counter[str]:
+    return Counter(token.rstrip() for token in STRING_OR_COMMENT.findall(text) if token.startswith("#"))
 
 
 def _settings(arm: dict[str, Any]) -> list[tuple[str | None, str, Any]]:
@@ -93,7 +105,13 @@ def _set(owner: Any, table: str | None, key: str, value: Any) -> None:
             owner[table] = tomlkit.inline_table()
         owner = owner[table]
         key = spelt_as_in(owner, key) if table == "args" else key
-    owner[key] = _inline(value)
+    if isinstance(value, dict) and isinstance(owner.get(key), Table):  # it holds the comments up to the next section
+        for inner in owner[key].keys() - value.keys():
+            del owner[key][inner]
+        for inner, new in value.items():
+            _set(owner[key], None, inner, new)
+    elif key not in owner or owner.unwrap()[key] != value:
+        owner[key] = _inline(value)
 
 
 def _inline(value: Any) -> Any:

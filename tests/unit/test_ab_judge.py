@@ -127,3 +127,33 @@ def test_a_csv_as_people_save_it(text):
 def test_a_bad_csv_names_its_cause(text, cause):
     with pytest.raises(BadInput, match=cause):
         ab_judge(saved(text), ["nvfp4", "w4a16"])
+
+
+def judged_rows(tmp_path, values, arms="a,b"):
+    """`values` has each arm's list of rounds for each metric."""
+    rows = [
+        f"{arm},{number},{metric},{value},higher"
+        for (arm, metric), each in values.items()
+        for number, value in enumerate(each, 1)
+    ]
+    (tmp_path / "rows.csv").write_text("\n".join(["arm,round,metric,value,better", *rows]))
+    return ab_judge(tmp_path / "rows.csv", arms.split(","))
+
+
+def test_a_thousands_dot_is_not_taken_for_a_gain(tmp_path):
+    with pytest.raises(BadInput, match="one unit"):
+        judged_rows(tmp_path, {("a", "tps"): ["1.401", "1.402", "1.399"], ("b", "tps"): [981, 982, 983]})
+
+
+def test_an_arm_whose_values_are_mostly_empty_is_not_adopted_and_unnamed_arms_are_named(tmp_path):
+    result = judged_rows(tmp_path, {("a", "x"): [10] * 8, ("b", "x"): [20] * 3 + [""] * 5, ("b-1", "x"): [1]})
+    assert result.decision == "inconclusive"
+    assert "the arms b-1" in result.text()
+
+
+def test_the_challenger_that_is_best_over_all_deciding_metrics_wins(tmp_path):
+    levels = {"a": (100, 100), "b": (132, 92), "c": (130, 127)}
+    values = {
+        (arm, metric): [level] * 4 for arm, pair in levels.items() for metric, level in zip("xy", pair, strict=True)
+    }
+    assert judged_rows(tmp_path, values, "a,b,c").winner == "c"

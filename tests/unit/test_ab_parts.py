@@ -132,3 +132,16 @@ def test_log_probabilities_give_the_true_divergence(engine):
     assert divergence.kl == pytest.approx(0.7 * math.log(0.7 / 0.4) + 0.3 * math.log(0.3 / 0.6), abs=1e-5)
     assert divergence.top1 == 0
     assert logprobs.compare(reference, [{}] * len(reference)) is None
+
+
+def test_adopting_loses_no_comment(tmp_path):
+    (path := tmp_path / "s.toml").write_text(
+        'schema = 1\nboard = "cpu"\n[lanes.chat]\nengine = "llamacpp"\nmodel = "./a #1.gguf"\ncontext = 1024\n'
+        'command = [\n  "a", # first\n]\n[lanes.chat.accept]\n# why\nneedle_tokens = [] # none\nreply_tokens = 20\n\n'
+        '# About b\n[arms.b]\nlane = "chat"\nmodel = "./b.gguf"\ncommand = ["c"]\naccept = { needle_tokens = [500] }\n'
+    )
+    wanted = load_shape(path, "b").shape.lanes
+    plan_edit(load_shape(path), "b").write()
+    assert load_shape(path).shape.lanes == wanted
+    assert all(each in path.read_text() for each in ("# why\nneedle_tokens = [500] # none", "# About b\n[arms.b]"))
+    assert path.read_text().endswith("}\n\n# first\n")

@@ -11,6 +11,7 @@ from seatrial import paths
 from seatrial.errors import BadInput
 from seatrial.evidence import Evidence
 from seatrial.report.charts import Axis, thinned
+from seatrial.report.figures import rewritten
 from seatrial.scripts.render_report import main, render_report
 from seatrial.verdict import Check
 
@@ -110,3 +111,10 @@ def test_an_axis_holds_its_values_with_few_ticks(values):
 def test_thinning_keeps_the_worst_point():
     points = [(at, 5 if at == 333 else 100) for at in range(512)]
     assert (333, 5) in thinned(points, 160, min)
+
+
+def test_a_run_without_figures_and_an_example_in_a_fence_change_no_table():
+    check = {"name": "speed", "detail": "fast", "verdict": "pass", "figures": {}}
+    whole = {"kind": "bench", "shape": "speed", "started": "1", "verdict": "pass", "checks": [check]}
+    text = rewritten(f"```\n{DOC}```\n{DOC}", [whole, whole | {"started": "2", "checks": []}], "doc")
+    assert (text.count("old"), text.count("| speed | fast |")) == (1, 1)

@@ -14,23 +14,27 @@ Record = Mapping[str, Any]
 Rows = list[Sequence[Any]]
 
 START = re.compile(r"^<!-- figures: (.+?) -->(\r?\n)", re.MULTILINE)
+FENCE = re.compile(r"^(```|~~~)", re.MULTILINE)
 END = "<!-- /figures -->"
 
 
 def rewritten(text: str, records: Iterable[Record], where: str) -> str:
     """`<!-- figures: KIND NAME -->` asks for the table of the newest finished run of that kind and name."""
     finished = sorted((each for each in records if each["verdict"]), key=lambda each: each["started"])
-    newest = {(each["kind"], each["shape"]): each for each in finished}
     first, *rest = START.split(text)
     for asked, newline, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        if len(FENCE.findall(first)) % 2:  # an example of a marker
+            first += f"<!-- figures: {asked} -->{newline}{after}"
+            continue
         kind, _, rest_asked = asked.partition(" ")
         name, *only = rest_asked.split() or [""]
         if kind not in TABLES:
             raise BadInput(f"{where}: figures: there is no table {kind!r}. {suggest(kind, TABLES)}")
         if END not in after:
             raise BadInput(f"{where}: figures: {asked} has no {END} after it.")
-        record = newest.get((kind, name))
-        lines = _markdown(TABLES[kind](record, only)) if record else ["No run has measured this yet."]
+        tables = (TABLES[kind](each, only) for each in finished[::-1] if (each["kind"], each["shape"]) == (kind, name))
+        rows = next((each for each in tables if len(each) > 1), None)  # a run that was cut short may have none
+        lines = _markdown(rows) if rows else ["No run has measured this yet."]
         first += newline.join([f"<!-- figures: {asked} -->", *lines, after[after.index(END) :]])
     return first
 
