@@ -71,6 +71,13 @@ def ml_tests(session: nox.Session) -> None:
     session.run("pytest", "tests/ml", *session.posargs)
 
 
+@nox.session(venv_backend="venv")
+def kernel_tests(session: nox.Session) -> None:
+    """Run the kernels on the GPU, or else in Triton's interpreter, and compile them for each board."""
+    install_with_torch(session, "test,train,kernels")
+    session.run("pytest", "tests/kernel", "--numprocesses=2", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
 @nox.session(python=False)
 def package(session: nox.Session) -> None:
     """Install from the wheel and from git, and roll out in an empty folder."""
@@ -90,3 +97,10 @@ def ml_bench(session: nox.Session) -> None:
     """Measure calibration on real models, and record the figures in evidence/."""
     install_with_torch(session, "train")
     session.run("python", "-m", "bench", *(session.posargs or ["calibration"]))
+
+
+@nox.session(default=False, venv_backend="venv")
+def kernel_bench(session: nox.Session) -> None:
+    """On a GPU: time the decode kernel against its targets, and record the sweep in evidence/."""
+    install_with_torch(session, "kernels")
+    session.run("python", "-m", "bench", "kernel")

@@ -9,7 +9,11 @@ SUITES = ["overhead", "client", "decisions"]  # those that need torch are run by
 
 
 def run(suite):
-    evidence = Evidence("bench", suite)
+    with Evidence("bench", suite) as evidence:
+        return measure(suite, evidence)
+
+
+def measure(suite, evidence):
     for benchmark in importlib.import_module(f"bench.{suite}").BENCHMARKS:
         with evidence.step(benchmark.__name__):
             method = " ".join(benchmark.__doc__.split())

@@ -8,6 +8,7 @@ It needs the `train` extra. A lane takes the result as `kv_scales = "./scales"`.
 
 from __future__ import annotations
 
+import filecmp
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from seatrial.files import write_whole
 from seatrial.kv import overlay
 from seatrial.kv.scales import FILE, MJOLNIR_FILE, Layer, Mjolnir, Scales, read_either
 from seatrial.tables import table
-from seatrial.verdict import Check, passes_if
+from seatrial.verdict import Check, overall, passes_if
 
 if TYPE_CHECKING:
     from seatrial.kv.corpus import Window
@@ -31,14 +32,6 @@ if TYPE_CHECKING:
 WRITTEN = ("fp8-calibrated", "e2m3")  # the other formats are only for comparison
 DEFAULT_CONTEXT = 2048
 CALIBRATION_PLACES, HELD_OUT_PLACES = 16, 2  # how often a short text is run, to reach the context's end
-SAME_SHAPE = (
-    "model_type",
-    "num_hidden_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-)
 
 
 @dataclass(frozen=True)
@@ -75,10 +68,13 @@ def kv_calibrate(
     for path in filter(None, (text, heldout)):
         if not path.is_file():  # a pipe could not be read twice
             raise BadInput(f"{path}: no such file.")
-    imported = read_either(options.imported) if options.imported else None
+    if text and heldout and filecmp.cmp(text, heldout, shallow=False):
+        raise BadInput(f"{heldout}: it is the same as --text, so nothing would be held out. Give other text, or none.")
+    given = options.imported / FILE if options.imported and options.imported.is_dir() else options.imported
+    imported = read_either(given) if given else None
     measured = Checkpoint.find(model, options.revision)
     served = Checkpoint.find(options.served_model) if options.served_model else measured
-    _require_usable(out, measured, served)
+    _require_usable(out, measured, served, given)
     context, fingerprint = _context(measured, options.context), served.fingerprint
 
     from seatrial import causal_lm
@@ -95,14 +91,15 @@ def kv_calibrate(
     with Evidence("calibrate", served.name) as evidence, causal_lm.enough_memory("Lower --context."):
         with evidence.step("calibrate"), Elapsed("calibrating") as progress:
             evidence.add_versions(causal_lm.versions(device))
-            source = options.imported or text
             evidence.note(
-                f"{tokens:,} tokens of {source.name}, and {heldout_tokens:,} held out, up to position {context:,}"
+                f"{(given or text).name}: {tokens:,} tokens, {heldout_tokens:,} held out, context {context:,}"
             )
+            if texts.is_cut:
+                evidence.note("Only the start of the text is used. Shuffle it, or raise --max-tokens.")
             if texts.shared:
                 evidence.note(f"{texts.shared} passages were left out, since they are in the held-out text too")
-            if imported:
-                layers = _fitting(imported.layers, shapes, source)
+            if given and imported:
+                layers = _fitting(imported.layers, shapes, given)
             else:
                 layers = calibration.calibrate(
                     network,
@@ -127,8 +124,10 @@ def kv_calibrate(
             for name in WRITTEN:
                 detail = f"{scales.kl[name]:.4f} on held-out text, and the limit is {options.max_kl:g}"
                 evidence.add_check(Check(f"kl.{name}", passes_if(scales.kl[name] <= options.max_kl), detail))
-        with evidence.step("write"):
-            made = _write(out, served, scales, evidence)
+        made, is_kept = None, overall(evidence.checks) == "fail" and (out / FILE).exists()
+        if not is_kept:
+            with evidence.step("write"):
+                made = _write(out, served, scales, evidence)
         figures: dict[str, Any] = {
             "tokens": tokens,
             "heldout_tokens": heldout_tokens,
@@ -136,7 +135,7 @@ def kv_calibrate(
             "formats": scores,
         }
         evidence.record |= figures | {"fingerprint": fingerprint}
-        recorded = evidence.finish(f"The scales are in {out}.")
+        recorded = evidence.finish(f"The {'earlier scales are still' if is_kept else 'scales are'} in {out}.")
     return Calibrated(**vars(recorded), model=served.name, **figures, scales=out / FILE, overlay=made)
 
 
@@ -157,14 +156,19 @@ def scores_table(scores: dict[str, dict[str, Any]]) -> str:
     return table(["format", "KL", "top-1", "saturated", "bytes/token", "worst layers, by relative error"], rows)
 
 
-def _require_usable(out: Path, measured: Checkpoint, served: Checkpoint) -> None:
+def _require_usable(out: Path, measured: Checkpoint, served: Checkpoint, imported: Path | None) -> None:
     for model in (measured.folder.resolve(), served.folder.resolve()):
         if out.resolve().is_relative_to(model) or model.is_relative_to((out / "overlay").resolve()):
             raise BadInput(f"--out: {out} overlaps the model's own folder, which is never touched. Choose another.")
-    if out.is_file() or ((out / "overlay").exists() and not (out / "overlay" / FILE).exists()):
-        raise BadInput(f"--out: {out} holds something that kv_calibrate did not write. Choose another folder.")
-    if differs := [key for key in SAME_SHAPE if measured.text_config.get(key) != served.text_config.get(key)]:
-        raise BadInput(f"--served-model: its {differs[0]} differs, so it is no quantized copy of {measured.name}.")
+    foreign = [each for each in (out, *out.parents) if each.is_file()] + overlay.foreign_files(out / "overlay")
+    if (out / FILE).exists() and not isinstance(read_either(out / FILE), Scales):
+        foreign.append(out / FILE)
+    if imported and imported.resolve() == (out / MJOLNIR_FILE).resolve():
+        foreign.append(imported)
+    if foreign:
+        raise BadInput(f"--out: {foreign[0]} is in the way, and would be lost. Choose another folder.")
+    if differs := served is not measured and served.unlike(measured):
+        raise BadInput(f"--served-model: its {differs} differs, so it is no quantized copy of {measured.name}.")
 
 
 def _context(checkpoint: Checkpoint, asked: int) -> int:
@@ -201,6 +205,8 @@ def _write(out: Path, served: Checkpoint, scales: Scales, evidence: Evidence) ->
     except BadInput as error:
         evidence.add_check(Check("overlay", "inconclusive", f"none was written. {error}"))
         return None
+    if doubt := overlay.doubt(served):
+        evidence.add_check(Check("overlay", "inconclusive", doubt))
     return out / "overlay"
 
 

@@ -14,18 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from seatrial import command, paths
 from seatrial.accuracy import load_results
-from seatrial.console import plain
 from seatrial.errors import BadInput
 from seatrial.files import read_text, write_whole
 from seatrial.history import load_records
 from seatrial.records import read_records
-from seatrial.report import figures, panels
+from seatrial.report import figures, panels, templates
+from seatrial.research.runs import Run, run_folders
 from seatrial.scripts.check_evidence import audit
-from seatrial.tables import clock, shown
 from seatrial.verdict import Verdict, passes_if
 
 MAX_DOC_MIB = 16
@@ -62,13 +59,13 @@ def render_report(out: Path | None = None, *, check: bool = False) -> Report:
                 stale[path] = fresh
     if check:
         return Report(passes_if(not stale), None, len(records), list(stale), problems)
-    write_whole(out, plain(_page(folder, records, problems)).encode(errors="replace"))
+    write_whole(out, _page(folder, records, problems))
     for path, text in stale.items():
         write_whole(path, text)
     return Report("pass", out, len(records), list(stale), problems)
 
 
-def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str]) -> str:
+def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str]) -> bytes:
     """Adds to `problems` whatever else it leaves out."""
     shapes, history, accuracy = audit(folder, records, problems).shapes, [], []
     with warnings.catch_warnings(record=True) as skipped:
@@ -80,14 +77,15 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
     except BadInput as error:
         problems.append(str(error).removeprefix(f"{folder}/"))
     newest_first = sorted(records.items(), key=lambda item: item[1]["started"], reverse=True)
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(paths.packaged("report")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    templates.filters |= {"shown": shown, "clock": clock}
-    return templates.get_template("page.html.jinja").render(
+    research = []
+    for each in run_folders(folder.parent, Path()):
+        try:
+            research.append(panels.research(Run.load(each)))
+        except BadInput as error:
+            problems.append(str(error))
+    return templates.render(
+        "page.html.jinja",
+        research=research,
         shapes=shapes,
         problems=problems,
         runs=[panels.run(*each) for each in newest_first],
@@ -101,7 +99,9 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = command.parser(__doc__, "out", "check").parse_args(argv)
+    parser = command.parser(__doc__, "check")
+    parser.add_argument("--out", help="The page's file. Default: report.html in the evidence folder.")
+    args = parser.parse_args(argv)
     return command.run(lambda: render_report(Path(args.out) if args.out else None, check=args.check), args.json)
 
 

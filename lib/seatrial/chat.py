@@ -64,7 +64,7 @@ def _turns(value: Any, key: str) -> list[Message]:
         role = str(turn.get("role", turn.get("from"))).strip().lower()
         if role not in ROLES:
             raise ValueError(f"a turn has the role {role!r:.40}, which is not system, user, assistant or tool")
-        calls = {name: turn[name] for name in ("tool_calls", "tool_call_id") if turn.get(name)}
+        calls = {name: turn[name] for name in ("tool_calls", "tool_call_id", "reasoning_content") if turn.get(name)}
         turns.append({"role": ROLES[role], "content": _text(turn.get("content", turn.get("value"))), **calls})
     return turns
 

@@ -18,6 +18,8 @@ from seatrial.files import MIB, read_json
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100 * MIB  # the format's own limit
 SAMPLED_BYTES = 4096
+SIZES = ("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+TELLING = re.compile(r"(embed\w*|lm_head|v_proj)\.weight$")
 CACHE_SCALE = re.compile(r"\.([qkv]|kv)_(scale|zero_point)$")
 
 
@@ -71,12 +73,26 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of each weight's name, shape and first bytes: quick at any size, and the same however it is sharded."""
-        digest = hashlib.sha256()
+        """Of RoPE's settings, and each weight's name, shape and first bytes: quick at any size and any sharding."""
+        rope = {key: value for key, value in self.text_config.items() if "rope" in key or "rotary" in key}
+        digest = hashlib.sha256(json.dumps(rope, sort_keys=True).encode())
         for name, tensor in sorted(self.tensors.items()):
             if not CACHE_SCALE.search(name):
                 digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.read(SAMPLED_BYTES))
         return digest.hexdigest()[:12]
+
+    def unlike(self, other: Checkpoint) -> str | None:
+        """Why it is no quantized copy of `other`: a size, or a weight that both keep in the same form."""
+        for key in SIZES:
+            if self.text_config.get(key) != other.text_config.get(key):
+                return key
+        for name in sorted(filter(TELLING.search, self.tensors.keys() & other.tensors.keys())):
+            ours, theirs = self.tensors[name], other.tensors[name]
+            if (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape) and ours.read(SAMPLED_BYTES) != theirs.read(
+                SAMPLED_BYTES
+            ):
+                return name
+        return None
 
 
 def read_header(path: Path) -> dict[str, Tensor]:

@@ -35,15 +35,21 @@ HELP = {
     "rounds": "The most rounds. Default: the shape's, or 8.",
     "max-hours": "The most downtime. Default: the shape's, or 4.",
     "adopt": "If a challenger wins, write it into the shape and roll that out.",
-    "out": "The page's file. Default: report.html in the evidence folder.",
     "check": "Write nothing, and exit 1 if something would change.",
     "lane": "Only this lane, or `gateway`.",
     "lines": "How many lines, from the end.",
     "follow": "Go on printing as more comes.",
+    "tag": "The research run's name. Default: for a new one the date and the board, else the branch's.",
+    "hypothesis": "What the change should do, and why. Default: the commit's subject.",
+    "author": "Who or what had the idea. Default: the commit's author.",
+    "source": "A paper, page or file that the idea came from. May be repeated.",
+    "commits": "Parked commits to apply together, such as 1a2b3c4,5d6e7f8.",
+    "agent": "The coding agent's command. Default: `agent` in research/research.toml.",
     "device": "Such as cpu or cuda:1. Default: the GPU, if there is one.",
     "trust-remote-code": "Run the Python that comes with the model.",
     "json": "Print one JSON object on stdout.",
 }
+REPEATED = ("waive", "source")
 SWITCHES = ("yes", "adopt", "check", "follow", "trust-remote-code", "json")
 
 
@@ -72,8 +78,8 @@ def parser(doc: str | None, *shared_flags: str) -> argparse.ArgumentParser:
     for flag in (*shared_flags, "json"):
         if flag in SWITCHES:
             made.add_argument(f"--{flag}", action="store_true", help=HELP[flag])
-        elif flag == "waive":
-            made.add_argument("--waive", action="append", default=[], metavar="CHECK", help=HELP[flag])
+        elif flag in REPEATED:
+            made.add_argument(f"--{flag}", action="append", default=[], help=HELP[flag])
         else:
             made.add_argument(f"--{flag}", default="", help=HELP[flag])
     return made

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from invoke import Argument, Exit, Task
+from invoke import Argument, Collection, Exit, Task
 
 from seatrial import command
 from seatrial.errors import BadInput
@@ -32,7 +33,10 @@ class Pipeline(Task[Any]):
 
 
 def pipeline(function: Callable[..., command.Result]) -> Task[Any]:
-    """The task prints the result, as JSON if its `json` flag is set, and exits with the result's code."""
+    """The task prints the result, as JSON if its `json` flag is set, and exits with the result's code.
+
+    A line `--FLAG: TEXT` in the function's docstring is that flag's help, where the shared one does not fit.
+    """
 
     @functools.wraps(function)
     def body(*args: Any, **flags: Any) -> None:
@@ -40,5 +44,19 @@ def pipeline(function: Callable[..., command.Result]) -> Task[Any]:
             raise Exit(code=code)
 
     names = list(inspect.signature(function).parameters)[1:]
-    helps = {name: command.HELP[name.replace("_", "-")] for name in names}
-    return Pipeline(body, help=helps, iterable=["waive"], auto_shortflags=False)
+    own = dict(re.findall(r"^\s*--([\w-]+): (.+)$", function.__doc__ or "", re.MULTILINE))
+    helps = {name: (command.HELP | own)[name.replace("_", "-")] for name in names}
+    body.__doc__ = re.split(r"\s+--[\w-]+: ", function.__doc__ or "")[0]
+    return Pipeline(body, help=helps, iterable=list(command.REPEATED), auto_shortflags=False)
+
+
+def collection(names: Mapping[str, Any], *groups: str) -> Collection:
+    """Every task among `names`. `research_init` becomes `research.init` if `research` is one of the groups."""
+    root, inner = Collection(), {group: Collection(group) for group in groups}
+    for name, task in names.items():
+        group, _, rest = name.partition("_")
+        if isinstance(task, Task):
+            inner.get(group, root).add_task(task, rest if group in inner else name)
+    for each in inner.values():
+        root.add_collection(each)
+    return root

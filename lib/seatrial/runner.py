@@ -6,10 +6,14 @@ Each gets a session of its own, so a closed terminal or a Ctrl-C reaches the dri
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE
+from typing import Any
 
 from seatrial.errors import CouldNotRun
 
@@ -25,28 +29,43 @@ def run(
 ) -> str:
     """The command's output. With `progress`, a terminal shows it instead. `env` adds to the environment."""
     live = progress and sys.stderr.isatty()
-    command = " ".join([Path(argv[0]).name, *map(str, argv[1:3])])
+    streams = {"stdout": sys.stderr if live else PIPE, "stderr": subprocess.STDOUT if merge_stderr else PIPE}
+    done = outcome(argv, env=env, timeout_s=timeout_s, cwd=cwd, **streams)
+    if done.returncode:
+        last_lines = (done.stderr or done.stdout or "").strip().splitlines()[-2:]
+        raise CouldNotRun(f"`{_short(argv)}` exited {done.returncode}: {' '.join(last_lines)}")
+    return done.stdout or ""
+
+
+class TimedOut(CouldNotRun):
+    pass
+
+
+def outcome(
+    argv: Sequence[str | Path], *, env: Mapping[str, str] | None = None, timeout_s: float | None = 120, **options: Any
+) -> subprocess.CompletedProcess[str]:
+    """Whatever its exit code, with stderr in its stdout unless `options` for Popen say otherwise."""
+    given: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": PIPE, "stderr": subprocess.STDOUT, **options}
     try:
-        done = subprocess.run(
-            argv,
-            env={**os.environ, **(env or {})},
-            cwd=cwd,
-            stdin=subprocess.DEVNULL,
-            stdout=sys.stderr if live else subprocess.PIPE,
-            stderr=subprocess.STDOUT if merge_stderr else subprocess.PIPE,
-            encoding="utf-8",
-            errors="replace",
-            timeout=timeout_s,
-            start_new_session=True,
+        process = subprocess.Popen(
+            argv, env={**os.environ, **(env or {})}, encoding="utf-8", errors="replace", start_new_session=True, **given
         )
     except OSError as error:
         raise CouldNotRun(f"Cannot run {argv[0]}: {error.strerror}.") from None
-    except subprocess.TimeoutExpired:
-        raise CouldNotRun(f"`{command}` gave no answer in {timeout_s} s.") from None
-    if done.returncode:
-        last_lines = (done.stderr or done.stdout or "").strip().splitlines()[-2:]
-        raise CouldNotRun(f"`{command}` exited {done.returncode}: {' '.join(last_lines)}")
-    return done.stdout or ""
+    with process:
+        try:
+            stdout, stderr = process.communicate(timeout=timeout_s)
+        except BaseException as error:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)  # its children too
+            if isinstance(error, subprocess.TimeoutExpired):
+                raise TimedOut(f"`{_short(argv)}` gave no answer in {timeout_s:g} s.") from None
+            raise
+    return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
+
+
+def _short(argv: Sequence[str | Path]) -> str:
+    return " ".join([Path(argv[0]).name, *map(str, argv[1:3])])
 
 
 def attempt(argv: Sequence[str | Path], timeout_s: float = 20) -> str | None:
@@ -84,6 +103,6 @@ def lines(argv: Sequence[str]) -> Generator[str, None, None]:
             process.kill()
 
 
-def attach(argv: Sequence[str]) -> None:
+def attach(argv: Sequence[str], cwd: Path | None = None) -> int:
     """Run on this terminal until the command ends or the user interrupts it."""
-    subprocess.run(argv, check=False)
+    return subprocess.run(argv, check=False, cwd=cwd).returncode

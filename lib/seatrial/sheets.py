@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.errors import BadInput
-from seatrial.files import read_text
+from seatrial.files import MIB, read_text
+
+csv.field_size_limit(16 * MIB)
 
 SEPARATORS = ",;\t|"
 GROUPING = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019](?=\d{3})")
@@ -30,8 +32,12 @@ class Sheet:
 
 
 def read_sheet(path: Path, columns: Sequence[str], limit_mib: int) -> Sheet:
+    return parse_sheet(path, read_text(path, limit_mib), columns)
+
+
+def parse_sheet(path: Path, text: str, columns: Sequence[str]) -> Sheet:
     """The table under the first line that names all of `columns`."""
-    lines = io.StringIO(read_text(path, limit_mib), newline="").readlines()
+    lines = io.StringIO(text, newline="").readlines()
     at, separator, header = _find_header(path, lines, columns)
     if twice := [name for name in columns if header.count(name) > 1]:
         raise BadInput(f"{path}: line {at + 1}: there are two columns named {twice[0]!r}. Keep one.")

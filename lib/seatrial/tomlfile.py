@@ -68,7 +68,7 @@ def _problem(model: type[BaseModel], error: ErrorDetails) -> str:
     if kind == "extra_forbidden":
         return f"unknown key. {suggest(str(error['loc'][-1]), _keys_at(model, error['loc'][:-1]))}"
     if kind == "missing":
-        return "missing. Add it: docs/shapes.md describes each key."
+        return "missing. Add it: the manual in docs/ describes each key."
     if kind == "value_error":
         return str(context["error"])
     if kind == "literal_error":

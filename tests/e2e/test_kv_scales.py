@@ -48,3 +48,5 @@ def test_wrong_scales_stop_nothing_and_failed_ones_are_not_accepted(box, monkeyp
     assert "the scales are for other" in str(box.roll_out(lanes(box, scales_for(other)), code=2))
     assert box.pids() == before
     assert "failed their calibration" in str(failed(box.roll_out(lanes(box, scales_for(model, kl=0.2)), code=1)))
+    silent = checkpoint(box.folder / "lfm2", model_type="lfm2")
+    assert "not known to load" in str(failed(box.roll_out(lanes(box, scales_for(silent), model="./lfm2"), code=3)))

@@ -88,7 +88,9 @@ def test_scale_one_is_shown_to_saturate_on_the_layer_that_is_too_large(tmp_path,
 
 def test_scales_are_imported_from_mjolnirs_form_and_bound_to_a_quantized_copy(llama, tmp_path):
     first = kv_calibrate(llama, OUT, options=SHORT)
-    copy = tiny.save(tmp_path / "copy", seed=1)
+    with pytest.raises(BadInput, match="no quantized copy"):
+        kv_calibrate(llama, OUT, options=Options(served_model=tiny.save(tmp_path / "other", seed=1)))
+    copy = tiny.save(tmp_path / "copy", edit=lambda model: model.model.layers.bfloat16())
     options = Options(128, 256, imported=OUT / "kv_scales.mjolnir.json", served_model=copy)
     again = kv_calibrate(llama, Path("again"), options=options)
     assert again.formats["e2m3"] == again.formats["e2m3-amax"] == first.formats["e2m3-amax"]
@@ -119,7 +121,8 @@ def test_a_model_that_cannot_be_calibrated_writes_nothing(tmp_path, kind, edit, 
     [
         ("a.txt", " \n\n", "empty"),
         ("a.jsonl", "", "empty"),
-        ("a.txt", PARAGRAPHS[3], "in the held-out text too"),
+        ("a.txt", PARAGRAPHS[3], "the same as --text"),
+        ("a.txt", f"{PARAGRAPHS[3]}\n" * 2, "in the held-out text too"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2: it has neither"),
         ("a.jsonl", '{"text": "a"}\n{"text"', "line 2: not valid JSON"),
     ],
@@ -133,7 +136,14 @@ def test_text_that_cannot_be_used_writes_nothing(llama, name, text, cause):
 
 def test_the_model_and_other_peoples_files_are_never_written_over(llama):
     (OUT / "overlay").mkdir(parents=True)
-    for out in (Path(llama), Path(llama, "scales"), OUT):
+    made = kv_calibrate(llama, Path("made"), options=SHORT).scales
+    before = made.read_bytes()
+    assert kv_calibrate(llama, made.parent, options=Options(64, 256, max_kl=0)).verdict == "fail"
+    assert made.read_bytes() == before
+    (made.parent / "overlay" / "mine.txt").touch()
+    Path("theirs").mkdir()
+    made.with_name("kv_scales.mjolnir.json").replace("theirs/kv_scales.json")
+    for out in (Path(llama), Path(llama, "scales"), OUT, made.parent, Path("theirs"), made / "inside"):
         with pytest.raises(BadInput, match="--out"):
             kv_calibrate(llama, out)
 

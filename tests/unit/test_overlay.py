@@ -90,9 +90,11 @@ def test_a_damaged_overlay_is_found(tmp_path, damage):
 def test_the_fingerprint_does_not_depend_on_sharding(tmp_path):
     model = checkpoint(tmp_path / "model")
     (tmp_path / "split").mkdir()
+    (tmp_path / "split" / "config.json").write_text("{}")
     for number, (name, tensor) in enumerate(load_file(model.folder / "model.safetensors").items()):
         save_file({name: tensor}, tmp_path / "split" / f"{number}.safetensors")
     assert Checkpoint("split", tmp_path / "split").fingerprint == model.fingerprint
+    assert checkpoint(tmp_path / "stretched", rope_theta=10).fingerprint != model.fingerprint
 
 
 def test_mjolnirs_form_is_written_and_read(tmp_path):
@@ -139,5 +141,8 @@ def test_scales_need_an_fp8_cache_on_vllm_and_move_the_lanes_hash(box):
     assert len(hashes) == 2
     with pytest.raises(BadInput, match="kv-cache-dtype"):
         lane(box, kv_scales=".", args={"kv-cache-dtype": "bfloat16"})
+    for args in ({"hf-config-path": "x"}, {"load-format": "dummy"}, {"hf-overrides": {"rope_theta": 1}}):
+        with pytest.raises(BadInput, match=r"bypass the overlay|measured without it"):
+            lane(box, kv_scales=".", args=args)
     with pytest.raises(BadInput, match="for vllm lanes"):
         load_shape(box.shape({"chat": box.fake_lane(kv_scales=".")}))

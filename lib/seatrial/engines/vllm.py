@@ -95,6 +95,12 @@ def validate(lane: Lane) -> None:
         raise BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
     if lane.kv_scales and kv_cache_type(lane) not in SCALED_CACHES:
         raise BadKey("args.kv-cache-dtype", 'kv_scales are for an "fp8" cache. Set that, or leave it out.')
+    if lane.kv_scales and (
+        lane.arg("hf-config-path") or lane.arg("load-format", "config-format") in ("dummy", "mistral")
+    ):
+        raise BadKey("kv_scales", "hf-config-path, or this load or config format, would bypass the overlay. Remove it.")
+    if lane.kv_scales and re.search("rope|rotary|quantization", str(lane.arg("hf-overrides"))):
+        raise BadKey("args.hf-overrides", "the scales were measured without it. Put it in the model's config.json.")
     try:
         companions(lane)
     except (ValueError, AttributeError, TypeError):

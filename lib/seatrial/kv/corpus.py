@@ -43,11 +43,11 @@ class Corpus:
         self._opening: list[int] = marked[: marked.index(bare[0])] if bare else []
         if context <= 2 * len(self._opening):
             raise BadInput("--context is too small for this tokenizer.")
-        self.shared = 0
+        self.shared, self.is_cut = 0, False
         self.heldout = list(self._packed(self._held_out(heldout or text), max(max_tokens // 8, 2 * LEAST_TOKENS)))
         if sum(len(each.tokens) for each in self.heldout) < LEAST_TOKENS:
-            remedy = "Give more, or --heldout." if self._is_split else "Give more."
-            raise BadInput(f"{heldout or text}: it is empty, or has too little text to hold out. {remedy}")
+            cause = "it is empty, or has too few paragraphs or rows to hold out each fourth. Give more, or --heldout."
+            raise BadInput(f"{heldout}: it is empty, or nearly so." if heldout else f"{text}: {cause}")
 
     def calibration(self) -> Iterator[Window]:
         self.shared, tokens = 0, 0
@@ -61,17 +61,21 @@ class Corpus:
     def _held_out(self, path: Path) -> Iterator[str]:
         for number, passage in enumerate(self._passages(path), 1):
             if not self._is_split or number % HELD_OUT_EVERY == 0:
-                self._held.add(_identity(passage))
+                self._held.update(map(_identity, [passage, *passage.splitlines()]))
                 yield passage
 
     def _not_held_out(self) -> Iterator[str]:
+        is_plain = not rows.is_json(self._text)  # rows may rightly share lines, such as a system prompt
         for number, passage in enumerate(self._passages(self._text), 1):
             if self._is_split and number % HELD_OUT_EVERY == 0:
                 continue
-            if len(passage) >= LEAST_SHARED_CHARS and _identity(passage) in self._held:
-                self.shared += 1
-            else:
-                yield passage
+            parts = passage.splitlines(keepends=True) if is_plain else [passage]
+            kept = "".join(
+                each for each in parts if len(each) < LEAST_SHARED_CHARS or _identity(each) not in self._held
+            )
+            self.shared += kept != passage
+            if kept.strip():
+                yield kept
 
     def _passages(self, path: Path) -> Iterator[str]:
         if not rows.is_json(path):
@@ -86,14 +90,16 @@ class Corpus:
                 yield text
 
     def _row_text(self, row: Any) -> str:
-        messages = read_messages(row) if isinstance(row, dict) else None
-        if messages and self._tokenizer.chat_template:
-            return render_chat(self._tokenizer, messages)
-        text = lowered(row).get("text") if isinstance(row, dict) else row
-        if messages is not None:
+        row = {"messages": row} if isinstance(row, list) else lowered(row) if isinstance(row, dict) else {"text": row}
+        text = row.get("text")
+        if text is None and (messages := read_messages(row)) is not None:
+            if messages and self._tokenizer.chat_template:  # each window gets the opening, so a row needs none
+                return render_chat(self._tokenizer, messages, tools=row.get("tools")).removeprefix(
+                    self._tokenizer.decode(self._opening)
+                )
             text = "\n\n".join(each["content"] for each in messages)
         if not isinstance(text, str):
-            raise ValueError("it has neither `text` nor `messages`.")
+            raise ValueError(f"it has neither `text` nor `messages`, only: {', '.join(row):.200}.")
         return text.encode(errors="replace").decode() + "\n\n"
 
     def _packed(self, passages: Iterable[str], most_tokens: int) -> Iterator[Window]:
@@ -107,6 +113,7 @@ class Corpus:
                 yield Window(self._opening + waiting[:room])
                 del waiting[:room]
             if not (left := left - len(tokens)):
+                self.is_cut = True
                 break
         if len(waiting) > 1:
             yield Window(self._opening + waiting)

@@ -10,7 +10,7 @@ from seatrial.budget_inputs import model_on_box
 from seatrial.checkpoint import Checkpoint
 from seatrial.engines import vllm
 from seatrial.errors import BadInput
-from seatrial.kv.overlay import verify_overlay, write_overlay
+from seatrial.kv.overlay import doubt, verify_overlay, write_overlay
 from seatrial.kv.scales import Scales, read_scales
 from seatrial.release import Release
 from seatrial.runtimes import RUNTIMES
@@ -57,7 +57,10 @@ def scales_in_use(release: Release, name: str, seen: Observed | None) -> Finding
         verify_overlay(Path(overlay.folder), scales)
     except BadInput as error:
         return Finding("fail", str(error))
-    return _judged(scales, RUNTIMES[release.runtime].logs(name, LOG_LINES))
+    finding = _judged(scales, RUNTIMES[release.runtime].logs(name, LOG_LINES))
+    if finding.verdict == "pass" and (unknown := doubt(Checkpoint(name, Path(overlay.folder)))):
+        return Finding("inconclusive", unknown)
+    return finding
 
 
 def _judged(scales: Scales, log: str) -> Finding:
@@ -66,4 +69,7 @@ def _judged(scales: Scales, log: str) -> Finding:
     if (kl := scales.kl.get("fp8-calibrated")) is None or kl > scales.max_kl:
         return Finding("fail", f"these scales failed their calibration: KL {kl}, and the limit is {scales.max_kl:g}")
     detail = f"started on scales for {len(scales.layers)} layers of weights {scales.fingerprint}, with KL {kl:.4f}"
+    detail += f" as measured on {scales.measured_on}" + (
+        f" up to position {scales.context:,}" if scales.context else ""
+    )
     return Finding("pass", detail, {"kl": kl, "fingerprint": scales.fingerprint})

@@ -23,6 +23,11 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 OTHER_WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|gguf|index\.json)|params\.json")  # vLLM might prefer them
 ATTENTION = re.compile(r"((?:.*\.)?layers\.(\d+)\.(?:self_attn|mixer))\.(?:k|qkv)_proj\.")
 OTHER_TOWERS = re.compile(r"vision|visual|audio|mtp|encoder")
+# vLLM 0.32's source hands these their quantization config. Others, such as lfm2 and jamba, drop scales in silence.
+LOADS_SCALES = re.compile(
+    r"llama4?|mistral|mixtral|phi3|phimoe|qwen[23](_5)?(_moe|_next)?|gemma[234]?|nemotron(_h)?|granite(moe(hybrid)?)?"
+    r"|glm4(_moe)?|cohere2?|exaone4?|gpt_oss|olmoe|minimax_m2|apertus|stablelm|ernie4_5_moe|falcon_h1"
+)
 SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
@@ -53,6 +58,11 @@ def scale_tensors(checkpoint: Checkpoint, scales: Scales) -> dict[str, float]:
         module = f"{modules[number]}.{side}_proj" if modules[number].endswith(".mixer") else modules[number]
         tensors[f"{module}.{side}_scale"] = measured.fp8_scale
     return tensors
+
+
+def doubt(checkpoint: Checkpoint) -> str | None:
+    kind = str(checkpoint.text_config.get("model_type")).removesuffix("_text")
+    return None if LOADS_SCALES.fullmatch(kind) else f"vLLM is not known to load cache scales for {kind} models"
 
 
 def merged_configs(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
@@ -104,6 +114,18 @@ def write_overlay(checkpoint: Checkpoint, scales: Scales, folder: Path) -> None:
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """What `write_overlay` would not have put there, and would delete."""
+    if folder.is_symlink() or (folder.exists() and not (folder / FILE).exists()):
+        return [folder]
+    ours = ("config.json", MODELOPT_CONFIG, INDEX, FILE)
+    return [
+        each
+        for each in folder.glob("*")
+        if not (each.is_symlink() or each.name in ours or each.suffix == ".safetensors")
+    ]
 
 
 def remove_overlay(folder: Path) -> None:

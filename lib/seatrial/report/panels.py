@@ -12,6 +12,7 @@ from typing import Any
 
 from seatrial.ab_rule import Gain
 from seatrial.report.charts import Axis, Chart, Dot, Series, thinned
+from seatrial.research import runs
 
 Record = Mapping[str, Any]
 
@@ -46,6 +47,25 @@ class HeatMap:
     tokens: list[int]
     depths: list[float]
     cells: dict[tuple[int, float], Record]
+
+
+@dataclass(frozen=True)
+class Research:
+    run: runs.Run
+    chart: Chart | None
+
+
+def research(run: runs.Run) -> Research:
+    """A line through the best so far, and a hollow dot for each correct experiment that was not kept."""
+    timed = [(row, row.geomean) for row in run.rows if row.correctness and row.geomean]
+    dots = [Dot(row.number, ratio, is_doubtful=row.status not in ("baseline", "keep")) for row, ratio in timed]
+    if not (kept := [(dot.x, dot.y) for dot in dots if not dot.is_doubtful]):
+        return Research(run, None)
+    last = max(run.rows[-1].number, 4)
+    ends = [*(x for x, _ in kept[1:]), run.rows[-1].number]
+    steps = [point for (x, y), end in zip(kept, ends, strict=True) for point in ((x, y), (end, y))]
+    x, y = Axis.around([0, last]), Axis.around(dot.y for dot in dots)
+    return Research(run, Chart("speed over the reference's", "experiment", x, y, [Series("", steps, dots)]))
 
 
 def run(name: str, record: Record) -> Run:

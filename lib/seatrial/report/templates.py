@@ -1,0 +1,22 @@
+"""The templates beside this file. Every value is escaped."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jinja2
+
+from seatrial import paths
+from seatrial.console import plain
+from seatrial.tables import clock, shown
+
+
+def render(name: str, **values: Any) -> bytes:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(paths.packaged("report")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    templates.filters |= {"shown": shown, "clock": clock}
+    return plain(templates.get_template(name).render(**values)).lstrip().encode(errors="replace")

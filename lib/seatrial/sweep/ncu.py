@@ -1,0 +1,104 @@
+"""Nsight Compute: its argv, and both pages of its CSV. Columns are found by header, and figures scaled by unit."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from seatrial import sheets
+from seatrial.errors import BadInput, CouldNotRun
+from seatrial.files import read_text
+from seatrial.sweep.plan import Sweep
+
+MAX_MIB = 256
+DURATION = "gpu__time_duration.sum"
+MARKER = "spin_kernel"  # what `torch.cuda._sleep` launches
+MICROSECONDS = {"n": 1e-3, "u": 1, "\N{MICRO SIGN}": 1, "m": 1e3, "": 1e6}
+UNIT = re.compile(rf"([{''.join(MICROSECONDS)}]?)s(?:ec(?:ond)?s?)?")
+FAULTS = {
+    "ERR_NVGPUCTRPERM": "ncu may not read the GPU's counters. Run it as root, give its container SYS_ADMIN, or use the "
+    "timer cuda-events.",
+    "No kernels were profiled": "the profile is empty. Check that the program launches a kernel, and any filter.",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    time_us: float
+
+
+def argv(sweep: Sweep, log: Path) -> list[str]:
+    return [
+        *("ncu", "--csv", "--page=raw", "--print-units=base", f"--metrics={DURATION}", "--profile-from-start=off"),
+        *(f"--clock-control={sweep.clock_control}", f"--cache-control={sweep.cache_control}", f"--log-file={log}"),
+    ]
+
+
+def fault(text: str) -> str | None:
+    """An error spoils the whole profile: the launches after it are missing."""
+    if known := next((remedy for sign, remedy in FAULTS.items() if sign in text), None):
+        return known
+    error = re.search(r"^==ERROR== *(.*)", text, re.MULTILINE)
+    return f"ncu failed: {error[1].strip():.300}" if error else None
+
+
+def read_launches(path: Path) -> list[Launch]:
+    text = read_text(path, MAX_MIB, errors="replace")  # the program's own output is in it too
+    if problem := fault(text) or (None if text.strip() else FAULTS["No kernels were profiled"]):
+        raise BadInput(f"{path}: {problem}")
+    sheet = sheets.parse_sheet(path, re.sub(r"(?m)^==[A-Z]+==.*", "", text), ("id", "kernel name"))
+    timed, others = _details(sheet) if "metric value" in sheet.header else _raw(sheet)
+    if not timed:
+        cause = (
+            f"it has no durations. Profile with --metrics {DURATION}."
+            if sheet.rows
+            else FAULTS["No kernels were profiled"]
+        )
+        raise BadInput(f"{path}: {cause}")
+    if untimed := {row["id"] for row in sheet.rows.values() if row["id"]} - {sheet.rows[line]["id"] for line in timed}:
+        raise BadInput(f"{path}: launch {min(untimed)!r:.40} has no duration. Is the file cut short?")
+    values = [value for value, _ in timed.values()]
+    try:
+        mark = sheets.decimal_mark(path, values)
+    except BadInput:  # the file's other figures may show its locale
+        mark = sheets.decimal_mark(path, values + others)
+    launches = {}
+    for line, (value, unit) in timed.items():
+        number, scale, row = sheets.read_number(value, mark), UNIT.fullmatch(unit.lower()), sheet.rows[line]
+        if number is None or number <= 0 or scale is None or not row["kernel name"]:
+            raise BadInput(
+                f"{path}: line {line}: {value!r:.40} {unit!r:.20} is not a kernel's duration, with its unit."
+            )
+        # One launch may have its duration in two sections.
+        launches[row.get("process id"), row["id"]] = Launch(row["kernel name"], number * MICROSECONDS[scale[1]])
+    return list(launches.values())
+
+
+def call_times(launches: list[Launch], calls: int) -> list[float]:
+    """A call's time is the sum of the launches after its marker."""
+    starts = [at for at, each in enumerate(launches) if MARKER in each.kernel]
+    times = [sum(each.time_us for each in launches[a + 1 : b]) for a, b in itertools.pairwise([*starts, len(launches)])]
+    if len(times) != calls or not all(times):
+        raise CouldNotRun(f"ncu saw kernels in {sum(map(bool, times))} calls of {calls}. Try the timer cuda-events.")
+    return times
+
+
+def _details(sheet: sheets.Sheet) -> tuple[dict[int, tuple[str, str]], list[str]]:
+    """One metric a row. Returns each duration and its unit by line, and the other figures."""
+    timed = {
+        line: (row["metric value"], row.get("metric unit", ""))
+        for line, row in sheet.rows.items()
+        if row.get("metric name", "").lower() in ("duration", DURATION)
+    }
+    return timed, [row["metric value"] for row in sheet.rows.values() if row.get("metric unit")]
+
+
+def _raw(sheet: sheets.Sheet) -> tuple[dict[int, tuple[str, str]], list[str]]:
+    """One launch a row, under a row of units."""
+    units = next((row for row in sheet.rows.values() if not row["id"]), {})
+    rows = {line: row for line, row in sheet.rows.items() if row["id"] and DURATION in row}
+    others = [row[name] for row in itertools.islice(rows.values(), 100) for name, unit in units.items() if unit]
+    return {line: (row[DURATION], units.get(DURATION, "")) for line, row in rows.items()}, others

@@ -1,0 +1,69 @@
+"""A sweep file. docs/kernels.md describes each key."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue, model_validator
+
+from seatrial import paths
+from seatrial.errors import BadInput, BadKey
+from seatrial.shape import Name
+from seatrial.tomlfile import Table, read_toml, validate
+
+Timer = Literal["ncu", "cuda-events", "wall"]
+
+
+class Sweep(Table):
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    timer: Timer
+    lengths: list[Annotated[int, Field(gt=0)]] = Field(min_length=1, max_length=100)
+    candidate: str
+    reference: str
+    others: dict[Name, str] = Field(default_factory=dict, max_length=20)
+    params: dict[str, JsonValue] = Field(default_factory=dict)
+    repeats: int = Field(default=30, ge=3, le=10_000)
+    tolerance: float | None = Field(default=None, ge=0)
+    timeout_s: float = Field(default=3600, gt=0)
+    python: str | None = None
+    clock_control: Literal["none", "base"] = "none"
+    cache_control: Literal["all", "none"] = "all"
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        return {"reference": self.reference, "candidate": self.candidate, **self.others}
+
+    def worker_argv(self, folder: Path, out: Path) -> list[str]:
+        python = self.python or sys.executable
+        return [
+            str(folder / paths.expand(python)) if "/" in python else python,
+            str(paths.packaged("sweep/worker.py")),
+            f"--timer={self.timer}",
+            f"--lengths={','.join(map(str, self.lengths))}",
+            f"--repeats={self.repeats}",
+            f"--params={json.dumps(self.params)}",
+            f"--out={out}",
+            *["--compare"] * (self.tolerance is not None),
+            *(f"--optional={name}" for name in self.others),
+            *(f"{name}={folder / paths.expand(kernel)}" for name, kernel in self.kernels.items()),
+        ]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Sweep:
+        if len(set(self.lengths)) < len(self.lengths):
+            raise BadKey("lengths", "a length is given twice. Keep one.")
+        if taken := self.others.keys() & {"reference", "candidate"}:
+            raise BadKey(f"others.{taken.pop()}", "that name is taken. Rename it.")
+        return self
+
+
+def load_sweep(path: Path, timer: str = "") -> Sweep:
+    sweep = validate(Sweep, read_toml(path) | ({"timer": timer} if timer else {}), path)
+    for name, kernel in sweep.kernels.items():
+        file, _, function = kernel.rpartition(":")
+        if not (function.isidentifier() and (path.parent / paths.expand(file)).is_file()):
+            raise BadInput(f"{path}: {name}: {kernel!r} is not FILE.py:FUNCTION of a file that exists. Mend it.")
+    return sweep

@@ -1,0 +1,108 @@
+"""Time a candidate kernel against a reference at each length, or sum up a CSV that ncu wrote.
+
+python scripts/ncu_sweep.py research/sweep.toml
+python scripts/ncu_sweep.py --import profile.csv
+"""
+
+from __future__ import annotations
+
+import statistics
+import sys
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from seatrial import command
+from seatrial.errors import BadInput
+from seatrial.evidence import Evidence, Recorded
+from seatrial.sweep.measure import Timings, measure, sharing_servers
+from seatrial.sweep.ncu import read_launches
+from seatrial.sweep.plan import Timer, load_sweep
+from seatrial.tables import table
+
+
+@dataclass
+class Swept(Recorded):
+    timings: Timings
+
+    def text(self) -> str:
+        return f"{timings_table(self.timings)}\n{super().text()}"
+
+    def as_json(self) -> dict[str, Any]:
+        fields = super().as_json()
+        timings: dict[str, Any] = fields.pop("timings")
+        return fields | timings
+
+
+@dataclass
+class Kernel:
+    name: str
+    launches: int
+    time_us: float  # of all its launches
+    median_us: float
+
+
+@dataclass
+class Imported(command.Result):
+    kernels: list[Kernel]
+
+    def text(self) -> str:
+        rows = [[each.name[:100], each.launches, each.time_us, each.median_us] for each in self.kernels]
+        return table(["kernel", "launches", "total us", "median us"], rows)
+
+
+def ncu_sweep(path: Path, timer: str = "", url: str = "") -> Swept:
+    sweep, servers = load_sweep(path, timer), sharing_servers(url)
+    timings = measure(sweep, path.parent, servers)
+    with Evidence("sweep", path.stem) as evidence:
+        evidence.add_versions(timings.versions)
+        evidence.record |= {"sweep": sweep.model_dump(by_alias=True), "timings": asdict(timings)}
+        evidence.describe(timings_table(timings))
+        for check in timings.checks(sweep.tolerance):
+            evidence.add_check(check)
+        outcome = f"The candidate is {timings.geomean['candidate']:.3f} times as fast as the reference."
+        compared = "" if sweep.tolerance is not None else " Their results were not compared."
+        return Swept(**vars(evidence.finish(outcome + compared)), timings=timings)
+
+
+def import_profile(path: Path) -> Imported:
+    times = defaultdict(list)
+    for launch in read_launches(path):
+        times[launch.kernel].append(launch.time_us)
+    return Imported(
+        [Kernel(name, len(us), round(sum(us), 6), round(statistics.median(us), 6)) for name, us in times.items()]
+    )
+
+
+def timings_table(timings: Timings) -> str:
+    rows = [
+        [c.L, c.kernel, c.median_us, f"{c.spread:.1%}", c.gb_s, c.of_copy and f"{c.of_copy:.0%}", f"{c.ratio:.3f}"]
+        for c in timings.cells
+    ]
+    lines = [
+        f"Timed by {timings.timer} on {timings.versions['device']}, which copies {timings.copy_gb_s:.0f} GB/s.",
+        table(["L", "kernel", "median us", "spread", "GB/s", "of copy", "ratio"], rows),
+        "Geomean ratio: " + ", ".join(f"{name} {ratio:.3f}" for name, ratio in timings.geomean.items()),
+    ]
+    return "\n".join(lines + [f"Skipped {name}: {why}" for name, why in timings.skipped.items()])
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = command.parser(__doc__)
+    parser.add_argument("sweep", type=Path, nargs="?", metavar="SWEEP.toml")
+    parser.add_argument("--import", dest="profile", type=Path, metavar="NCU.csv", help="Of its details or raw page.")
+    parser.add_argument("--timer", choices=get_args(Timer), default="", help="Default: the sweep's.")
+    parser.add_argument("--url", default="", help="A server that shares the device. Default: the live release.")
+    args = parser.parse_args(argv)
+
+    def job() -> command.Result:
+        if bool(args.sweep) == bool(args.profile):
+            raise BadInput("Give either a sweep file or --import.")
+        return import_profile(args.profile) if args.profile else ncu_sweep(args.sweep, args.timer, args.url)
+
+    return command.run(job, args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,169 @@
+"""The loop in a scratch repository."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from seatrial.errors import BadInput, CheckFailed
+from seatrial.scripts import score_experiment as scoring
+from seatrial.scripts.render_report import render_report
+from seatrial.scripts.run_agent import run_agent
+from seatrial.scripts.score_experiment import Claim, score_experiment, stack_experiments, start_run
+from seatrial.scripts.show_research import show_research
+from seatrial.sweep import measure
+
+KERNEL = Path("research/cpu/attention.py")
+FAST = """
+import numpy as np
+
+def decode_attention(q, k, v):
+    scores = q.reshape(len(k), -1, q.shape[-1]) @ k.transpose(0, 2, 1) / q.shape[-1] ** 0.5
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return (weights @ v / weights.sum(axis=-1, keepdims=True)).reshape(q.shape)
+"""
+
+
+def git(*args):
+    return subprocess.check_output(["git", *args], text=True).strip()
+
+
+def commit(text, message="Try"):
+    KERNEL.write_text(text)
+    git("commit", "-qam", message)
+    return git("rev-parse", "HEAD")
+
+
+@pytest.fixture(autouse=True)
+def repository(tmp_path, monkeypatch):
+    source = Path(__file__).parents[2] / "research"
+    shutil.copytree(source, tmp_path / "research", ignore=shutil.ignore_patterns("__pycache__", "runs"))
+    for role in ("AUTHOR", "COMMITTER"):
+        monkeypatch.setenv(f"GIT_{role}_NAME", "tester")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "tester@example.com")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", "/dev/null")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    git("init", "-q", "--initial-branch=main")
+    git("add", "research")
+    git("commit", "-qm", "Start")
+
+
+@pytest.fixture
+def scripted(monkeypatch):
+    """Timings from a list: the candidate's speed in each sweep."""
+    speeds = []
+
+    def worker(sweep, folder):
+        times = {"reference": 100, "candidate": 100 / speeds.pop(0)}
+        cells = [{"L": at, "kernel": name, "bytes": None, "error": 0} for at in sweep.lengths for name in times]
+        samples = [[cell["L"], cell["kernel"], times[cell["kernel"]]] for cell in cells] * 3
+        return {"copy_gb_s": 1, "skipped": {}, "versions": {"device": "scripted"}, "cells": cells, "samples": samples}
+
+    monkeypatch.setattr(measure, "_run_worker", worker)
+    speeds.append(1)
+    start_run("t", "cpu")
+    return speeds
+
+
+def test_a_real_kernel_through_baseline_keep_discard_and_crash(box, monkeypatch):
+    # The changes are tenfold, so a busy machine must not make them `noisy`.
+    monkeypatch.setattr("seatrial.ledger.MAX_REFERENCE_MOVE", 1000)
+    monkeypatch.setattr(measure, "MAX_SPREAD", 1000)
+    slow = KERNEL.read_text()
+    assert start_run("real", "cpu").row.status == "baseline"
+    assert git("branch", "--show-current") == "ar/real"
+
+    best = commit(FAST)
+    kept = score_experiment(Claim("<b>Share K</b>", "a model", ["a paper"])).row
+    assert (kept.status, kept.commit, len(kept.sweeps)) == ("keep", best, 2)
+    for text, status, reason in [
+        (slow, "discard", "overall"),
+        (FAST.replace("** 0.5", "** 0.4"), "discard", "away from the reference's"),
+        (FAST.replace("import numpy as np", ""), "crash", "NameError"),
+    ]:
+        commit(text)
+        result = score_experiment(Claim())
+        assert (result.row.status, result.exit_status(), result.best) == (status, 1, best)
+        assert reason in result.row.reason
+        git("reset", "-q", "--hard", best)
+    git("clean", "-qfdx", "research")
+
+    shown = box.run("research.export")
+    assert [row["status"] for row in shown["rows"]] == ["baseline", "keep", "discard", "discard", "crash"]
+    assert [shown["rows"][1][key] for key in ("author", "sources")] == ["a model", ["a paper"]]
+    assert "+    scores = q.reshape" in Path("research/runs/real/best.patch").read_text()
+    for page in (Path("research/runs/real/progress.html"), render_report().page):
+        assert "&lt;b&gt;Share K" in page.read_text() and "<polyline" in page.read_text()
+
+
+def test_a_keep_must_hold_in_a_second_sweep(scripted):
+    scripted += [1.2, 1.0]
+    commit(FAST)
+    row = score_experiment(Claim()).row
+    assert (row.status, row.geomean) == ("discard", 1)
+
+
+def test_parked_commits_are_tagged_never_the_best_and_can_be_stacked(scripted):
+    base, text, parked = git("rev-parse", "HEAD"), KERNEL.read_text(), []
+    for edited in (f"# first\n{text}", f"{text}# last\n", f"# rival\n{text}"):
+        scripted.append(1.015)
+        parked.append(commit(edited))
+        result = score_experiment(Claim())
+        assert (result.row.status, result.best) == ("parked", base)
+        git("reset", "-q", "--hard", base)
+    assert git("rev-parse", f"ar/parked/{parked[0][:7]}") == parked[0]
+    with pytest.raises(BadInput, match="cannot be stacked"):
+        stack_experiments(f"{parked[0]},{parked[2]}", Claim())
+    assert (KERNEL.read_text(), git("status", "--porcelain", "research")) == (text, "")
+    with pytest.raises(BadInput, match="not a parked commit"):
+        stack_experiments(base, Claim())
+
+    scripted += [1.03, 1.03]
+    row = stack_experiments(f"ar/parked/{parked[0][:7]},{parked[1]}", Claim()).row
+    assert (row.status, row.stacked, KERNEL.read_text()) == ("keep", parked[:2], f"# first\n{text}# last\n")
+    assert show_research().gain == pytest.approx(0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_committed", "cause"),
+    [
+        ("research/cpu/attention.py", False, "uncommitted"),
+        ("research/cpu/sweep.toml", False, "harness has changed"),
+        ("research/cpu/cases.py", True, "harness has changed"),
+        ("research/research.toml", True, "harness has changed"),
+        ("research/cpu/numpy.py", False, "harness has changed"),
+    ],
+)
+def test_only_a_committed_kernel_on_the_same_harness_is_timed(scripted, name, is_committed, cause):
+    with pytest.raises(BadInput, match="same as the best"):
+        score_experiment(Claim())
+    commit(FAST)
+    with Path(name).open("a") as file:
+        file.write("# changed\n")
+    if is_committed:
+        git("commit", "-qam", "More")
+    with pytest.raises(BadInput, match=cause):
+        score_experiment(Claim())
+    assert len(show_research().rows) == 1
+
+
+def test_a_failing_check_makes_no_baseline_and_no_branch(monkeypatch):
+    monkeypatch.setattr(measure, "MAX_SPREAD", 1000)
+    with Path("research/research.toml").open("a") as file:
+        file.write('check = ["python", "-c", "raise SystemExit(1)"]\n')
+    git("commit", "-qam", "Check")
+    with pytest.raises(CheckFailed, match="results are wrong"):
+        start_run("t", "cpu")
+    assert git("branch", "--format=%(refname:short)") == "main"
+
+
+def test_a_tag_is_used_once_and_the_agent_gets_the_boards_program(scripted):
+    assert scoring.main(["--init", "--tag", "t", "--board", "cpu"]) == 2
+    with pytest.raises(BadInput, match="No agent"):
+        run_agent()
+    run_agent(f"""{sys.executable} -c "import sys, json; json.dump(sys.argv, open('told', 'w'))" """)
+    prompt = json.loads(Path("told").read_text())[1]
+    assert "only: research/cpu/attention.py" in prompt and "# Make numpy decode attention faster" in prompt
