@@ -99,6 +99,38 @@ def ab(
 
 
 @pipeline
+def adapt(
+    c: Context,
+    corpus: list[str] | None = None,
+    board: str = "",
+    shape: str = "",
+    lane: str = "",
+    base: str = "",
+    out: str = "",
+    probes: str = "",
+    regression: str = "",
+    rank: int = 8,
+    lr: float = 2e-4,
+    epochs: float = 2.0,
+    qlora: bool = False,
+    waive: list[str] | None = None,
+    reason: str = "",
+    approver: str = "",
+    yes: bool = False,
+    json: bool = False,
+) -> Result:
+    """Export a corpus, train an adapter, gate it, and serve it. The default shape is the live one.
+
+    --lane: The lane to adapt. Default: the only chat lane.
+    --out: The folder to work in. Default: in Seatrial's home.
+    """
+    from seatrial.scripts.run_adapt import Job, run_adapt
+
+    job = Job(corpus or [], board, shape, lane, base, out, probes, regression, rank, lr, epochs, qlora)
+    return run_adapt(job, waive or [], reason, approver, yes=yes)
+
+
+@pipeline
 def report(c: Context, out: str = "", check: bool = False, json: bool = False) -> Result:
     """Write one HTML page from the evidence, and the docs' tables of figures.
 

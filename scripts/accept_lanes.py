@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 
 from seatrial import box_checks, command, lane_checks
+from seatrial.adapt.lanes import adapter_probes
 from seatrial.api import Refused, ServedModel, Server
 from seatrial.box import read_box
 from seatrial.console import Elapsed
@@ -106,7 +107,8 @@ def release_probes(release: Release, before: dict[str, Observed], sampler: Sampl
         f"{name}.kv_scales": partial(kv_lanes.scales_in_use, release, name, before.get(name))
         for name in release.overlays
     }
-    return answering_probes(release, before) | scales | slow_probes(subjects) | holding_probes(release, before, sampler)
+    quick = answering_probes(release, before) | scales | adapter_probes(release)
+    return quick | slow_probes(subjects) | holding_probes(release, before, sampler)
 
 
 def holding_probes(release: Release, before: dict[str, Observed], sampler: Sampler) -> Probes:

@@ -1,6 +1,7 @@
 """Convert a Hugging Face checkpoint to GGUF for llama.cpp, and quantize it.
 
     python scripts/export_gguf.py --model FOLDER --out model.gguf --quantization q8_0
+    python scripts/export_gguf.py --model FOLDER_OR_GGUF --adapter FOLDER --out adapter.gguf
 
 It converts what it has been checked on: Llama models with the SmolLM tokenizer, and BERT embedders. For any
 other model, point the lane at a GGUF repository or file.
@@ -13,7 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial import command, embedded, runner
+from seatrial.adapt.folder import AdapterFolder
+from seatrial.adapt.gguf_lora import write_lora
+from seatrial.checkpoint import Checkpoint
 from seatrial.engines.llamacpp import QUANTIZATIONS
+from seatrial.errors import BadInput
 from seatrial.files import MIB, replacing
 from seatrial.gguf_writer import write_gguf
 
@@ -40,6 +45,12 @@ def export_gguf(model: Path, out: Path, quantization: str = UNQUANTIZED) -> Expo
     return Exported(out, quantization, round(out.stat().st_size / MIB, 1))
 
 
+def export_adapter(adapter: Path, model: Path, out: Path) -> Exported:
+    with replacing(out) as draft:
+        write_lora(AdapterFolder.read(adapter), model, draft)
+    return Exported(out, "f32", round(out.stat().st_size / MIB, 1))
+
+
 def _quantized(model: Path, out: Path, quantization: str) -> None:
     quantizer, whole = embedded.program("llama-quantize"), out.with_suffix(f".{UNQUANTIZED}")
     try:
@@ -51,11 +62,21 @@ def _quantized(model: Path, out: Path, quantization: str) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__)
-    parser.add_argument("--model", type=Path, required=True, help="A folder with config.json and safetensors.")
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--model", "--base", required=True, help="A Hugging Face repository, or a folder.")
+    parser.add_argument("--adapter", type=Path, metavar="DIR", help="Write this LoRA adapter of the model instead.")
+    parser.add_argument("--out", type=Path, required=True, help="The .gguf file to write.")
     parser.add_argument("--quantization", type=str.lower, choices=QUANTIZATIONS, default=UNQUANTIZED)
     args = parser.parse_args(argv)
-    return command.run(lambda: export_gguf(args.model, args.out, args.quantization), args.json)
+
+    def job() -> Exported:
+        model = Path(args.model) if Path(args.model).is_file() else Checkpoint.find(args.model).folder
+        if args.out.is_dir() or args.out.resolve() == model.resolve():
+            raise BadInput(f"--out: {args.out} is a folder, or the model itself. Name a new .gguf file.")
+        if args.adapter:
+            return export_adapter(args.adapter, model, args.out)
+        return export_gguf(model, args.out, args.quantization)
+
+    return command.run(job, args.json)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial import command, hub, paths
+from seatrial.adapt.lanes import prepare_adapter
 from seatrial.box import read_box
 from seatrial.console import say
 from seatrial.engines import ENGINES
@@ -54,6 +55,8 @@ def fetch_release(release: Release, observed: list[Observed]) -> Fetched:
         models = {name: _fetch_lane(release.shape.lanes[name], release.models[name]) for name in release.lanes}
         for name in release.overlays:
             models[name].append(lanes.prepare_overlay(release, name))
+        for name in release.adapters:
+            models[name].append(prepare_adapter(release, name))
     return Fetched(programs, models)
 
 

@@ -223,7 +223,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--served-model", default="", help="Write the scales for this quantized copy of --model.")
     parser.add_argument("--import", dest="imported", type=Path, metavar="FILE", help="Score these scales instead.")
     args = parser.parse_args(argv)
-    options = Options(**{name: getattr(args, name) for name in vars(usual)})
+    options = command.options(Options, args)
     return command.run(lambda: kv_calibrate(args.model, args.out, args.text, args.heldout, options), args.json)
 
 

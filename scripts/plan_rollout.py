@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seatrial import command
+from seatrial.adapt import lanes as adapter_lanes
 from seatrial.box import Box, read_box
 from seatrial.changes import Change, plan_changes, shape_differences
 from seatrial.kv.lanes import unscaled_caches
@@ -20,7 +21,7 @@ from seatrial.render import render_release
 from seatrial.scripts.plan_budget import BudgetPlan, plan_budget
 from seatrial.shapefile import ShapeFile, choose_shape
 from seatrial.state import lock_holder
-from seatrial.verdict import Verdict
+from seatrial.verdict import Check, Verdict
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Plan(command.Result):
     argv: dict[str, list[str]]  # of each lane that would start
     check: bool = False
     warnings: list[str] = field(default_factory=list)
+    refusals: list[Check] = field(default_factory=list)  # besides the budget's
 
     @property
     def stops_something(self) -> bool:
@@ -56,7 +58,8 @@ class Plan(command.Result):
         lines += ["In this order:" if self.has_changes else "It is live already:"]
         lines += [f"  {change}" for change in self.changes]
         lines += [f"This also recovers the box: {self.interrupted}."] if self.interrupted else []
-        return "\n".join([*lines, self.budget.text(), *(f"Warning: {each}" for each in self.warnings)])
+        lines += [self.budget.text(), *(f"Warning: {each}" for each in self.warnings), *map(str, self.refusals)]
+        return "\n".join(lines)
 
     def text(self) -> str:
         return "\n".join([self.summary(), *(f"{name}: {shlex.join(argv)}" for name, argv in self.argv.items())])
@@ -72,7 +75,8 @@ def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -
     release = render_release(source, runtime)
     require_key_if_exposed(release)
     plan = plan_release(release, read_box(release.runtime))
-    plan.check = check
+    plan.check, plan.refusals = check, adapter_lanes.refusals(release, is_fetched=False)
+    plan.verdict = "fail" if plan.refusals else plan.verdict
     return plan
 
 

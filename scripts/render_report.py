@@ -94,6 +94,7 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
         load_curves=list(panels.load_curves(history)),
         accuracy=accuracy,
         calibrations=list({each["shape"]: each for _, each in newest_first[::-1] if "formats" in each}.values()),
+        chains=[(name, record, panels.chain(record)) for name, record in newest_first if "hashes" in record],
         title=panels.title,
     )
 

@@ -14,11 +14,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from seatrial import command, preflight
+from seatrial.adapt import lanes as adapter_lanes
 from seatrial.boot import bring_up, make_room
 from seatrial.box import Box, read_box, rollback_target
 from seatrial.console import confirm, say
 from seatrial.detach import Detached, detach
-from seatrial.errors import Rejected, SeatrialError
+from seatrial.errors import BadInput, Rejected, SeatrialError
 from seatrial.evidence import Evidence, Recorded
 from seatrial.journal import Journal, free_reserve
 from seatrial.measured import record_memory
@@ -144,6 +145,9 @@ def prepare_trial(release: Release, kept: dict[str, bytes], box: Box, journal: J
     if plan.verdict == "fail":
         return plan.budget.finding()
     _fetch(release, kept, box, plan, journal)
+    for check in map(journal.evidence.with_waivers, adapter_lanes.refusals(release)):
+        if not check.waived:
+            raise BadInput(f"{release.title}: {check.name}: {check.detail}.")
     plan = plan_release(release, box)
     return plan.budget.finding() if plan.starts_a_lane else Finding("pass", "it runs already")
 
@@ -155,6 +159,8 @@ def _prepare(request: Request, box: Box, plan: Plan, journal: Journal) -> Budget
     if plan.verdict == "fail" and not any(waiver.covers("budget") for waiver in request.waivers):
         _require(plan.budget.finding().named("budget"), evidence)  # before any download
     _fetch(release, request.kept, box, plan, journal)
+    if refused := [check for check in adapter_lanes.refusals(release) if not evidence.with_waivers(check).waived]:
+        raise Rejected(", ".join(evidence.add_check(check).name for check in refused))
     with evidence.step("budget"):  # again, now that the models' own files can be read
         budget = plan_budget(release, box.observed)
         evidence.record["budget"] = budget.as_json()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,8 @@ import transformers
 from seatrial.chat import Message
 from seatrial.checkpoint import Checkpoint
 from seatrial.errors import BadInput, CouldNotRun
+
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of kernels that go unused
 
 
 def choose_device(name: str = "") -> torch.device:

@@ -43,17 +43,17 @@ def read_messages(row: Mapping[str, Any]) -> list[Message] | None:
     elif pair := next((pair for pair in PAIRS if set(pair) <= row.keys()), None):
         asked, answered = (row[key] for key in pair)
         if pair[0] == "instruction" and (more := row.get("input") or row.get("context")):
-            asked = f"{_text(asked)}\n\n{_text(more)}"
+            asked = f"{text_of(asked)}\n\n{text_of(more)}"
         turns = _side(asked, "user") + _side(answered, "assistant")
     else:
         return None
     if row.get("system") and not any(turn["role"] == "system" for turn in turns):
-        turns.insert(0, {"role": "system", "content": _text(row["system"])})
+        turns.insert(0, {"role": "system", "content": text_of(row["system"])})
     return turns
 
 
 def _side(value: Any, role: str) -> list[Message]:
-    return _turns(value, role) if isinstance(value, list) else [{"role": role, "content": _text(value)}]
+    return _turns(value, role) if isinstance(value, list) else [{"role": role, "content": text_of(value)}]
 
 
 def _turns(value: Any, key: str) -> list[Message]:
@@ -65,13 +65,13 @@ def _turns(value: Any, key: str) -> list[Message]:
         if role not in ROLES:
             raise ValueError(f"a turn has the role {role!r:.40}, which is not system, user, assistant or tool")
         calls = {name: turn[name] for name in ("tool_calls", "tool_call_id", "reasoning_content") if turn.get(name)}
-        turns.append({"role": ROLES[role], "content": _text(turn.get("content", turn.get("value"))), **calls})
+        turns.append({"role": ROLES[role], "content": text_of(turn.get("content", turn.get("value"))), **calls})
     return turns
 
 
-def _text(content: Any) -> str:
+def text_of(content: Any) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        return "".join(_text(part["text"]) for part in content)
+        return "".join(text_of(part["text"]) for part in content)
     if isinstance(content, list | dict):
         raise ValueError("a turn holds something other than text")
     return "" if content is None else str(content).encode(errors="replace").decode()  # JSON allows half a character

@@ -16,6 +16,7 @@ from seatrial.errors import INTERRUPTED, BadInput, CouldNotRun, SeatrialError
 from seatrial.verdict import EXIT_CODES
 
 Number = TypeVar("Number", int, float)
+Options = TypeVar("Options")
 
 HELP = {
     "board": "Use this board's default shape. With no --board or --shape, the board is detected.",
@@ -47,10 +48,18 @@ HELP = {
     "agent": "The coding agent's command. Default: `agent` in research/research.toml.",
     "device": "Such as cpu or cuda:1. Default: the GPU, if there is one.",
     "trust-remote-code": "Run the Python that comes with the model.",
+    "corpus": "Packs or chat data: JSON, JSON Lines, CSV or a folder. May be repeated.",
+    "base": "The model to train, as a repository or a folder. Default: the lane's.",
+    "rank": "Of each LoRA matrix.",
+    "lr": "The highest learning rate.",
+    "epochs": "Passes over the rows.",
+    "qlora": "Load the base in four bits (NF4), in about a third of the memory.",
+    "probes": "Questions with the words that a right answer has: JSON Lines or CSV of prompt and expect.",
+    "regression": "General chats that must not suffer. Default: a small set that comes with Seatrial.",
     "json": "Print one JSON object on stdout.",
 }
-REPEATED = ("waive", "source")
-SWITCHES = ("yes", "adopt", "check", "follow", "trust-remote-code", "json")
+REPEATED = ("waive", "source", "corpus")
+SWITCHES = ("yes", "adopt", "check", "follow", "trust-remote-code", "qlora", "json")
 
 
 @dataclasses.dataclass
@@ -94,6 +103,18 @@ def number(kind: type[Number], least: float, most: float = math.inf) -> Callable
         raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' if kind is int else ''}number {span}")
 
     return read
+
+
+def option(parser: argparse.ArgumentParser, of: type, name: str, read: Callable[[str], Any], text: str) -> None:
+    """The flag for a field of a dataclass, with that field's default."""
+    parser.add_argument(
+        f"--{name.replace('_', '-')}", type=read, default=getattr(of, name), help=f"{text} Default: %(default)s."
+    )
+
+
+def options(kind: type[Options], args: argparse.Namespace) -> Options:
+    """A dataclass, from the flags that are named after its fields."""
+    return kind(**{name: getattr(args, name) for name in vars(kind())})
 
 
 def listed(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:

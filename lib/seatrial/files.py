@@ -82,6 +82,15 @@ def content_hash(value: Any) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
+def file_hash(path: Path) -> str:
+    """The whole SHA-256, of a file of any size."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(MIB):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def utc_now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 

@@ -37,9 +37,9 @@ def prompts() -> list[str]:
     return [" ".join(words[: int(len(words) * cut)]).rstrip() for words in paragraphs for cut in CUTS]
 
 
-def read_tops(server: Server, model: str) -> list[Top]:
+def read_tops(server: Server, model: str, after: Sequence[str | list[int]] | None = None) -> list[Top]:
     tops = []
-    for prompt in prompts():
+    for prompt in prompts() if after is None else after:
         body = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": TOP}
         try:
             given = server.post("/v1/completions", body, 600)["choices"][0].get("logprobs") or {}
@@ -64,6 +64,15 @@ def compare(reference: Sequence[Top], other: Sequence[Top]) -> Divergence | None
     each = [_kl(p, q) for p, q in pairs]
     agreed = statistics.fmean(max(p, key=p.__getitem__) == max(q, key=q.__getitem__) for p, q in pairs)
     return Divergence(len(pairs), round(agreed, 4), round(statistics.fmean(each), 6), round(max(each), 6))
+
+
+def distance(p: Top, q: Top) -> float:
+    """Total variation, from 0 to 1. Spaces around a token are ignored, since tokenizers and engines differ on them."""
+    gaps: dict[str, float] = {}
+    for top, sign in ((p, 1), (q, -1)):
+        for token, share in top.items():
+            gaps[token.strip()] = gaps.get(token.strip(), 0) + sign * share
+    return (sum(map(abs, gaps.values())) + abs(sum(gaps.values()))) / 2
 
 
 def _kl(p: Top, q: Top) -> float:

@@ -68,6 +68,8 @@ def require_files(release: Release, kept: dict[str, bytes]) -> None:
         ]
         if lane.kv_scales and lane.kv_scales not in kept and not Path(release.overlays[name].scales).exists():
             raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {lane.kv_scales} does not exist. Mend the path.")
+        if lane.adapter and not any(Path(each).exists() for each in (lane.adapter, release.adapters[name].folder)):
+            needed.append(("adapter", lane.adapter))
         companions = [path_on_box(lane.mounts, model) for model, _ in ENGINES[lane.engine].companions(lane)]
         needed += [("args", model) for model in companions if model.startswith("/")]
         for key, path in needed:

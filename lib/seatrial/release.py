@@ -42,6 +42,15 @@ class Overlay(BaseModel):
     scales: str  # the box's copy of the lane's file
 
 
+class Adapter(BaseModel):
+    """What a lane with `adapter` is started with: the box's own copy, made when the lane is fetched."""
+
+    hash: str
+    rank: int
+    folder: str
+    served: str  # what the engine is given: the folder, or a GGUF file in it
+
+
 class Release(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -59,6 +68,7 @@ class Release(BaseModel):
     stamps: dict[str, str]  # of the local files that are too large to keep a copy of, by path
     gateway_files: dict[str, str]  # the gateway's source, and for Compose its Dockerfile
     overlays: dict[str, Overlay] = Field(default_factory=dict)  # by lane
+    adapters: dict[str, Adapter] = Field(default_factory=dict)  # by lane
 
     @property
     def lanes(self) -> list[str]:

@@ -14,7 +14,7 @@ from seatrial.engines import ENGINES, vllm
 from seatrial.engines.common import python_health_command
 from seatrial.errors import BadInput, suggest
 from seatrial.files import content_hash
-from seatrial.release import Overlay, Release, Service
+from seatrial.release import Adapter, Overlay, Release, Service
 from seatrial.secrets import API_KEY, api_key
 from seatrial.shape import GATEWAY, Lane, Mount
 from seatrial.shapefile import ShapeFile
@@ -57,6 +57,7 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
         stamps=source.stamps,
         gateway_files=files,
         overlays={name: _overlay(source, lane) for name, lane in source.shape.lanes.items() if lane.kv_scales},
+        adapters={name: adapter for name, lane in source.shape.lanes.items() if (adapter := _adapter(source, lane))},
     )
 
 
@@ -133,6 +134,16 @@ def _overlay(source: ShapeFile, lane: Lane) -> Overlay:
     return Overlay(folder=str(paths.cache() / "overlays" / variant), scales=str(scales))
 
 
+def _adapter(source: ShapeFile, lane: Lane) -> Adapter | None:
+    """One that is not on this machine can still be planned. Preflight refuses to roll it out."""
+    if not lane.adapter:
+        return None
+    found = source.adapters.get(lane.adapter)
+    folder = paths.home() / "adapters" / (found.hash if found else "missing")
+    served = folder / f"{content_hash(_model(source, lane))}.gguf" if lane.engine == "llamacpp" else folder
+    return Adapter(hash=folder.name, rank=found.rank if found else 1, folder=str(folder), served=str(served))
+
+
 def _container(source: ShapeFile, name: str, mounts: list[Mount]) -> Service:
     lane = source.shape.lanes[name]
     engine, port, model = ENGINES[lane.engine], lane.port or CONTAINER_PORT, _model(source, lane)
@@ -150,12 +161,14 @@ def _container(source: ShapeFile, name: str, mounts: list[Mount]) -> Service:
             models.append(Mount(source=str(on_box.parent), target=CONTAINER_MODEL))
         else:
             models.append(Mount(source=str(on_box), target=model))
+    if adapter := _adapter(source, lane):
+        models.append(Mount(source=adapter.folder, target=adapter.folder))
     health_url = f"http://127.0.0.1:{port}/health"
     return Service(
         name=name,
         image=image,
         command=lane.command or engine.CONTAINER_COMMAND,
-        arguments=engine.arguments(name, lane, model, "0.0.0.0", port),
+        arguments=engine.arguments(name, lane, model, "0.0.0.0", port, adapter),
         port=port,
         env=engine.environment(CONTAINER_HUB) | lane.env,
         secrets=dict.fromkeys(lane.secrets, True),
@@ -175,7 +188,7 @@ def _process(source: ShapeFile, name: str, mounts: list[Mount]) -> Service:
 
     on_box = functools.partial(path_on_box, mounts)  # a process has no mounts
     model = _overlay(source, lane).folder if lane.kv_scales else _model(source, lane)
-    arguments = engine.arguments(name, lane, model, "127.0.0.1", port)
+    arguments = engine.arguments(name, lane, model, "127.0.0.1", port, _adapter(source, lane))
     program, *leading = lane.command or engine.COMMAND
     program = str(source.path.parent / paths.expand(program)) if "/" in program else program
     return Service(

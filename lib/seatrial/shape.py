@@ -122,6 +122,7 @@ class Lane(Table):
     quantization: str | None = None
     gguf_file: Annotated[str, _matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
     kv_scales: str = ""  # an arm sets it to "" to go without
+    adapter: str = ""  # the same
     context: Count
     memory_fraction: float | None = Field(default=None, gt=0, le=1)
     image: Word | None = None
@@ -174,6 +175,8 @@ class Lane(Table):
                 raise BadKey(key, f"{twice!r} is given twice. Keep one.")
         if self.task != "chat" and self.accept != Accept():
             raise BadKey("accept", f"these checks are for chat lanes, and this task is {self.task!r}.")
+        if self.adapter and self.task != "chat":
+            raise BadKey("adapter", f"adapters are for chat lanes, and this task is {self.task!r}.")
         room = self.context - self.accept.reply_tokens
         if any(tokens > room for tokens in self.needle_tokens):
             raise BadKey("accept.needle_tokens", f"a needle and its reply must fit. Use at most {room}.")

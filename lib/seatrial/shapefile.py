@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from seatrial import paths
+from seatrial.adapt.folder import AdapterFolder
 from seatrial.board import Board, detect_board, load_board, read_machine
 from seatrial.engines import ENGINES
 from seatrial.engines.common import flag_name
@@ -32,6 +33,7 @@ class ShapeFile:
     board: Board
     kept: dict[str, bytes]  # scales and small read-only mounts by path: a release keeps its own copy of each
     stamps: dict[str, str]  # local models and large mounted files by path: they change when the file does
+    adapters: dict[str, AdapterFolder] = field(default_factory=dict)  # by path, those that exist
 
 
 def known_shapes(folder: Path = Path("shapes"), *, built_in: bool = True) -> dict[str, Path]:
@@ -73,14 +75,16 @@ def load_shape(name_or_path: str | Path, arm: str = "") -> ShapeFile:
 
     lanes = {name: _with_absolute_paths(lane, path.parent) for name, lane in shape.lanes.items()}
     kept, stamps = _read_inputs(list(lanes.values()))
+    folders = [Path(lane.adapter) for lane in lanes.values() if lane.adapter]
+    adapters = {str(folder): AdapterFolder.read(folder) for folder in folders if folder.exists()}
     identity = [
         shape.written(),
         list(shape.lanes),  # their order breaks ties in the boot order
         board.model_dump(exclude_defaults=True),
-        [content_hash(content) for content in kept.values()],
+        [content_hash(content) for content in kept.values()] + [each.hash for each in adapters.values()],
     ]
     resolved = shape.model_copy(update={"lanes": lanes})
-    return ShapeFile(path.stem, path, arm or None, content_hash(identity), resolved, board, kept, stamps)
+    return ShapeFile(path.stem, path, arm or None, content_hash(identity), resolved, board, kept, stamps, adapters)
 
 
 def spelt_as_in(args: Iterable[str], flag: str) -> str:
@@ -130,7 +134,8 @@ def _with_absolute_paths(lane: Lane, folder: Path) -> Lane:
     model = absolute(lane.model) if lane.is_local else lane.model
     scales = lane.kv_scales and absolute(lane.kv_scales)
     scales = str(Path(scales) / kv_scales.FILE) if scales and not scales.lower().endswith(".json") else scales
-    return lane.model_copy(update={"mounts": mounts, "model": model, "kv_scales": scales})
+    adapter = lane.adapter and absolute(lane.adapter)
+    return lane.model_copy(update={"mounts": mounts, "model": model, "kv_scales": scales, "adapter": adapter})
 
 
 def _read_inputs(lanes: list[Lane]) -> tuple[dict[str, bytes], dict[str, str]]:

@@ -38,7 +38,7 @@ def read_sheet(path: Path, columns: Sequence[str], limit_mib: int) -> Sheet:
 def parse_sheet(path: Path, text: str, columns: Sequence[str]) -> Sheet:
     """The table under the first line that names all of `columns`."""
     lines = io.StringIO(text, newline="").readlines()
-    at, separator, header = _find_header(path, lines, columns)
+    at, separator, header = find_header(path, lines, columns)
     if twice := [name for name in columns if header.count(name) > 1]:
         raise BadInput(f"{path}: line {at + 1}: there are two columns named {twice[0]!r}. Keep one.")
     rows, reader = {}, csv.reader(lines[at + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
@@ -80,7 +80,7 @@ def read_number(cell: str, mark: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _find_header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
+def find_header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
     nearest: list[str] = []
     for at, line in enumerate(lines):
         if len(line) > csv.field_size_limit() or "\0" in line or not any(name in line.lower() for name in columns):

@@ -45,7 +45,7 @@ def test_wrong_scales_stop_nothing_and_failed_ones_are_not_accepted(box, monkeyp
     model, other = checkpoint(box.folder / "model"), checkpoint(box.folder / "other", seed=1)
     box.roll_out()
     before = box.pids()
-    assert "the scales are for other" in str(box.roll_out(lanes(box, scales_for(other)), code=2))
+    assert "the scales are for other" in str(box.roll_out(lanes(box, scales_for(other)), code=3))
     assert box.pids() == before
     assert "failed their calibration" in str(failed(box.roll_out(lanes(box, scales_for(model, kl=0.2)), code=1)))
     silent = checkpoint(box.folder / "lfm2", model_type="lfm2")

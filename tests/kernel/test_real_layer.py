@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from seatrial.sweep.worker import load, relative_error
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -13,6 +12,7 @@ from seatrial import causal_lm
 from seatrial.checkpoint import Checkpoint
 from seatrial.errors import CouldNotRun
 from seatrial.scripts.kv_calibrate import Options, kv_calibrate
+from seatrial.sweep.worker import load, relative_error
 from tests.kernel.conftest import DEVICE
 from tests.kernel.reference import assert_close, attention, stored
 from tests.support.box import unavailable

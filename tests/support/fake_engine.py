@@ -280,7 +280,9 @@ def main():
     if SCRIPT["log"]:
         print(SCRIPT["log"], flush=True)
     if VLLM and Path(sys.argv[1]).is_dir():  # as vLLM would, it needs each file of a local checkpoint
-        print("read", sum(len(path.read_bytes()) for path in Path(sys.argv[1]).iterdir() if not path.is_dir()))
+        print(
+            "read", sum(len(path.read_bytes()) for path in Path(sys.argv[1]).iterdir() if not path.is_dir()), flush=True
+        )
     time.sleep(SCRIPT["boot_s"])
     app = web.Application(client_max_size=2**27)
     app.add_routes(

@@ -8,6 +8,7 @@ from seatrial.engines import llamacpp, vllm
 
 if TYPE_CHECKING:
     from seatrial.engines.common import BootFacts, Cache, Failure
+    from seatrial.release import Adapter
     from seatrial.shape import Lane
 
 
@@ -23,7 +24,9 @@ class Engine(Protocol):
     def validate(self, lane: Lane) -> None:
         """Raise BadKey for a key that this engine cannot honour."""
 
-    def arguments(self, name: str, lane: Lane, model: str, host: str, port: int) -> list[str]:
+    def arguments(
+        self, name: str, lane: Lane, model: str, host: str, port: int, adapter: Adapter | None = None
+    ) -> list[str]:
         """The argv after the command. `model` is as the engine's process sees it."""
 
     def companions(self, lane: Lane) -> list[tuple[str, str | None]]:

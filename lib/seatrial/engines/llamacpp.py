@@ -9,6 +9,7 @@ from seatrial.engines.common import BootFacts, Cache, Failure, flags, last_numbe
 from seatrial.errors import BadKey, suggest
 
 if TYPE_CHECKING:
+    from seatrial.release import Adapter
     from seatrial.shape import Lane
 
 COMMAND = ["llama-server"]
@@ -66,6 +67,8 @@ FAILURES = [
 
 def validate(lane: Lane) -> None:
     refuse_managed_flags(lane.args, MANAGED_FLAGS)
+    if lane.adapter:
+        refuse_managed_flags(lane.args, dict.fromkeys(["lora", "lora-scaled", "lora-init-without-apply"], "`adapter`"))
     if lane.memory_fraction is not None:
         raise BadKey("memory_fraction", "llama.cpp takes no fraction. Give `memory.resident_gib` instead.")
     if lane.kv_scales:
@@ -88,7 +91,7 @@ def cache_tokens(lane: Lane) -> int:
     return lane.context if lane.arg("kv-unified", "kvu") else lane.context * max(slots, 1)
 
 
-def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[str]:
+def arguments(name: str, lane: Lane, model: str, host: str, port: int, adapter: Adapter | None = None) -> list[str]:
     managed: dict[str, Any] = {
         "model": model,
         "alias": name,
@@ -96,6 +99,7 @@ def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[s
         "port": port,
         "ctx-size": cache_tokens(lane),
         "metrics": True,
+        "lora": adapter and adapter.served,
     }
     if lane.task != "chat":
         managed["embeddings" if lane.task == "embed" else "reranking"] = True

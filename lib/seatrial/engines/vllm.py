@@ -19,6 +19,7 @@ from seatrial.errors import BadKey
 from seatrial.files import GIB
 
 if TYPE_CHECKING:
+    from seatrial.release import Adapter
     from seatrial.shape import Lane
 
 COMMAND = CONTAINER_COMMAND = ["vllm", "serve"]
@@ -26,6 +27,7 @@ COMMAND = CONTAINER_COMMAND = ["vllm", "serve"]
 # Always rendered, because some versions read an unset fraction as the whole board.
 DEFAULT_MEMORY_FRACTION = 0.8
 
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 DETAILS_FLAG = "enable-prompt-tokens-details"
 MANAGED_FLAGS = {
     "model": "`model`",
@@ -90,6 +92,8 @@ FAILURES = [
 
 def validate(lane: Lane) -> None:
     refuse_managed_flags(lane.args, MANAGED_FLAGS)
+    if lane.adapter:
+        refuse_managed_flags(lane.args, dict.fromkeys(["enable-lora", "lora-modules", "max-lora-rank"], "`adapter`"))
     if lane.quantization or lane.gguf_file:
         key = "quantization" if lane.quantization else "gguf_file"
         raise BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
@@ -115,9 +119,10 @@ def kv_cache_type(lane: Lane) -> str:
     return str(lane.arg("kv-cache-dtype") or ("fp8" if lane.kv_scales else "auto"))
 
 
-def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[str]:
-    managed = {
-        "served-model-name": list(dict.fromkeys([name, lane.model_id])),
+def arguments(name: str, lane: Lane, model: str, host: str, port: int, adapter: Adapter | None = None) -> list[str]:
+    names = list(dict.fromkeys([name, lane.model_id]))
+    managed: dict[str, Any] = {
+        "served-model-name": names,
         "host": host,
         "port": port,
         "revision": lane.revision,
@@ -128,6 +133,13 @@ def arguments(name: str, lane: Lane, model: str, host: str, port: int) -> list[s
         # Each reply then proves by itself that it was cold, even while other clients use the lane.
         DETAILS_FLAG: True if lane.task == "chat" and lane.arg(DETAILS_FLAG) is None else None,
     }
+    if adapter:  # vLLM applies one only to requests that name it, so it takes the lane's names
+        managed |= {
+            "served-model-name": f"{name}.base",
+            "enable-lora": True,
+            "lora-modules": [f"{each}={adapter.served}" for each in names],
+            "max-lora-rank": next((rank for rank in LORA_RANKS if rank >= adapter.rank), adapter.rank),
+        }
     argv = [model, *flags(managed)]
     for key, value in lane.args.items():
         rendered = flags({key: value})

@@ -70,6 +70,12 @@ def _calibrate(record: Record, only: list[str]) -> Rows:
     return [[record["shape"].rpartition("/")[2], "KL", "Top-1", "Saturated", "Bytes a token"], *rows]
 
 
+def _checks(record: Record, only: list[str]) -> Rows:
+    checks = [[each["name"], each["verdict"], each["detail"]] for each in record["checks"]]
+    times = ", ".join(f"{step['name']} {step['seconds'] or 0:.0f} s" for step in record["steps"])
+    return [["Check", "Verdict", "Found"], *checks, ["time", "", times]]
+
+
 def _markdown(rows: Rows) -> list[str]:
     def cell(value: Any) -> str:
         return re.sub(r"[\\|<\[*`&]", r"\\\g<0>", " ".join(str(value).split()))
@@ -78,4 +84,9 @@ def _markdown(rows: Rows) -> list[str]:
     return [lines[0], "|---" * len(rows[0]) + "|", *lines[1:]]
 
 
-TABLES: dict[str, Callable[[Record, list[str]], Rows]] = {"bench": _bench, "ab": _ab, "calibrate": _calibrate}
+TABLES: dict[str, Callable[[Record, list[str]], Rows]] = {
+    "bench": _bench,
+    "ab": _ab,
+    "calibrate": _calibrate,
+    "adapt": _checks,
+}

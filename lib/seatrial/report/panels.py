@@ -13,6 +13,7 @@ from typing import Any
 from seatrial.ab_rule import Gain
 from seatrial.report.charts import Axis, Chart, Dot, Series, thinned
 from seatrial.research import runs
+from seatrial.verdict import Verdict, worst
 
 Record = Mapping[str, Any]
 
@@ -53,6 +54,26 @@ class HeatMap:
 class Research:
     run: runs.Run
     chart: Chart | None
+
+
+@dataclass(frozen=True)
+class Link:
+    stage: str
+    made: str
+    verdict: Verdict | None
+    checks: list[Record]
+    was_skipped: bool
+
+
+def chain(record: Record) -> list[Link]:
+    """From an adapter's data to its lane."""
+    links = []
+    for stage, makes in (("export", "data"), ("train", "adapter"), ("gate", ""), ("serve", "release")):
+        checks = [check for check in record["checks"] if check["name"].partition(".")[0] == stage]
+        made = f"{makes} {record['hashes'][makes]}" if makes in record["hashes"] else ""
+        verdict = worst(check["verdict"] for check in checks) if checks else None
+        links.append(Link(stage, made, verdict, checks, stage in record.get("skipped", [])))
+    return links
 
 
 def research(run: runs.Run) -> Research:
@@ -131,10 +152,10 @@ def _timelines(record: Record) -> Iterator[Chart]:
         if -step["seconds"] < at < timeline[-1][0]
     ]
     limits = {check["name"]: check["figures"].get("limit") for check in record["checks"]}
-    for column, name, check, worst in SENSORS:
+    for column, name, check, worse in SENSORS:
         points = [(point[0] / seconds, point[column]) for point in timeline if point[column] is not None]
         if points:
-            points, limit = thinned(points, TIMELINE_POINTS, worst), limits.get(check)
+            points, limit = thinned(points, TIMELINE_POINTS, worse), limits.get(check)
             y = Axis.around([*(value for _, value in points), *([] if limit is None else [limit])])
             yield Chart(name, unit, Axis.around([0, timeline[-1][0] / seconds]), y, [Series("", points)], limit, bands)
 

@@ -1,0 +1,72 @@
+"""A folder of training data: its rows, what makes two rows the same, and which side a source is on."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seatrial import chat, rows
+from seatrial.errors import BadInput
+from seatrial.files import content_hash, file_hash
+
+TRAIN, HELD_OUT, MANIFEST = "train.jsonl", "heldout.jsonl", "manifest.json"
+
+
+@dataclass(frozen=True)
+class Row:
+    messages: list[chat.Message]
+    source: str = ""
+    is_pack: bool = False
+    place: str = ""
+
+    @property
+    def key(self) -> str:
+        """Case and spacing aside. A pack is its text, whatever name it is asked for by."""
+        turns = self.messages[-1:] if self.is_pack else self.messages
+        return _digest(" ".join(f"{turn['role']} {turn['content']} {turn.get('tool_calls', '')}" for turn in turns))
+
+    @property
+    def source_key(self) -> str:
+        """Without a source, rows that open with the same prompt count as one."""
+        return _digest(self.source or next((turn["content"] for turn in self.messages if turn["role"] == "user"), ""))
+
+    def as_line(self) -> str:
+        row = {"source": self.source, "pack": self.is_pack, "messages": self.messages}
+        return json.dumps({key: value for key, value in row.items() if value}, ensure_ascii=False) + "\n"
+
+
+def is_held_out(source_key: str, share: float) -> bool:
+    return int(source_key, 16) < share * 2**64
+
+
+def chat_row(item: Any, place: str) -> Row | None:
+    """None if it is no conversation."""
+    try:
+        messages = chat.read_messages(item) if isinstance(item, dict) else None
+    except ValueError as error:
+        raise BadInput(f"{place}: {error}.") from None
+    if messages is None:
+        return None
+    source = item.get("source")
+    return Row(messages, "" if source is None else chat.text_of(str(source)), item.get("pack") is True, place)
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    for place, item in rows.json_rows(path):
+        if (row := chat_row(item, place)) is None:
+            raise BadInput(f"{place}: no `messages`. export_leg_corpus writes this file.")
+        yield row
+
+
+def data_hash(folder: Path) -> str:
+    if not any((folder / name).is_file() for name in (TRAIN, HELD_OUT)):
+        raise BadInput(f"--data: {folder} is no folder with {TRAIN} and {HELD_OUT}. export_leg_corpus writes one.")
+    return content_hash([file_hash(path) if path.is_file() else None for path in (folder / TRAIN, folder / HELD_OUT)])
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(" ".join(text.casefold().split()).encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,115 @@
+"""When an adapter is better than its base. Pure: each check takes paired figures, one pair for each source."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from seatrial.verdict import Finding, Verdict, passes_if
+
+MIN_SOURCES = 10
+CONFIDENCE = 0.95
+MIN_GAIN = 0.005  # nats a token. Less is a tie, however steady
+KEPT_SHARE = 0.5  # of the base's preference for an answer's own prompt
+
+Pair = tuple[float, float]  # the base's figure, and the adapter's
+
+
+@dataclass(frozen=True)
+class Interval:
+    mean: float
+    low: float | None
+    high: float | None
+    count: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Interval:
+        from scipy import stats
+
+        mean, count = statistics.fmean(values), len(values)
+        if count < 2:
+            return cls(mean, None, None, count)
+        half = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * statistics.stdev(values) / math.sqrt(count)
+        return cls(mean, mean - half, mean + half, count)
+
+    def __str__(self) -> str:
+        return f"{self.mean:+.3f}" + ("" if self.low is None else f" ({self.low:+.3f} to {self.high:+.3f})")
+
+
+def heldout_loss(losses: Sequence[Pair]) -> Finding:
+    if unusable := _unusable(losses, "held-out sources"):
+        return unusable
+    gain = Interval.of([base - adapted for base, adapted in losses])
+    is_shown = gain.low is not None and gain.low > 0 and gain.mean >= MIN_GAIN
+    detail = f"a gain of {gain} nats a token" + ("" if is_shown else ", which shows no improvement")
+    return _finding(passes_if(is_shown), detail, gain, losses, "sources")
+
+
+def follows_prompts(preferences: Sequence[Pair]) -> Finding:
+    """By how many nats each answer is likelier after its own prompt than after another's.
+
+    Answers that were shuffled still teach their style, which lowers the held-out loss. This is what they cannot teach.
+    """
+    if unusable := _unusable(preferences, "held-out sources with differing answers"):
+        return unusable
+    share = KEPT_SHARE if sum(base for base, _ in preferences) > 0 else 0
+    spare = Interval.of([adapted - share * base for base, adapted in preferences])
+    is_shown = spare.low is not None and spare.low > 0
+    detail = f"answers prefer their own prompt by {spare} nats more than half of what they do in the base"
+    detail += "" if is_shown else ", so it learnt the answers' style and not when to give which"
+    return _finding(passes_if(is_shown), detail, spare, preferences, "sources")
+
+
+def regression(losses: Sequence[Pair], margin: float) -> Finding:
+    if unusable := _unusable(losses, "regression rows"):
+        return unusable
+    rise = Interval.of([adapted - base for base, adapted in losses])
+    is_within = rise.high is not None and rise.high <= margin
+    verdict: Verdict = "pass" if is_within else "fail" if rise.mean > margin else "inconclusive"
+    detail = f"the loss moves by {rise} nats a token, and may rise by {margin:g}"
+    detail += "" if is_within else ". Mix ordinary chats into the corpus, or lower --lr"
+    return _finding(verdict, detail, rise, losses, "rows")
+
+
+def probes(scores: Sequence[Pair]) -> Finding:
+    if not scores:
+        return Finding("inconclusive", "each probe's question contains all that it expects, so none can earn anything")
+    changes = [adapted - base for base, adapted in scores]
+    change, wins, losses = Interval.of(changes), sum(each > 0 for each in changes), sum(each < 0 for each in changes)
+    detail = f"{wins} wins, {losses} losses and {len(scores) - wins - losses} ties: the score moves by {change}"
+    return _finding(passes_if(change.mean > -1e-9), detail, change, scores, "probes")
+
+
+def earning(prompt: str, expected: Sequence[str]) -> list[str]:
+    """The expected words that an echo of the question would not give."""
+    asked = set(_words(prompt))
+    return list(dict.fromkeys(word for phrase in expected for word in _words(phrase) if word not in asked))
+
+
+def probe_score(reply: str, earning_words: Sequence[str]) -> float:
+    said = set(_words(reply))
+    return statistics.fmean(word in said for word in earning_words)
+
+
+def _words(text: str) -> list[str]:
+    """A number keeps its sign and decimals. Chinese and Japanese have no spaces, so there a character is a word."""
+    return re.findall(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+", text.casefold())
+
+
+def _unusable(pairs: Sequence[Pair], what: str) -> Finding | None:
+    if not all(math.isfinite(base) for base, _ in pairs):
+        return Finding("inconclusive", "the base's own loss is not a number. Try it on another device or type")
+    if not all(math.isfinite(adapted) for _, adapted in pairs):
+        return Finding("fail", "the adapter's loss is not a number")
+    if len(pairs) < MIN_SOURCES:
+        return Finding("inconclusive", f"it needs {MIN_SOURCES} {what}, and there are {len(pairs)}")
+    return None
+
+
+def _finding(verdict: Verdict, detail: str, interval: Interval, pairs: Sequence[Pair], unit: str) -> Finding:
+    base, adapted = (statistics.fmean(side) for side in zip(*pairs, strict=True))
+    detail += f". Base {base:.3f}, adapter {adapted:.3f}, over {len(pairs)} {unit}"
+    return Finding(verdict, detail, asdict(interval) | {"base": base, "adapter": adapted})

@@ -1,0 +1,84 @@
+"""The files that a corpus comes in: leg packs in any wrapping, and ordinary chat data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from seatrial import chat, paths, rows, sheets
+from seatrial.errors import BadInput
+from seatrial.files import read_text
+
+SHEET_SUFFIXES = (".csv", ".tsv")
+MAX_SHEET_MIB = 256
+PACK_TEXT = "scrubbed_provlog"
+
+Item = tuple[str, Any]  # its place for a message, and a pack or a chat row with its keys in lower case
+
+
+def listed(inputs: Sequence[Path]) -> list[Path]:
+    """A folder stands for the JSON and CSV files in it."""
+    found = []
+    for path in inputs:
+        if path.is_dir():
+            found += sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in (*rows.JSON_SUFFIXES, *SHEET_SUFFIXES))
+        elif path.is_file():
+            found.append(path)
+        else:
+            raise BadInput(f"{path}: no such file.")
+    return found
+
+
+def read_items(path: Path, opened: list[Path]) -> Iterator[Item]:
+    """Adds each file that it reads to `opened`, and reads none twice."""
+    if path.resolve() in opened:
+        return
+    opened.append(path.resolve())
+    if not rows.is_json(path):
+        yield from sheet_rows(path, [*chat.PAIRS, (PACK_TEXT, "crs")])
+        return
+    for place, value in rows.json_rows(path):
+        item = chat.lowered(value) if isinstance(value, dict) else value
+        if isinstance(item, dict) and item.keys() & {"packs", "packs_preview", "disk_export_path"}:
+            yield from _batch(item, place, path, opened)
+        else:
+            yield place, item
+
+
+def sheet_rows(path: Path, headers: Sequence[Sequence[str]]) -> Iterator[Item]:
+    text = read_text(path, MAX_SHEET_MIB)
+    start = text[:65536].splitlines(keepends=True)[:20]
+    for columns in headers:
+        with suppress(BadInput):
+            sheets.find_header(path, start, columns)
+            break
+    else:
+        forms = ", or ".join(" and ".join(each) for each in headers[:3])
+        raise BadInput(f"{path}: neither JSON Lines nor a table with a known header, such as {forms}.")
+    for line, row in sheets.parse_sheet(path, text, columns).rows.items():
+        yield f"{path}: line {line}", row
+
+
+def _batch(batch: dict[str, Any], place: str, path: Path, opened: list[Path]) -> Iterator[Item]:
+    packs, promised, named = batch.get("packs") or [], batch.get("pack_count"), batch.get("disk_export_path")
+    if not isinstance(packs, list):
+        raise BadInput(f"{place}: `packs` is not a list.")
+    is_whole = bool(packs) and not (isinstance(promised, int) and promised > len(packs))
+    target = (path.parent / paths.expand(named)) if isinstance(named, str) and named and "\0" not in named else None
+    if is_whole:
+        for number, pack in enumerate(packs, 1):
+            yield f"{place}: pack {number}", chat.lowered(pack) if isinstance(pack, dict) else pack
+    elif target and target.resolve() != path.resolve():
+        if not target.is_file():
+            raise BadInput(f"{place}: its packs are at {target}, which does not exist. Pass that file instead.")
+        count = None if target.resolve() in opened else 0
+        for count, item in enumerate(read_items(target, opened), 1):  # noqa: B007
+            yield item
+        if count is not None and isinstance(promised, int) and count < promised:
+            raise BadInput(f"{place}: pack_count is {promised}, and {target} holds {count}. Export it again.")
+    elif "packs_preview" in batch:
+        raise BadInput(f"{place}: a manifest holds only a preview of its packs. Pass the batch that it describes.")
+    elif promised:
+        raise BadInput(f"{place}: pack_count is {promised}, and it holds {len(packs)}. Export it again.")

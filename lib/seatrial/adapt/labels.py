@@ -1,0 +1,94 @@
+"""A conversation as tokens, and which of them are the assistant's. Importing this needs the `train` extra."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seatrial.adapt.data import Row
+from seatrial.causal_lm import render_chat
+from seatrial.chat import Message
+from seatrial.errors import BadInput
+
+Span = tuple[int, int]  # in characters: where a turn's own text starts, and after which its end-of-turn token comes
+
+
+@dataclass(frozen=True)
+class Example:
+    tokens: NDArray[np.int32]
+    learnt: NDArray[np.bool_]  # by position, never by id: so it does not matter whether pad is EOS
+
+
+class Labeller:
+    def __init__(self, tokenizer: Any, max_tokens: int) -> None:
+        if not tokenizer.chat_template:
+            raise BadInput("--base: the model has no chat template. Use its instruction-tuned version.")
+        self.tokenizer, self.max_tokens = tokenizer, max_tokens
+        self.markers = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+
+    def examples(self, row: Row, *, last_only: bool = False) -> list[Example]:
+        """One for the whole conversation. More if it is long, or if the template rewrites earlier turns."""
+        turns = [
+            i for i, turn in enumerate(row.messages) if turn["role"] == "assistant" and _is_answer(row.messages, i)
+        ]
+        if not turns:
+            raise BadInput(f"{row.place}: no assistant turn follows a user's, so there is nothing to learn.")
+        texts: dict[str, list[Span]] = {}
+        try:
+            whole = render_chat(self.tokenizer, row.messages)
+            for index in turns[-1:] if last_only else turns:
+                text, span = self._turn(row.messages[: index + 1])
+                texts.setdefault(whole if whole.startswith(text) else text, []).append(span)
+        except ValueError as error:
+            raise BadInput(f"{row.place}: {error}") from None
+        return [window for text, spans in texts.items() for window in self._windows(self._masked(text, spans))]
+
+    def shown(self, example: Example) -> str:
+        runs = groupby(zip(example.tokens.tolist(), example.learnt, strict=True), key=lambda pair: pair[1])
+        texts = ((is_learnt, self.tokenizer.decode([token for token, _ in run])) for is_learnt, run in runs)
+        return "".join(f"⟦{text}⟧" if is_learnt else text for is_learnt, text in texts)
+
+    def _turn(self, messages: list[Message]) -> tuple[str, Span]:
+        asked = render_chat(self.tokenizer, messages[:-1], add_generation_prompt=True)
+        text, content = render_chat(self.tokenizer, messages), messages[-1]["content"].strip()
+        start = len(os.path.commonprefix([asked, text]))  # noqa: RUF071
+        if content and "tool_calls" not in messages[-1] and (at := text.find(content, start)) >= 0:
+            # The template may put the same words before it, in its thinking.
+            at = text.rfind(content, start) if "reasoning_content" in messages[-1] else at
+            end = at + len(content)
+        else:
+            end = len(text.rstrip()) - 1
+        if not self.markers & set(self.tokenizer(text[start:], add_special_tokens=False)["input_ids"]):
+            text += self.tokenizer.eos_token or ""  # or it would never learn to stop
+        return text, (start, end)
+
+    def _masked(self, text: str, spans: list[Span]) -> Example:
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        tokens, ends = np.array(encoded["input_ids"], np.int32), np.array(encoded["offset_mapping"])[:, 1]
+        learnt = np.zeros(len(tokens), bool)
+        for start, end in spans:
+            first, after = np.searchsorted(ends, [start, end], side="right")
+            last = next((i for i in range(after, len(tokens)) if int(tokens[i]) in self.markers), len(tokens) - 1)
+            learnt[max(int(first), 1) : last + 1] = True
+        return Example(tokens, learnt)
+
+    def _windows(self, whole: Example) -> Iterator[Example]:
+        """Each learnt token is in exactly one, with at least half a window before it or else all there is."""
+        left = whole.learnt.copy()
+        for start in range(0, len(left), self.max_tokens // 2):
+            learnt = left[start : start + self.max_tokens].copy()
+            left[start : start + self.max_tokens] = False
+            if learnt.any():
+                size = int(np.flatnonzero(learnt)[-1]) + 1
+                yield Example(whole.tokens[start : start + size], learnt[:size])
+
+
+def _is_answer(messages: list[Message], index: int) -> bool:
+    has_body = messages[index]["content"].strip() or "tool_calls" in messages[index]
+    return bool(has_body) and any(turn["role"] == "user" for turn in messages[:index])

@@ -1,0 +1,71 @@
+"""Secrets, e-mail addresses and home folders, taken out of text before a model can learn them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    hints: tuple[str, ...]  # in lower case. Looking for them first is many times quicker than the pattern
+    pattern: re.Pattern[str]
+    replacement: str
+
+
+TOKENS = {
+    "sk-": r"[\w-]{16,}",
+    "sk_live_": r"\w{12,}",
+    "sk_test_": r"\w{12,}",
+    "hf_": r"[A-Za-z0-9]{16,}",
+    **{f"gh{kind}_": r"\w{20,}" for kind in "pousr"},
+    "github_pat_": r"\w{20,}",
+    "glpat-": r"[\w-]{16,}",
+    "xox": r"[a-z]-[\w-]{10,}",
+    "AKIA": r"[A-Z0-9]{16}",
+    "ASIA": r"[A-Z0-9]{16}",
+    "AIza": r"[\w-]{30,}",
+    "nvapi-": r"[\w-]{20,}",
+    "rpa_": r"\w{20,}",
+    "eyJ": r"[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
+}
+# A quoted value, any value after `=`, or after `:` one that is no plain word: "Password: required" is prose.
+ASSIGNED = r"""(?:(["']?[ \t]{0,8}[:=][ \t]{0,8}["'])[^"'\n]{4,200}|(=)(?!=)[^\s"'&,;]{4,}"""
+ASSIGNED += r"""|([ \t]{0,8}[:=][ \t]{0,8})(?=[^\s"',;(\[]{0,200}[\d!@#$%^&*+/])[^\s"',;]{6,})"""
+NAMES = ("password", "passwd", "passphrase", "secret", "token", "apikey", "api key", "api-key", "_key")
+
+
+def _rule(kind: str, hints: tuple[str, ...], pattern: str, replacement: str) -> Rule:
+    return Rule(kind, tuple(hint.lower() for hint in hints), re.compile(pattern), replacement)
+
+
+RULES = [
+    _rule(
+        "secret", ("private key",), r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY.*?(-----END [A-Z ]+-----|\Z)", "[secret]"
+    ),
+    *(_rule("secret", (start,), rf"{start}(?<![\w-]{start}){rest}", "[secret]") for start, rest in TOKENS.items()),
+    _rule("secret", ("://",), r"(://[^\s:/@]{0,100}:)[^\s/]{1,200}@", r"\1[secret]@"),
+    _rule("secret", ("bearer ",), r"([Bb]earer )(?=[\w.~+/=-]{0,200}\d)[\w.~+/=-]{12,}", r"\1[secret]"),
+    _rule("secret", (": basic ",), r"(: Basic )[A-Za-z0-9+/=]{16,}", r"\1[secret]"),
+    *(
+        _rule("secret", (name,), rf"(?i)({name})(?![\"' \t:=]+\[secret]){ASSIGNED}", r"\1\2\3\4[secret]")
+        for name in NAMES
+    ),
+    _rule("email", ("@",), r"(?<![\w.+%-])[\w.+%-]{1,64}@(?:[\w-]{1,63}\.){1,8}[^\W\d_]{2,24}", "[email]"),
+    _rule("home", (":\\users\\",), r"(?i)\b[a-z]:\\+users\\+(?:[^\\\n\"']{1,40}(?=\\)|[\w.-]+)", "~"),
+    _rule("home", ("/home/", "/users/"), r"/(?<![\w.]/)(?:home|Users)/[\w-]+(?:\.[\w-]+)*", "~"),
+    _rule("home", ("/root/",), r"/(?<![\w.]/)root(?=/)", "~"),
+]
+
+
+def redact(text: str, counts: Counter[str]) -> str:
+    lowered = text.lower()
+    for rule in RULES:
+        for hint in rule.hints:
+            if hint in lowered:
+                text, found = rule.pattern.subn(rule.replacement, text)
+                counts[rule.kind] += found
+                break
+    return text

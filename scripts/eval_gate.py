@@ -1,0 +1,170 @@
+"""Judge an adapter against its base, on rows that it has not seen. A rollout asks for this verdict.
+
+    python scripts/eval_gate.py --base HuggingFaceTB/SmolLM2-135M-Instruct --adapter adapter --data data
+
+It writes gate.json into the adapter's folder, and needs the `train` extra.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from seatrial import chat, command, extras, paths, rows
+from seatrial.adapt import data, folder, gate_rule, inputs
+from seatrial.adapt.data import Row
+from seatrial.checkpoint import Checkpoint
+from seatrial.console import Elapsed
+from seatrial.errors import BadInput
+from seatrial.evidence import Evidence, Recorded
+from seatrial.files import file_hash, read_json, utc_now, write_whole
+from seatrial.verdict import Check, overall
+
+if TYPE_CHECKING:
+    from seatrial.adapt.scoring import Paired
+
+PROBE_COLUMNS = [
+    (ask, answer) for answer in ("expect", "answer", "expected", "keywords") for ask in ("prompt", "question")
+]
+MAX_PROBES = 10_000
+
+Probe = tuple[str, list[str]]  # a question, and the words that earn something in its answer
+
+
+@dataclass(frozen=True)
+class Options:
+    probes: str = ""
+    regression: str = ""
+    margin: float = 0.15
+    max_rows: int = 2000
+    max_tokens: int = 1024
+    qlora: bool = False
+    revision: str | None = None
+    device: str = ""
+    trust_remote_code: bool = False
+
+
+@dataclass
+class Gated(Recorded):
+    base: str
+    adapter: str
+    data: str
+
+
+def eval_gate(base: str, adapter: Path, rows: Path, options: Options | None = None) -> Gated:
+    options = options or Options()
+    extras.require("train", "torch", "transformers", "peft", "accelerate")
+    candidate, data_hash = folder.AdapterFolder.read(adapter), data.data_hash(rows)
+    general_file = Path(options.regression) if options.regression else paths.packaged("adapt/regression.jsonl")
+    heldout, general = list(data.read_rows(rows / data.HELD_OUT)), read_regression(general_file)
+    probes = read_probes(Path(options.probes)) if options.probes else None
+    _refuse_trained(heldout, general, adapter, rows)
+    heldout, general = (sorted(each, key=lambda row: row.key)[: options.max_rows] for each in (heldout, general))
+    checkpoint = Checkpoint.find(base, options.revision)
+    hashes: dict[str, Any] = {"base": checkpoint.fingerprint, "adapter": candidate.hash, "data": data_hash}
+
+    from seatrial import causal_lm
+    from seatrial.adapt import labels, network, scoring
+
+    device, trust = causal_lm.choose_device(options.device), {"trust_remote_code": options.trust_remote_code}
+    labeller = labels.Labeller(
+        causal_lm.load_tokenizer(checkpoint, **trust), network.window(checkpoint, options.max_tokens)
+    )
+    paired = scoring.Paired(network.load_base(checkpoint, device, qlora=options.qlora, **trust), candidate, labeller)
+    with Evidence("gate", checkpoint.name) as evidence, causal_lm.enough_memory(network.OUT_OF_MEMORY):
+        with evidence.step("gate"), Elapsed("scoring"):
+            evidence.add_versions(causal_lm.versions(device))
+            for check in _checks(paired, heldout, general, probes, options.margin):
+                evidence.add_check(check)
+            witnesses = paired.witnesses(heldout or general)
+        if folder.AdapterFolder.read(adapter).hash != candidate.hash:
+            raise BadInput(f"{adapter}: it changed while it was judged. Run this again.")
+        gate = folder.Gate(
+            verdict=overall(evidence.checks),
+            date=utc_now(),
+            model=checkpoint.name,
+            checks=evidence.checks,
+            witnesses=witnesses,
+            **hashes,
+        )
+        write_whole(adapter / folder.GATE, gate.model_dump_json())
+        evidence.record |= hashes | {"options": asdict(options), "regression_sha256": file_hash(general_file)}
+        recorded = evidence.finish("Adapter {adapter} against base {base}, on data {data}.".format(**hashes))
+    return Gated(**vars(recorded), **hashes)
+
+
+def read_regression(path: Path) -> list[Row]:
+    general = []
+    for place, item in inputs.read_items(path, []):
+        if (row := data.chat_row(item, place)) is None:
+            raise BadInput(f"{place}: no conversation. Give `messages`, or `prompt` and `completion`.")
+        general.append(Row(row.messages, place=place))  # each row counts by itself, whatever its source
+    return general
+
+
+def read_probes(path: Path) -> list[Probe]:
+    probes = []
+    for place, item in rows.json_rows(path) if rows.is_json(path) else inputs.sheet_rows(path, PROBE_COLUMNS):
+        row = chat.lowered(item) if isinstance(item, dict) else {}
+        given = [(row[a], row[b]) for a, b in PROBE_COLUMNS if row.get(a) and row.get(b) not in (None, "", [])]
+        if not given:
+            raise BadInput(f"{place}: a probe needs `prompt` and `expect`.")
+        prompt, expected = chat.text_of(str(given[0][0])), given[0][1]
+        phrases = list(map(str, expected if isinstance(expected, list) else [expected]))
+        probes.append((prompt, gate_rule.earning(prompt, phrases)))
+        if len(probes) > MAX_PROBES:
+            raise BadInput(f"{path}: more than the limit of {MAX_PROBES:,} probes.")
+    if not probes:
+        raise BadInput(f"{path}: it has no probes.")
+    return probes
+
+
+def _checks(
+    paired: Paired, heldout: Sequence[Row], general: Sequence[Row], probes: list[Probe] | None, margin: float
+) -> Iterator[Check]:
+    yield gate_rule.heldout_loss(paired.losses(heldout)).named("heldout_loss")
+    if preferences := paired.preferences(heldout):  # there are none if every answer is the same
+        yield gate_rule.follows_prompts(preferences).named("follows_prompts")
+    yield gate_rule.regression(paired.losses(general), margin).named("regression")
+    if probes is not None:
+        replies = [(paired.replies(prompt), words) for prompt, words in probes if words]
+        score = gate_rule.probe_score
+        yield gate_rule.probes([(score(base, words), score(ours, words)) for (base, ours), words in replies]).named(
+            "probes"
+        )
+
+
+def _refuse_trained(heldout: Sequence[Row], general: Sequence[Row], adapter: Path, rows: Path) -> None:
+    """By the adapter's own list, since the data may have been exported anew, and by the data beside them."""
+    trained = (
+        set(read_json(adapter / folder.TRAINED, 1024).get("keys", [])) if (adapter / folder.TRAINED).exists() else set()
+    )
+    for row in data.read_rows(rows / data.TRAIN) if (rows / data.TRAIN).exists() else ():
+        trained |= {row.key, row.source_key}
+    seen = [row for row in heldout if row.key in trained or row.source_key in trained]
+    seen += [row for row in general if row.key in trained]
+    if seen:
+        raise BadInput(
+            f"{seen[0].place}: this row or its source was trained on, as were {len(seen) - 1} more. "
+            "Judge it on rows that it has not seen."
+        )
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = command.parser(__doc__, "probes", "regression", "qlora", "device", "trust-remote-code")
+    parser.add_argument("--base", required=True, help="A Hugging Face repository, or a folder.")
+    parser.add_argument("--revision", help="Of the repository.")
+    parser.add_argument("--adapter", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="As export_leg_corpus writes it.")
+    command.option(parser, Options, "margin", command.number(float, 0), "The regression set's room, in nats a token.")
+    command.option(parser, Options, "max_rows", command.number(int, 1), "The most held-out rows to score.")
+    command.option(parser, Options, "max_tokens", command.number(int, 16), "A longer row is split into windows.")
+    args = parser.parse_args(argv)
+    return command.run(lambda: eval_gate(args.base, args.adapter, args.data, command.options(Options, args)), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
