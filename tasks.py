@@ -35,6 +35,7 @@ def rollout(
     shape: str = "",
     arm: str = "",
     runtime: str = "",
+    host: str = "",
     waive: list[str] | None = None,
     reason: str = "",
     approver: str = "",
@@ -43,9 +44,12 @@ def rollout(
     json: bool = False,
 ) -> Result:
     """Budget, fetch, boot and accept a shape, or put back the release that was live."""
+    from seatrial.scripts.roll_out_host import roll_out_host
     from seatrial.scripts.run_rollout import Request, detach_rollout, run_rollout
     from seatrial.shapefile import choose_shape
 
+    if host:
+        return roll_out_host(host, board, shape, arm, runtime, waive or [], reason, approver, yes=yes, detach=detach)
     request = Request.of_shape(choose_shape(board, shape, arm), runtime).waiving(waive or [], reason, approver)
     return detach_rollout(request, yes=yes) if detach else run_rollout(request, yes=yes)
 
@@ -271,4 +275,53 @@ def research_run(c: Context, agent: str = "", json: bool = False) -> Result:
     return run_agent(agent)
 
 
-namespace = collection(globals(), "research")
+@pipeline
+def fleet_plan(c: Context, target: str = "", out: str = "", check: bool = False, json: bool = False) -> Result:
+    """Show what the fleet's hosts and pods need in order to match the target file.
+
+    --out: Save the plan in this .json file, for fleet.apply --plan.
+    """
+    from seatrial.scripts.plan_fleet import plan_fleet
+
+    return plan_fleet(target, out, check=check)
+
+
+@pipeline
+def fleet_apply(c: Context, target: str = "", plan: str = "", yes: bool = False, json: bool = False) -> Result:
+    """Bring the fleet to its target: a canary, then batches, stopping at the first failure.
+
+    --yes: Do not ask, and allow removals.
+    """
+    from seatrial.scripts.reconcile_fleet import reconcile_fleet
+
+    return reconcile_fleet(target, plan, yes=yes)
+
+
+@pipeline
+def fleet_status(c: Context, target: str = "", json: bool = False) -> Result:
+    """Show the hosts, the pods and the wave, with its gates and its health."""
+    from seatrial.scripts.show_fleet import show_fleet
+
+    return show_fleet(target)
+
+
+@pipeline
+def fleet_answer(c: Context, json: bool = False) -> Result:
+    """A host's side of the fleet's commands, which call it over ssh."""
+    from seatrial.scripts.answer_fleet import answer_fleet
+
+    return answer_fleet()
+
+
+@pipeline
+def wave(c: Context, target: str = "", address: str = "", check: bool = False, json: bool = False) -> Result:
+    """Run the trials of the target file's queues, or resume them.
+
+    --check: Run nothing, and exit 1 if a trial is pending.
+    """
+    from seatrial.scripts.run_wave import run_wave
+
+    return run_wave(target, address, check=check)
+
+
+namespace = collection(globals(), "research", "fleet")

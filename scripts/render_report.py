@@ -24,6 +24,7 @@ from seatrial.report import figures, panels, templates
 from seatrial.research.runs import Run, run_folders
 from seatrial.scripts.check_evidence import audit
 from seatrial.verdict import Verdict, passes_if
+from seatrial.waves import trials
 
 MAX_DOC_MIB = 16
 
@@ -77,6 +78,10 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
     except BadInput as error:
         problems.append(str(error).removeprefix(f"{folder}/"))
     newest_first = sorted(records.items(), key=lambda item: item[1]["started"], reverse=True)
+
+    def newest_with(key: str) -> list[dict[str, Any]]:
+        return list({each["shape"]: each for _, each in newest_first[::-1] if key in each}.values())
+
     research = []
     for each in run_folders(folder.parent, Path()):
         try:
@@ -93,7 +98,10 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
         heat_maps=list(panels.heat_maps(history)),
         load_curves=list(panels.load_curves(history)),
         accuracy=accuracy,
-        calibrations=list({each["shape"]: each for _, each in newest_first[::-1] if "formats" in each}.values()),
+        calibrations=newest_with("formats"),
+        fleets=newest_with("plan"),
+        waves=newest_with("wave"),
+        params=trials.shown,
         chains=[(name, record, panels.chain(record)) for name, record in newest_first if "hashes" in record],
         title=panels.title,
     )

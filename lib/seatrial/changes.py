@@ -81,7 +81,7 @@ def changed_files(release: Release) -> list[str]:
 
 def shape_differences(old: Release, new: Release) -> list[str]:
     """Each key whose value differs, as `KEY: OLD -> NEW`."""
-    return list(_differences(_comparable(old), _comparable(new), ""))
+    return list(differences(_comparable(old), _comparable(new)))
 
 
 def _changed_secrets(service: Service, seen: Observed) -> list[str]:
@@ -93,13 +93,13 @@ def _comparable(release: Release) -> dict[str, Any]:
     return release.shape.written() | {"runtime": release.runtime, "boot_order": release.lanes, "board": board}
 
 
-def _differences(before: dict[str, Any], after: dict[str, Any], prefix: str) -> Iterator[str]:
+def differences(before: dict[str, Any], after: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key in {**before, **after}:
         old, new = before.get(key), after.get(key)
         if prefix in ("lanes.", "arms.") and None in (old, new):
             yield f"{prefix}{key}: {'added' if old is None else 'removed'}"
         elif {type(old), type(new)} - {type(None)} == {dict}:
-            yield from _differences(old or {}, new or {}, f"{prefix}{key}.")
+            yield from differences(old or {}, new or {}, f"{prefix}{key}.")
         elif _shown(old) != _shown(new):
             yield f"{prefix}{key}: {_shown(old)} -> {_shown(new)}"
 

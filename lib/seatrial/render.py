@@ -34,7 +34,7 @@ COPY gateway.py /gateway.py
 
 def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = True) -> Release:
     """With `own_copies`, small mounts come from the box's copies, which a later edit cannot reach."""
-    chosen = _runtime(runtime or source.shape.runtime or source.board.runtime)
+    chosen = runtime_named(runtime or source.shape.runtime or source.board.runtime)
     lanes = {name: _lane_service(source, name, chosen, own_copies) for name in boot_order(source)}
     files = {"gateway.py": paths.packaged("scripts/gateway.py").read_text()}
     if chosen == "compose":
@@ -100,7 +100,7 @@ def gateway_folder(files_hash: str) -> Path:
     return paths.home() / "files" / files_hash
 
 
-def _runtime(name: str) -> RuntimeName:
+def runtime_named(name: str) -> RuntimeName:
     choices: tuple[RuntimeName, ...] = get_args(RuntimeName)
     for choice in choices:
         if choice == name:

@@ -17,7 +17,7 @@ from seatrial.files import read_text
 
 API_KEY = "SEATRIAL_API_KEY"
 SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|(API)?KEY|SECRET|PASSWORD)$", re.IGNORECASE)
-SECRET_VALUE = re.compile(r"(hf_|sk-)[\w-]{12,}")
+SECRET_VALUE = re.compile(r"(hf_|sk-|rpa_)[\w-]{12,}")
 
 _pinned: dict[str, str] = {}
 
@@ -29,6 +29,14 @@ def secrets_file() -> Path:
 def secret(name: str) -> str:
     """The secret's value, or "" when it is not set."""
     return _pinned.get(name) or os.environ.get(name) or _stored().get(name, "")
+
+
+def required(name: str, needed_by: str) -> str:
+    if not (value := secret(name)):
+        raise BadInput(
+            f"{needed_by} needs the secret {name}, which is not set. Export it, or put it in {secrets_file()}."
+        )
+    return value
 
 
 @contextmanager

@@ -61,13 +61,9 @@ def live_or_chosen_shape(live: Release | None, board: str, shape: str, arm: str 
     return source, live.runtime if live and live.name == source.name else ""
 
 
-def load_shape(name_or_path: str | Path, arm: str = "") -> ShapeFile:
-    path = _find(str(name_or_path))
-    shape = _validated(read_toml(path), path)
-    variations = {name: _with_arm(shape, name, path) for name in shape.arms}
-    if arm and arm not in variations:
-        raise BadInput(f"{path}: arms: there is no arm {arm!r}. {suggest(arm, variations)}")
-    shape = variations.get(arm, shape)
+def load_shape(name_or_path: str | Path, arm: str = "", beside: Path = Path()) -> ShapeFile:
+    path = _find(str(name_or_path), beside)
+    shape = load_as_written(path, arm)
     try:
         board = load_board(shape.board, path.parent)
     except BadInput as error:
@@ -87,15 +83,23 @@ def load_shape(name_or_path: str | Path, arm: str = "") -> ShapeFile:
     return ShapeFile(path.stem, path, arm or None, content_hash(identity), resolved, board, kept, stamps, adapters)
 
 
+def load_as_written(path: Path, arm: str = "") -> Shape:
+    shape = _validated(read_toml(path), path)
+    variations = {name: _with_arm(shape, name, path) for name in shape.arms}
+    if arm and arm not in variations:
+        raise BadInput(f"{path}: arms: there is no arm {arm!r}. {suggest(arm, variations)}")
+    return variations.get(arm, shape)
+
+
 def spelt_as_in(args: Iterable[str], flag: str) -> str:
     """An arm's `max_num_seqs` replaces the lane's `max-num-seqs`."""
     return next((each for each in args if flag_name(each) == flag_name(flag)), flag)
 
 
-def _find(name_or_path: str) -> Path:
+def _find(name_or_path: str, beside: Path) -> Path:
     if "/" in name_or_path or name_or_path.lower().endswith(".toml"):
-        return paths.expand(name_or_path).absolute()
-    shapes = known_shapes()
+        return (beside / paths.expand(name_or_path)).absolute()
+    shapes = known_shapes() | known_shapes(beside / "shapes", built_in=False)
     if name_or_path not in shapes:
         raise BadInput(f"No shape is named {name_or_path!r}. {suggest(name_or_path, shapes)}")
     return shapes[name_or_path].absolute()

@@ -108,6 +108,18 @@ def locked(why: str) -> Iterator[None]:
         lock.release()
 
 
+@contextmanager
+def exclusive(path: Path, other: str) -> Iterator[None]:
+    """For a job that must not run twice at once, and does not hold the box."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(path).acquire(timeout=0.5)
+    except Timeout:
+        raise CouldNotRun(f"{other} is running. Wait for it to end.") from None
+    with held:
+        yield
+
+
 def lock_holder() -> Holder | None:
     if not paths.home().exists():
         return None

@@ -85,6 +85,8 @@ def _keys_at(annotation: Any, location: Sequence[str | int]) -> list[str]:
             annotation = typing.get_args(annotation)[-1]
         else:
             annotation = annotation.model_fields[key].annotation
+        if type(None) in typing.get_args(annotation):  # an optional table
+            annotation = typing.get_args(annotation)[0]
     return [field.alias or name for name, field in annotation.model_fields.items()]
 
 

@@ -89,4 +89,5 @@ TABLES: dict[str, Callable[[Record, list[str]], Rows]] = {
     "ab": _ab,
     "calibrate": _calibrate,
     "adapt": _checks,
+    "wave": _checks,
 }

@@ -1,0 +1,1 @@
+"""A fleet: its target file, its hosts over ssh, and its rented pods."""

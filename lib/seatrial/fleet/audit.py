@@ -1,0 +1,21 @@
+"""The log of every change made to another machine: one JSON object a line, only ever appended."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from seatrial import paths
+from seatrial.files import utc_now
+from seatrial.state import operator
+
+FILE = "audit.jsonl"
+
+
+def audit(fleet: str | None, subject: str, event: str, **facts: Any) -> None:
+    entry = {"version": 1, "time": utc_now(), "who": operator(), "fleet": fleet, "subject": subject, "event": event}
+    paths.home().mkdir(parents=True, exist_ok=True)
+    with (paths.home() / FILE).open("ab", buffering=0) as file:  # one write, so that hosts' lines do not mix
+        file.write(json.dumps(entry | facts, default=str).encode() + b"\n")
+        os.fsync(file.fileno())

@@ -1,0 +1,84 @@
+"""A shape with the files that it names by relative path, as they travel to a host. Other paths are the host's own."""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seatrial import paths
+from seatrial.errors import BadInput
+from seatrial.files import MIB, content_hash, file_hash, write_whole
+from seatrial.kv.scales import FILE as SCALES_FILE
+from seatrial.shape import Shape
+from seatrial.shapefile import ShapeFile, load_as_written
+
+MAX_MIB = 512
+
+
+@dataclass(frozen=True)
+class Bundle:
+    source: ShapeFile
+    hash: str  # comments and layout do not count
+    root: Path
+    files: list[Path]  # the shape first
+
+    @classmethod
+    def of(cls, source: ShapeFile) -> Bundle:
+        written, files, size = load_as_written(source.path, source.arm or ""), [], 0
+        for file in _relative_files(written, source.path):
+            files.append(file)
+            if (size := size + file.stat().st_size) > MAX_MIB * MIB:
+                raise BadInput(f"{file}: over {MAX_MIB} MiB would be sent. Put it on the host, under an absolute path.")
+        shape = Path(os.path.normpath(source.path))
+        root = Path(os.path.commonpath([each.parent for each in (shape, *files)]))
+        contents = {str(file.relative_to(root)): file_hash(file) for file in files}
+        identity = [source.name, source.arm, written.written(), list(written.lanes), contents]
+        return cls(source, content_hash(identity), root, [shape, *files])
+
+    def is_live(self, live: dict[str, Any]) -> bool:
+        """As it was sent, or as it was rolled out on the host by hand."""
+        is_all_hashed = not any(file.is_relative_to(path) for file in self.files for path in self.source.stamps)
+        is_same = (live["shape"], live["shape_hash"]) == (self.source.name, self.source.hash)
+        return self.hash in Path(live["source"]).parts or (is_all_hashed and is_same)
+
+    def packed(self) -> dict[str, Any]:
+        files = [
+            [str(file.relative_to(self.root)), os.access(file, os.X_OK), base64.b64encode(file.read_bytes()).decode()]
+            for file in self.files
+        ]
+        return {"hash": self.hash, "files": files}
+
+
+def unpack(packed: dict[str, Any]) -> Path:
+    """The shape's path. A file that is there already is left alone: a live lane may be running on it."""
+    folder = paths.home() / "sent" / packed["hash"]
+    for name, is_program, text in packed["files"]:
+        path, content = folder / name, base64.b64decode(text)
+        if not (path.exists() and path.read_bytes() == content):
+            write_whole(path, content)
+            path.chmod(0o755 if is_program else 0o644)
+    return Path(folder / packed["files"][0][0])
+
+
+def _relative_files(shape: Shape, path: Path) -> Iterator[Path]:
+    named = [shape.board] if "/" in shape.board or shape.board.lower().endswith(".toml") else []
+    for name, lane in shape.lanes.items():
+        if any(_is_relative(mount.source) and not mount.read_only for mount in lane.mounts):
+            raise BadInput(f"{path}: lanes.{name}.mounts: give a writable mount an absolute path on the host.")
+        scales = lane.kv_scales if lane.kv_scales.lower().endswith(".json") else f"{lane.kv_scales}/{SCALES_FILE}"
+        named += [lane.model] * lane.is_local + [scales] * bool(lane.kv_scales) + [lane.adapter]
+        named += [mount.source for mount in lane.mounts]
+        named += [word for word in (lane.command or [])[:1] if "/" in word and (path.parent / word).is_file()]
+    for text in dict.fromkeys(filter(_is_relative, named)):
+        found = Path(os.path.normpath(path.parent / text))
+        if not found.exists():
+            raise BadInput(f"{path}: {text} does not exist here. A file on the host needs an absolute path.")
+        yield from sorted(filter(Path.is_file, found.rglob("*"))) if found.is_dir() else [found]
+
+
+def _is_relative(text: str) -> bool:
+    return bool(text) and not text.startswith(("/", "~"))

@@ -1,0 +1,205 @@
+"""Rented pods against their target and their caps. Only a pod in the fleet's own ledger is ever touched.
+
+A pod enters the ledger before it is asked for, under a name that no other has. So a lost reply is settled by looking.
+"""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from seatrial.api import Refused
+from seatrial.errors import CheckFailed, CouldNotRun, NeedsPerson
+from seatrial.files import locked_folder, write_whole
+from seatrial.fleet.audit import audit
+from seatrial.fleet.hosts import Step
+from seatrial.fleet.runpod import Api, Pod
+from seatrial.fleet.targetfile import RunPod, TargetFile
+from seatrial.secrets import required
+
+HOUR = 3600
+SETTLE_S = 600  # a pod that is not listed this long after it was asked for does not exist
+SHORTEST_S = 300  # no pod is made for less: it would not have started
+STOPPED = ("EXITED", "ERROR")
+
+
+class Rental(BaseModel):
+    name: str
+    spec: str
+    api: tuple[str, str]  # the URL and the key's name, for when the target no longer has them
+    usd_per_hour: float
+    made: float
+    deadline: float
+    id: str | None = None  # none until RunPod has confirmed it
+    status: str = "unconfirmed"
+    ended: float | None = None
+
+    def usd(self, until: float) -> float:
+        return self.usd_per_hour * max((self.ended or until) - self.made, 0) / HOUR
+
+    def __str__(self) -> str:
+        until = datetime.fromtimestamp(self.deadline, timezone.utc)
+        return f"{self.status.lower()}, ${self.usd_per_hour:.2f} an hour until {until:%Y-%m-%d %H:%M}Z"
+
+
+class Ledger(BaseModel):
+    version: Literal[1] = 1
+    rentals: list[Rental] = Field(default_factory=list)
+
+
+class Pods:
+    def __init__(self, file: TargetFile) -> None:
+        self.file, self.spec, self.path = file, file.target.fleet.runpod, file.folder / "pods.json"
+        try:
+            self.ledger = Ledger.model_validate_json(self.path.read_bytes()) if self.path.exists() else Ledger()
+        except ValidationError:
+            raise NeedsPerson(f"{self.path} is damaged or from a newer Seatrial. Pods may still be billing.") from None
+
+    @classmethod
+    @contextmanager
+    def locked(cls, file: TargetFile) -> Iterator[Pods]:
+        file.folder.mkdir(parents=True, exist_ok=True)
+        with locked_folder(file.folder):
+            yield cls(file)
+
+    @property
+    def live(self) -> list[Rental]:
+        return [each for each in self.ledger.rentals if each.ended is None]
+
+    @property
+    def spent_usd(self) -> float:
+        return sum(each.usd(time.time()) for each in self.ledger.rentals)
+
+    def overdue(self) -> list[Rental]:
+        is_spent = self.spec is not None and self.spent_usd >= self.spec.max_usd_total
+        return [each for each in self.live if is_spent or each.deadline <= time.time()]
+
+    def refresh(self) -> None:
+        """Only in memory, so that a plan writes nothing."""
+        now = time.time()
+        watched = [each for each in self.ledger.rentals if each.ended is None or (each.id is None and self.spec)]
+        listed = {api: Api(*api).pods().values() for api in {each.api for each in watched}}
+        for rental in watched:
+            found = (
+                pod for pod in listed[rental.api] if (pod.id == rental.id if rental.id else pod.name == rental.name)
+            )
+            if pod := next(found, None):
+                _confirm(rental, pod)
+            elif rental.ended is None and (rental.status == "RUNNING" or now - rental.made > SETTLE_S):
+                rental.ended = now if rental.id else rental.made
+
+    def plan(self) -> tuple[dict[str, Step], list[str]]:
+        """Each pod's step, and why the plan cannot be applied."""
+        self.refresh()
+        spec, overdue, steps, kept = self.spec, self.overdue(), {}, list[Rental]()
+        for rental in self.live:
+            reason = "past its deadline" if rental in overdue else _unwanted(rental, spec, len(kept))
+            kept += [] if reason else [rental]
+            facts: dict[str, Any] = {"id": rental.id, "overdue": rental in overdue}
+            step = Step("remove", [reason, str(rental)], facts) if reason else Step("keep", [str(rental)], facts)
+            steps[rental.name] = step if rental.id else Step("unknown", ["RunPod has not confirmed it"], facts)
+        if spec is None:
+            return steps, []
+        wanted = max(spec.count - len(kept), 0)
+        price = Api(spec.api_url, spec.api_key_env).price(spec) if wanted else 0
+        hourly = sum(each.usd_per_hour for each in kept) + wanted * price
+        if wanted:
+            hours = self._free_usd(spec, kept) / (wanted * price)
+            what = f"{wanted} x {spec.gpu_type} at ${price:.2f} an hour"
+            facts = {"count": wanted, "usd_per_hour": price, "spec": spec.pod_hash, "total": spec.max_usd_total}
+            steps["new pods"] = (
+                Step("add", [f"{what}, for {hours:.1f} hours"], facts)
+                if hours * HOUR >= SHORTEST_S
+                else Step("keep", [f"none: max_usd_total is spent or promised, so {what} cannot be paid for"], facts)
+            )
+        is_over = hourly > spec.max_usd_per_hour + 1e-9
+        return steps, [
+            f"the pods would cost ${hourly:.2f} an hour, and the cap is ${spec.max_usd_per_hour:.2f}"
+        ] * is_over
+
+    def stop_overdue(self) -> list[str]:
+        if any(each.id is None for each in self.ledger.rentals):
+            self.refresh()
+        return self.end([each for each in self.overdue() if each.id], "past its deadline")
+
+    def end(self, rentals: list[Rental], reason: str) -> list[str]:
+        """One that cannot be ended does not spare the others."""
+        errors = []
+        for rental in rentals:
+            audit(self.file.name, rental.name, "terminate", id=rental.id, reason=reason)
+            try:
+                Api(*rental.api).terminate(str(rental.id))
+            except CouldNotRun as error:
+                errors.append(f"Pod {rental.id} may still be billing. {error}")
+                audit(self.file.name, rental.name, "error", error=str(error))
+                continue
+            rental.ended = time.time()
+            self.save()
+        if errors:
+            raise CouldNotRun(" ".join(errors))
+        return [each.name for each in rentals]
+
+    def add(self, count: int, price: float) -> Iterator[Rental]:
+        spec = self.spec
+        assert spec is not None
+        env = spec.env | {name: required(name, "fleet.runpod") for name in spec.secrets}
+        share_usd = self._free_usd(spec, self.live) / count
+        for _ in range(count):
+            rental = self._create(spec, env, price, share_usd)
+            if (hourly := sum(each.usd_per_hour for each in self.live)) > spec.max_usd_per_hour + 1e-9:
+                self.end([rental], "over the hourly cap")
+                raise CheckFailed(f"A pod cost more than was listed, ${hourly:.2f} an hour in all, so it was ended.")
+            yield rental
+
+    def save(self) -> None:
+        write_whole(self.path, self.ledger.model_dump_json(indent=2))
+
+    def _create(self, spec: RunPod, env: dict[str, str], price: float, share_usd: float) -> Rental:
+        name, now, api = f"seatrial-{uuid.uuid4().hex[:16]}", time.time(), (spec.api_url, spec.api_key_env)
+        deadline = now + share_usd / price * HOUR
+        rental = Rental(name=name, spec=spec.pod_hash, api=api, usd_per_hour=price, made=now, deadline=deadline)
+        self.ledger.rentals.append(rental)
+        self.save()
+        audit(self.file.name, name, "create", gpu_type=spec.gpu_type, image=spec.image, usd_per_hour=price)
+        try:
+            _confirm(rental, Api(*api).create(name, spec, env))
+        except CouldNotRun as error:
+            audit(self.file.name, name, "error", error=str(error))
+            if isinstance(error, Refused) and error.status < 500 and error.status != 408:
+                self.ledger.rentals.remove(rental)
+                raise
+            self.refresh()
+            if rental.id is None:
+                raise CouldNotRun(
+                    f"{error} {name} may exist, so no other is made in its place for 10 minutes."
+                ) from None
+        finally:
+            self.save()
+        return rental
+
+    def _free_usd(self, spec: RunPod, kept: list[Rental]) -> float:
+        promised = sum(each.usd_per_hour * max(each.deadline - time.time(), 0) / HOUR for each in kept)
+        return spec.max_usd_total - self.spent_usd - promised
+
+
+def _confirm(rental: Rental, pod: Pod) -> None:
+    """At a higher price than was listed, its share of the total lasts less long."""
+    price = max(pod.usd_per_hour, rental.usd_per_hour)
+    rental.deadline = rental.made + (rental.deadline - rental.made) * (rental.usd_per_hour / price)
+    rental.id, rental.status, rental.usd_per_hour, rental.ended = pod.id, pod.status, price, None
+
+
+def _unwanted(rental: Rental, spec: RunPod | None, kept: int) -> str | None:
+    if rental.id is None:  # it holds its place until it is known
+        return None
+    if spec is None or kept >= spec.count:
+        return "the target has no place for it"
+    if rental.status in STOPPED:
+        return "it has stopped"
+    return "the target's pods are now different" if rental.spec != spec.pod_hash else None

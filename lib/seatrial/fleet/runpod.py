@@ -1,0 +1,103 @@
+"""RunPod's REST API, version 2."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import requests
+
+from seatrial.api import Refused
+from seatrial.errors import BadInput, CouldNotRun
+from seatrial.fleet.targetfile import RunPod
+from seatrial.secrets import required
+
+TIMEOUT_S, TRIES, MAX_PAGES = 30, 4, 1000
+TOO_MANY, NOT_FOUND = 429, 404
+
+
+@dataclass(frozen=True)
+class Pod:
+    id: str
+    name: str
+    status: str
+    usd_per_hour: float
+
+    @classmethod
+    def of(cls, body: Any) -> Pod:
+        try:
+            return cls(str(body["id"]), str(body["name"]), str(body["status"]), float(body["cost"]))
+        except (LookupError, TypeError, ValueError):
+            raise CouldNotRun("RunPod's answer is not a pod in the form of its API, version 2.") from None
+
+
+class Api:
+    def __init__(self, url: str, key_name: str) -> None:
+        self.url, self.key_name, self.key = url, key_name, required(key_name, "RunPod").strip()
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise BadInput(f"{key_name} must be printable ASCII, because it travels in an HTTP header.")
+
+    def price(self, spec: RunPod) -> float:
+        """Of one pod, in dollars an hour."""
+        try:
+            prices = self._send("GET", f"/v2/catalog/gpus/{quote(spec.gpu_type, safe='')}").get("price") or {}
+        except Refused as error:
+            if error.status != NOT_FOUND:
+                raise
+            prices = {}
+        if not isinstance(price := prices.get(spec.cloud), int | float) or price <= 0:
+            raise BadInput(
+                f"fleet.runpod.gpu_type: RunPod has no {spec.cloud} price for {spec.gpu_type!r}. Use its id."
+            )
+        return float(price) * spec.gpus
+
+    def pods(self) -> dict[str, Pod]:
+        """All of the account's, by id."""
+        pods, query = dict[str, Pod](), ""
+        for _ in range(MAX_PAGES):
+            page = self._send("GET", f"/v2/pods{query}")
+            if not isinstance(page.get("pods"), list):
+                break
+            pods |= {pod.id: pod for pod in map(Pod.of, page["pods"]) if pod.status != "TERMINATED"}
+            if not (more := page.get("pagination") or {}).get("hasNextPage"):
+                return pods
+            query = f"?cursor={quote(str(more.get('nextCursor')), safe='')}"
+        raise CouldNotRun("RunPod's list of pods is not in the form of its API, version 2.")
+
+    def create(self, name: str, spec: RunPod, env: dict[str, str]) -> Pod:
+        body = {"name": name, "image": spec.image, "disk": spec.disk_gb, "cloud": spec.cloud.upper(), "env": env}
+        body |= {"gpu": {"id": spec.gpu_type, "count": spec.gpus}}
+        body |= {"entrypoint": spec.command[:1], "cmd": spec.command[1:]} if spec.command else {}
+        return Pod.of(self._send("POST", "/v2/pods", body))
+
+    def terminate(self, pod_id: str) -> None:
+        try:
+            self._send("DELETE", f"/v2/pods/{quote(pod_id, safe='')}")
+        except Refused as error:
+            if error.status != NOT_FOUND:
+                raise
+
+    def _send(self, method: str, path: str, body: dict[str, Any] | None = None, tries: int = TRIES) -> dict[str, Any]:
+        """A POST is sent again only after a 429, which says that it was not carried out."""
+        headers, wait_s = {"Authorization": f"Bearer {self.key}"}, "1"
+        try:
+            reply = requests.request(method, self.url + path, json=body, headers=headers, timeout=TIMEOUT_S)
+            answer = reply.json() if reply.content and "json" in reply.headers.get("Content-Type", "") else {}
+            answer = answer if isinstance(answer, dict) else {}
+            if reply.ok:
+                return answer
+            remedy = f" Check {self.key_name}." if reply.status_code in (401, 403) else ""
+            detail = str(answer.get("detail", reply.reason)).replace(self.key, "[secret]").rstrip(".")
+            error: CouldNotRun = Refused(
+                f"RunPod answered {reply.status_code}: {detail:.300}.{remedy}", reply.status_code
+            )
+            wait_s = reply.headers.get("Retry-After", wait_s)
+            may_repeat = reply.status_code == TOO_MANY or (reply.status_code >= 500 and method != "POST")
+        except requests.RequestException as failure:
+            error, may_repeat = CouldNotRun(f"No answer from RunPod ({type(failure).__name__})."), method != "POST"
+        if not may_repeat or tries == 1:
+            raise error
+        time.sleep(min(int(wait_s), 60) if wait_s.isdecimal() else 1)
+        return self._send(method, path, body, tries - 1)

@@ -1,0 +1,269 @@
+"""mission.target.toml: what a fleet should serve, rent and try. docs/fleet.md and docs/waves.md describe each key."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+
+from seatrial import paths
+from seatrial.board import RuntimeName
+from seatrial.errors import BadKey, suggest
+from seatrial.files import content_hash
+from seatrial.secrets import SECRET_NAME, SECRET_VALUE
+from seatrial.shape import Amount, Count, Name, Setting, Text, Variable, Word
+from seatrial.tomlfile import Table, read_toml, validate
+
+DEFAULT_FILE = "mission.target.toml"
+MAX_HOSTS, MAX_PODS, MAX_TRIALS = 1000, 100, 100_000
+SEED = "seed"
+PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w-]*)\}\}|\{([A-Za-z_][\w-]*)\}")
+UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+PART = r"(\d{1,9}(?:\.\d+)?) ?(ms|[smhd]) ?"
+
+
+def _seconds(text: Any) -> float:
+    lowered = str(text).strip().lower()
+    seconds = sum(float(number) * UNITS[unit] for number, unit in re.findall(PART, lowered))
+    if seconds and re.fullmatch(f"(?:{PART})+", lowered):
+        return seconds
+    raise ValueError(f'{text!r:.40} is not a duration. Write it like "90s", "10m" or "1h30m".')
+
+
+def _value(value: Any) -> Any:
+    if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise ValueError(f"got {value!r:.40}. Write a number, true or false, or text in quotes.")
+
+
+def _api_url(url: str) -> str:
+    if not (url.startswith("https://") or (url.startswith("http://") and urlsplit(url).hostname == "127.0.0.1")):
+        raise ValueError("the key goes there, so it must start with https://.")
+    return url.rstrip("/")
+
+
+Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": "string", "examples": ["10m"]})]
+Value = Annotated[Any, AfterValidator(_value)]
+Values = Annotated[list[Value], Field(min_length=1)]
+Better = Literal["lower", "higher"]
+Dollars = Annotated[float, Field(gt=0)]
+
+
+class WithEnv(Table):
+    env: dict[Variable, Setting] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> WithEnv:
+        for key, value in self.env.items():
+            if SECRET_NAME.search(key) or SECRET_VALUE.fullmatch(value):
+                raise BadKey(f"env.{key}", "a target holds no secret. Name it in `secrets`, or set it on the host.")
+        return self
+
+
+class Host(WithEnv):
+    shape: Text
+    arm: str = ""
+    runtime: RuntimeName | None = None
+    ssh: Word | None = None
+    ssh_args: list[str] = Field(default_factory=list)
+    python: Text = "python3"
+
+
+class RunPod(WithEnv):
+    count: int = Field(ge=0, le=MAX_PODS)
+    gpu_type: Text
+    image: Word
+    max_usd_per_hour: Dollars
+    max_usd_total: Dollars
+    command: list[str] = Field(default_factory=list)
+    gpus: Count = 1
+    disk_gb: Count = 50
+    cloud: Literal["secure", "community"] = "secure"
+    secrets: list[Variable] = Field(default_factory=list)
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "RUNPOD_API_KEY"
+    api_url: Annotated[str, AfterValidator(_api_url)] = "https://api.runpod.io"
+
+    @property
+    def pod_hash(self) -> str:
+        """Of what each pod is. A pod with another is replaced."""
+        keys = {"gpu_type", "image", "command", "gpus", "disk_gb", "cloud", "secrets", "env"}
+        return content_hash(self.model_dump(include=keys))
+
+
+class Fleet(Table):
+    readonly: bool = False
+    canary: str = ""
+    batch: Count = 4
+    timeout: Duration = 30
+    hosts: dict[Name, Host] = Field(default_factory=dict, max_length=MAX_HOSTS)
+    runpod: RunPod | None = None
+
+    @model_validator(mode="after")
+    def _canary_is_a_host(self) -> Fleet:
+        if self.canary and self.canary not in self.hosts:
+            raise BadKey("canary", f"{self.canary!r} is no host. {suggest(self.canary, self.hosts)}")
+        return self
+
+
+class Queue(WithEnv):
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    metric: Text | None = None
+    better: Better | None = None
+    grid: dict[str, Values] = Field(default_factory=dict)
+    configs: list[dict[str, Value]] = Field(default_factory=list)
+    seeds: Values | None = None
+    battery_of: str = ""
+    top: Count = 3
+    priority: int = 0
+    max_pending: Count | None = None
+    cpus: Amount = 1
+    gpus: Annotated[int, Field(ge=0)] = 0
+    secrets: list[Variable] = Field(default_factory=list)
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*self.grid, *(self.configs[0] if self.configs else ()), *([SEED] if self.seeds else ())]
+
+    @property
+    def size(self) -> int:
+        """Without expanding it."""
+        configs = self.top if self.battery_of else math.prod(map(len, self.grid.values())) * (len(self.configs) or 1)
+        return configs * len(self.seeds or [0])
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Queue:
+        for key in ("seeds",) if self.battery_of else ("command", "metric", "better"):
+            if getattr(self, key) is None:
+                raise BadKey(key, "missing. Add it: docs/waves.md describes each key.")
+        if self.battery_of and (self.grid or self.configs):
+            raise BadKey("battery_of", "a battery takes its configs from that queue. Remove `grid` and `configs`.")
+        if odd := [number for number, each in enumerate(self.configs) if each.keys() != self.configs[0].keys()]:
+            raise BadKey(f"configs[{odd[0]}]", "its keys are not those of the first. Give each the same.")
+        if twice := [name for name in ["trial", *self.parameters] if ["trial", *self.parameters].count(name) > 1]:
+            raise BadKey("grid", f"{twice[0]!r} is given twice, or is Seatrial's own. Keep one, or rename it.")
+        return self
+
+
+class Range(Table):
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Range:
+        if self.bounds == (-math.inf, math.inf) or self.bounds[0] > self.bounds[1]:
+            raise BadKey("min", "give min, max or both, with min not above max.")
+        return self
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return -math.inf if self.min is None else self.min, math.inf if self.max is None else self.max
+
+
+class Purge(Table):
+    max_runtime: Duration | None = None
+    max_attempts: int = Field(default=2, ge=1, le=100)
+    plausible: dict[str, Range] = Field(default_factory=dict)
+
+
+class Health(Table):
+    silent_after: Duration | None = None
+    min_results_per_hour: Amount | None = None
+    rate_window: Duration = 3600
+
+
+class Wave(Table):
+    max_pending: int = Field(default=64, ge=1, le=10_000)
+
+
+class Pareto(Table):
+    figures: dict[str, Better] = Field(min_length=2)
+    min_points: int = Field(default=2, ge=2)  # any result makes a front of one
+
+
+class Slope(Range):
+    over: Text
+    log: bool = False
+
+
+class Acceptance(Table):
+    queue: str = ""
+    min_runs: Count | None = None
+    min_done_share: float | None = Field(default=None, gt=0, le=1)
+    coverage: dict[str, Count] = Field(default_factory=dict)
+    target: float | None = None
+    pareto: Pareto | None = None
+    slope: Slope | None = None
+
+
+class Target(Table):
+    schema_version: Literal[1] = Field(alias="schema")
+    name: Name | None = None
+    fleet: Fleet = Fleet()
+    queue: dict[Name, Queue] = Field(default_factory=dict)
+    wave: Wave = Wave()
+    purge: Purge = Purge()
+    health: Health = Health()
+    acceptance: dict[Name, Acceptance] = Field(default_factory=dict)
+
+    def resolved(self, name: str) -> Queue:
+        """A battery with what it takes from the queue that it reruns."""
+        own = self.queue[name]
+        if not own.battery_of:
+            return own
+        return self.queue[own.battery_of].model_copy(update=own.model_dump(include=own.model_fields_set))
+
+    def queue_of(self, gate: Acceptance) -> str:
+        return gate.queue or next(iter(self.queue))
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Target:
+        if sum(each.size for each in self.queue.values()) > MAX_TRIALS:
+            largest = max(self.queue, key=lambda name: self.queue[name].size)
+            raise BadKey(f"queue.{largest}", f"the queues make more than the limit of {MAX_TRIALS:,} trials. Cut it.")
+        plain = [name for name, each in self.queue.items() if not each.battery_of]
+        for name, queue in self.queue.items():
+            if queue.battery_of and queue.battery_of not in plain:
+                raise BadKey(f"queue.{name}.battery_of", f"it must name a queue. {suggest(queue.battery_of, plain)}")
+            known = ["trial", *self.resolved(name).parameters]
+            for match in PLACEHOLDER.finditer(" ".join(self.resolved(name).command or [])):
+                if match[2] and match[2] not in known:
+                    remedy = f"{suggest(match[2], known)} For the braces themselves, double them."
+                    raise BadKey(f"queue.{name}.command", f"{match[0]} is no parameter. {remedy}")
+        for name, gate in self.acceptance.items():
+            self._check_gate(f"acceptance.{name}", gate)
+        return self
+
+    def _check_gate(self, key: str, gate: Acceptance) -> None:
+        if gate.queue not in self.queue and (gate.queue or len(self.queue) != 1):
+            raise BadKey(f"{key}.queue", f"name the queue that it judges. {suggest(gate.queue, self.queue)}")
+        if not gate.model_dump(exclude_defaults=True, exclude={"queue"}):
+            raise BadKey(key, "it has no rule, so it could not fail. Add one, such as min_done_share.")
+        known = self.resolved(self.queue_of(gate)).parameters
+        for parameter in [*gate.coverage, *([gate.slope.over] if gate.slope else [])]:
+            if parameter not in known:
+                raise BadKey(key, f"{parameter!r} is no parameter of its queue. {suggest(parameter, known)}")
+
+
+@dataclass(frozen=True)
+class TargetFile:
+    path: Path
+    target: Target
+
+    @property
+    def name(self) -> str:
+        return self.target.name or self.path.name.partition(".")[0]
+
+    @property
+    def folder(self) -> Path:
+        """Its state. With a `name`, that follows the file when it moves."""
+        return paths.home() / "fleets" / (self.target.name or f"{self.name}-{content_hash(str(self.path))}")
+
+
+def load_target(path: str | Path = "") -> TargetFile:
+    found = paths.expand(str(path or DEFAULT_FILE)).resolve()
+    return TargetFile(found, validate(Target, read_toml(found), found))

@@ -1,0 +1,1 @@
+"""Waves of trials: expanding, running, storing and judging them."""

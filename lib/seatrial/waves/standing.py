@@ -1,0 +1,88 @@
+"""How a wave stands: its counts, its best configs, and its checks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from seatrial.fleet.targetfile import Target
+from seatrial.tables import table
+from seatrial.verdict import Check, Verdict
+from seatrial.waves import acceptance
+from seatrial.waves.store import Store
+from seatrial.waves.trials import Trial, expand, ranked, shown
+
+LEADERS, PROBLEMS, EVENTS = 5, 5, 10
+
+
+@dataclass
+class QueueStanding:
+    done: int
+    failed: int  # the quarantined among them
+    quarantined: int
+    pending: int
+    leaders: list[dict[str, Any]]
+    problems: list[str]
+
+    @classmethod
+    def of(cls, name: str, trials: list[Trial], waiting: int) -> QueueStanding:
+        counts = Counter(trial.state for trial in trials)
+        leaders = [
+            {"queue": name, "params": c.params, "metric": c.done[0].spec.metric, "value": c.value, "runs": len(c.done)}
+            for c in ranked(trials)[:LEADERS]
+        ]
+        faults = ((t, t.fault(t.attempts[-1])) for t in trials if t.state in ("failed", "quarantined"))
+        problems = [f"{t.id} ({shown(t.params)}) {fault[0]}: {fault[1]}" for t, fault in faults if fault][:PROBLEMS]
+        failed = counts["failed"] + counts["quarantined"]
+        return cls(counts["done"], failed, counts["quarantined"], counts["pending"] + waiting, leaders, problems)
+
+
+@dataclass
+class Standing:
+    done: int
+    failed: int
+    quarantined: int
+    pending: int
+    best: dict[str, Any] | None  # of the first queue, or of its battery once that has results
+    queues: dict[str, QueueStanding]
+    checks: list[Check]
+    events: list[dict[str, str]]
+
+    def summary(self) -> str:
+        rows = [[name, each.done, each.failed, each.quarantined, each.pending] for name, each in self.queues.items()]
+        lines = [table(["queue", "done", "failed", "of them quarantined", "pending"], rows)]
+        for name, each in self.queues.items():
+            for best in each.leaders[:1]:
+                mean = f", the mean of {best['runs']} seeds" * (best["runs"] > 1)
+                lines.append(f"Best of {name}: {best['metric']} {best['value']:.6g} with {shown(best['params'])}{mean}")
+            lines += [f"  {problem}" for problem in each.problems]
+        return "\n".join(lines)
+
+
+def standing(target: Target, store: Store) -> Standing:
+    trials, queues = expand(target, store.attempts()), {}
+    for name, spec in target.queue.items():
+        waits = any(trial.state == "pending" for trial in trials.get(spec.battery_of, ()))
+        queues[name] = QueueStanding.of(name, trials[name], spec.size * waits)
+    first = next((name for name, spec in target.queue.items() if not spec.battery_of), "")
+    deciding = [name for name, spec in target.queue.items() if spec.battery_of == first] + [first] * bool(first)
+    best = next((queues[name].leaders[0] for name in deciding if queues[name].leaders), None)
+    done, failed, quarantined, pending = (
+        sum(getattr(each, key) for each in queues.values()) for key in ("done", "failed", "quarantined", "pending")
+    )
+    checks = list(_checks(target, trials, queues))
+    return Standing(done, failed, quarantined, pending, best, queues, checks, store.events(EVENTS))
+
+
+def _checks(target: Target, trials: dict[str, list[Trial]], queues: dict[str, QueueStanding]) -> Iterator[Check]:
+    """Every trial must be done, unless a gate says how many will do."""
+    counted = {target.queue_of(gate) for gate in target.acceptance.values() if gate.min_runs or gate.min_done_share}
+    for name, each in queues.items():
+        if each.pending or name not in counted:
+            verdict: Verdict = "inconclusive" if each.pending else "pass" if each.done and not each.failed else "fail"
+            yield Check(f"queue.{name}", verdict, f"{each.done} done, {each.failed} failed, {each.pending} pending")
+    for name, gate in target.acceptance.items():
+        if trials[queue := target.queue_of(gate)] or not queues[queue].pending:
+            yield from acceptance.judge(name, gate, trials[queue])

@@ -1,0 +1,152 @@
+"""From queues to trials, and from a trial's attempts to its state. Pure."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from statistics import fmean
+from typing import Any, Literal
+
+from seatrial.files import content_hash
+from seatrial.fleet.targetfile import PLACEHOLDER, SEED, Purge, Queue, Target
+
+State = Literal["done", "pending", "failed", "quarantined"]
+Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    figures: dict[str, float]
+    error: str | None
+    worker: str
+    seconds: float
+    ended: float
+
+
+@dataclass
+class Trial:
+    id: str
+    queue: str
+    spec: Queue
+    params: Params
+    purge: Purge
+    attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def argv(self) -> list[str]:
+        """Filled in one pass, so a value that looks like a placeholder stays as it is."""
+        texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in self.params.items()}
+        texts["trial"] = self.id
+        words = self.spec.command or []
+        return [PLACEHOLDER.sub(lambda found: texts[found[2]] if found[2] else found[0][1:-1], word) for word in words]
+
+    @property
+    def result(self) -> dict[str, float] | None:
+        return next((each.figures for each in self.attempts if self.fault(each) is None), None)
+
+    @property
+    def value(self) -> float:
+        return (self.result or {})[str(self.spec.metric)]
+
+    @property
+    def state(self) -> State:
+        if self.result is not None:
+            return "done"
+        fault = self.fault(self.attempts[-1]) if len(self.attempts) >= self.purge.max_attempts else None
+        return fault[0] if fault else "pending"
+
+    def fault(self, attempt: Attempt) -> tuple[State, str] | None:
+        """Judged when it is read, so that a changed rule applies to results that are stored already."""
+        if attempt.error:
+            return "failed", attempt.error
+        for name, value in attempt.figures.items():
+            low, high = self.purge.plausible[name].bounds if name in self.purge.plausible else (-math.inf, math.inf)
+            if not (math.isfinite(value) and low <= value <= high):
+                return "quarantined", f"its {name} is {value:g}"
+        if self.spec.metric not in attempt.figures:
+            return "failed", f"its last line is no JSON object with a number for {self.spec.metric!r}"
+        return None
+
+
+@dataclass(frozen=True)
+class Config:
+    """The trials that differ only in their seed."""
+
+    params: Params
+    done: list[Trial]
+
+    def mean(self, figure: str) -> float | None:
+        values = [(trial.result or {}).get(figure) for trial in self.done]
+        return None if None in values else fmean(value for value in values if value is not None)
+
+    @property
+    def value(self) -> float:
+        return fmean(trial.value for trial in self.done)
+
+
+def read_figures(last_line: str) -> dict[str, float]:
+    try:
+        printed = json.loads(last_line, parse_int=float)
+        return {
+            name: float(value)
+            for name, value in printed.items()
+            if type(value) is float or str(value).lower() in ("nan", "inf", "-inf", "infinity", "-infinity")
+        }
+    except (ValueError, AttributeError, RecursionError):
+        return {}
+
+
+def expand(target: Target, attempts: Mapping[str, list[Attempt]]) -> dict[str, list[Trial]]:
+    """By queue. A battery has no trials until the queue that it reruns has ended."""
+    queues: dict[str, list[Trial]] = {}
+    for name in sorted(target.queue, key=lambda name: bool(target.queue[name].battery_of)):
+        spec = target.resolved(name)
+        if not spec.battery_of:
+            points = [dict(zip(spec.grid, values, strict=True)) for values in product(*spec.grid.values())]
+            configs = [config | point for config in spec.configs or [{}] for point in points]
+        elif any(trial.state == "pending" for trial in queues[spec.battery_of]):
+            configs = []
+        else:
+            configs = [each.params for each in ranked(queues[spec.battery_of])[: spec.top]]
+        trials = {trial.id: trial for trial in _seeded(name, spec, configs, target.purge)}
+        for trial in trials.values():
+            trial.attempts = list(attempts.get(trial.id, ()))
+        queues[name] = list(trials.values())
+    return {name: queues[name] for name in target.queue}
+
+
+def ranked(trials: Sequence[Trial]) -> list[Config]:
+    """Best first, by the mean over their seeds. One that lost a seed comes after all that did not."""
+    groups: dict[str, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        groups[json.dumps(_without_seed(trial.params), sort_keys=True)].append(trial)
+    keyed: list[tuple[bool, float, int, Config]] = []
+    for group in groups.values():
+        if done := [trial for trial in group if trial.state == "done"]:
+            config = Config(_without_seed(done[0].params), done)
+            keyed.append((len(done) < len(group), config.value * sign(done[0].spec.better), len(keyed), config))
+    return [config for *_, config in sorted(keyed)]
+
+
+def sign(better: str | None) -> int:
+    """Times a figure, it makes lower better."""
+    return -1 if better == "higher" else 1
+
+
+def shown(params: Params) -> str:
+    return ", ".join(f"{name}={value}" for name, value in params.items()) or "no parameters"
+
+
+def _seeded(name: str, spec: Queue, configs: Iterable[Params], purge: Purge) -> Iterator[Trial]:
+    recipe = content_hash([name, spec.command, spec.env])
+    for config in configs:
+        for params in [config | {SEED: seed} for seed in spec.seeds] if spec.seeds else [config]:
+            yield Trial(content_hash([recipe, params]), name, spec, params, purge)
+
+
+def _without_seed(params: Params) -> Params:
+    return {name: value for name, value in params.items() if name != SEED}

@@ -1,0 +1,206 @@
+"""Bring a fleet to its target file: a canary, then batches, then removals and pods. It stops at the first failure.
+
+python scripts/reconcile_fleet.py --target mission.target.toml [--plan plan.json] [--yes]
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import Queue
+from typing import Any
+
+from seatrial import command
+from seatrial.console import Elapsed, confirm, say
+from seatrial.errors import BadInput, CheckFailed, SeatrialError
+from seatrial.evidence import Evidence
+from seatrial.fleet import hosts
+from seatrial.fleet.audit import audit
+from seatrial.fleet.hosts import Member
+from seatrial.fleet.pods import Pods
+from seatrial.fleet.targetfile import TargetFile, load_target
+from seatrial.scripts.plan_fleet import FleetPlan, label, make_plan, read_saved, require_unmoved
+from seatrial.signals import Signals
+from seatrial.state import exclusive
+from seatrial.verdict import EXIT_CODES, Check, Verdict
+
+
+@dataclass
+class Applied(command.Result):
+    verdict: Verdict
+    outcome: str
+    changed: list[str] = field(default_factory=list)
+    untouched: list[str] = field(default_factory=list)  # those that still need their change
+    checks: list[Check] = field(default_factory=list)
+    transcript: Path | None = None
+    exit_code: int = 0
+
+    def text(self) -> str:
+        problems = [str(check) for check in self.checks if check.verdict != "pass"]
+        where = [f"Transcript: {self.transcript}"] if self.transcript else []
+        return "\n".join([*problems, f"{self.verdict}: {self.outcome}", *where])
+
+    def exit_status(self) -> int:
+        return self.exit_code
+
+
+def reconcile_fleet(target: str = "", saved_plan: str = "", *, yes: bool = False) -> Applied:
+    file, saved = load_target(target), read_saved(Path(saved_plan)) if saved_plan else None
+    with exclusive(file.folder / "apply.lock", f"Another apply of {file.name}"):
+        stopped = _stop_overdue(file)  # first, since nothing below may keep a pod billing
+        members = hosts.read_members(file)
+        plan = make_plan(file, members, Pods(file))
+        say(plan.text())
+        if saved is not None:
+            require_unmoved({name: step for name, step in saved.items() if name not in stopped}, plan)
+        _agree(plan, yes)
+        _catch_up(file, members)
+        if not plan.has_changes:
+            unknown = ", ".join(name for name, step in plan.steps.items() if step.action == "unknown")
+            outcome = f"Nothing is known of {unknown}." if unknown else "The fleet matches its target."
+            return Applied(plan.verdict, outcome, stopped, exit_code=EXIT_CODES[plan.verdict])
+        with Signals(), Evidence("fleet", file.name) as evidence:
+            evidence.describe(plan.text())
+            evidence.record["plan"] = plan.as_json()
+            return _apply(file, members, plan, evidence)
+
+
+def _stop_overdue(file: TargetFile) -> list[str]:
+    if file.target.fleet.readonly:
+        return []
+    with Pods.locked(file) as pods:
+        try:
+            stopped = pods.stop_overdue()
+        except SeatrialError as error:  # the plan will show them
+            say(f"Warning: {error}")
+            return []
+    for name in stopped:
+        say(f"Ended {name}, which was past its deadline.")
+    return stopped
+
+
+def _agree(plan: FleetPlan, yes: bool) -> None:
+    if plan.refusals:
+        raise CheckFailed(f"Nothing was changed: {'; '.join(plan.refusals)}.")
+    removed = [name for name, step in plan.steps.items() if step.action == "remove"]
+    if removed and not yes:
+        raise BadInput(f"Nothing was changed: removing {', '.join(removed)} needs --yes.")
+    if plan.has_changes and not yes:
+        confirm("Apply this plan?")
+
+
+def _catch_up(file: TargetFile, members: Sequence[Member]) -> None:
+    """Evidence of a run that ended while nobody listened, and the list of the hosts that are ours."""
+    hosts.remember(file, [member.remote for member in members if member.bundle and member.seen.live])
+    for member in members:
+        if member.seen.record and not member.remote.copy_of(member.seen.record).exists():
+            with suppress(SeatrialError):
+                hosts.finish_rollout(member.remote, member.seen.record, file.name)
+
+
+def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: Evidence) -> Applied:
+    fleet, codes = file.target.fleet, [0]
+    rolling = [member for member in members if plan.hosts[label(member)].action in ("add", "change")]
+    leaving = [member for member in members if plan.hosts[label(member)].action == "remove"]
+    batches = [rolling[:1], *(rolling[at : at + fleet.batch] for at in range(1, len(rolling), fleet.batch))]
+    unknown = {name: step for name, step in plan.steps.items() if step.action == "unknown"}
+
+    def may_go_on() -> bool:
+        return all(check.verdict == "pass" for check in evidence.checks) and fleet.canary not in unknown
+
+    def take(step: str, batch: list[Member], work: Callable[[Member], Check]) -> None:
+        if batch and may_go_on():
+            hosts.remember(file, [member.remote for member in batch])
+            with evidence.step(f"{step} {', '.join(map(label, batch))}"), Elapsed(step):
+                for check in _together(batch, work, file.name):
+                    codes.append(evidence.add_check(check).figures.get("exit_code", 0))
+
+    for number, batch in enumerate(batches):
+        take("batch" if number else "canary", batch, lambda member: _roll_out(member, file.name))
+    if not unknown.keys() & fleet.hosts.keys():  # an unknown host may be one of these, at a new address
+        take("remove", leaving, lambda member: _remove(member, file.name))
+    done = {check.name for check in evidence.checks if check.verdict == "pass"}
+    hosts.remember(file, [], forget=[member.remote for member in leaving if label(member) in done])
+    if may_go_on():
+        _change_pods(file, plan, evidence)
+    tried = {check.name for check in evidence.checks}
+    untouched = [
+        name for name, step in plan.steps.items() if step.action not in ("keep", "unknown") and name not in tried
+    ]
+    for name, step in unknown.items():
+        evidence.add_check(Check(name, "inconclusive", step.reasons[0]))
+    changed = [check.name for check in evidence.checks if check.verdict == "pass"]
+    outcome = f"Changed: {', '.join(changed) or 'none'}." + f" Untouched: {', '.join(untouched)}." * bool(untouched)
+    recorded = evidence.finish(outcome, 4 if 4 in codes else None)
+    return Applied(
+        recorded.verdict, outcome, changed, untouched, recorded.checks, recorded.transcript, recorded.exit_code
+    )
+
+
+def _together(batch: list[Member], work: Callable[[Member], Check], fleet: str) -> Iterator[Check]:
+    """On daemon threads, so that Ctrl-C need not wait for rollouts that go on without us."""
+    results: Queue[Check | Exception] = Queue()
+
+    def guarded(member: Member) -> None:
+        try:
+            results.put(work(member))
+        except (SeatrialError, OSError) as error:
+            audit(fleet, member.remote.name, "error", error=str(error))
+            code = getattr(error, "exit_code", 3)
+            results.put(Check(label(member), "inconclusive" if code == 3 else "fail", str(error), {"exit_code": code}))
+        except Exception as bug:
+            results.put(bug)
+
+    for member in batch:
+        threading.Thread(target=guarded, args=(member,), daemon=True).start()
+    for _ in batch:
+        if isinstance(result := results.get(), Exception):
+            raise result
+        yield result
+
+
+def _roll_out(member: Member, fleet: str) -> Check:
+    on_host = hosts.start_rollout(member.remote, member.seen, member.bundle, fleet, [[], "", ""])
+    record, copy = hosts.finish_rollout(member.remote, on_host, fleet)
+    problems = [f"{each['name']}: {each['detail']}." for each in record["checks"] if each["verdict"] != "pass"]
+    figures: dict[str, Any] = {"exit_code": record["exit_code"], "release": record["release"], "record": copy.name}
+    return Check(label(member), record["verdict"], " ".join([*problems[:1], record["outcome"]]), figures)
+
+
+def _remove(member: Member, fleet: str) -> Check:
+    audit(fleet, member.remote.name, "down", before=member.seen.live and member.seen.live["release"])
+    stopped = member.remote.ask({"do": "down"})["stopped"] if member.seen.build else []
+    return Check(label(member), "pass", f"stopped {', '.join(stopped) or 'nothing'}")
+
+
+def _change_pods(file: TargetFile, plan: FleetPlan, evidence: Evidence) -> None:
+    if not any(step.action in ("add", "remove") for step in plan.pods.values()):
+        return
+    with evidence.step("pods"), Pods.locked(file) as pods:
+        name = "all pods"
+        try:
+            pods.refresh()
+            for name, step in plan.pods.items():
+                if step.action == "remove":
+                    pods.end([each for each in pods.live if each.name == name], step.reasons[0])
+                    evidence.add_check(Check(name, "pass", f"ended: {step.reasons[0]}"))
+                elif step.action == "add":
+                    made = [
+                        f"{each.name}: {each}" for each in pods.add(step.facts["count"], step.facts["usd_per_hour"])
+                    ]
+                    evidence.add_check(Check(name, "pass", "; ".join(made)))
+        except SeatrialError as error:
+            evidence.add_check(Check(name, "inconclusive" if error.exit_code == 3 else "fail", str(error)))
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = command.parser(__doc__, "target", "plan", "yes").parse_args(argv)
+    return command.run(lambda: reconcile_fleet(args.target, args.plan, yes=args.yes), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

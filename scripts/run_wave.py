@@ -1,0 +1,182 @@
+"""Run the trials of a target file's queues, here or on Ray. The same command resumes a wave that was killed.
+
+python scripts/run_wave.py --target mission.target.toml [--address 127.0.0.1:6379]
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import Counter, deque
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from seatrial import command
+from seatrial.console import Elapsed, plain
+from seatrial.errors import BadInput, SeatrialError
+from seatrial.evidence import Evidence
+from seatrial.fleet.pods import Pods
+from seatrial.fleet.targetfile import PLACEHOLDER, TargetFile, load_target
+from seatrial.secrets import required
+from seatrial.signals import Signals
+from seatrial.state import exclusive
+from seatrial.verdict import Verdict, overall
+from seatrial.waves import pools
+from seatrial.waves.health import Event, Watch
+from seatrial.waves.standing import Standing, standing
+from seatrial.waves.store import FILE, Store
+from seatrial.waves.trials import Attempt, Trial, expand, read_figures, shown
+
+TICK_S, PODS_RETRY_S = 0.5, 60
+
+
+@dataclass
+class Waved(Standing, command.Result):
+    verdict: Verdict
+    results: Path
+    transcript: Path | None = None
+
+    def text(self) -> str:
+        lines = [self.summary(), *map(str, self.checks), f"{self.verdict}. Results: {self.results}"]
+        return "\n".join(lines + [f"Transcript: {self.transcript}"] * bool(self.transcript))
+
+    def exit_status(self) -> int:
+        return super().exit_status() if self.transcript else int(self.pending > 0)
+
+
+class Driver:
+    def __init__(self, file: TargetFile, store: Store, pool: pools.Pool, evidence: Evidence) -> None:
+        self.file, self.target, self.store, self.pool, self.evidence = file, file.target, store, pool, evidence
+        self.secrets = {
+            name: {each: required(each, f"queue.{name}") for each in self.target.resolved(name).secrets}
+            for name in self.target.queue
+        }
+        self.waiting: dict[str, deque[Trial]] = {}
+        trials = self._expand()
+        self.watch = Watch(self.target.health, (trial for trial in trials if trial.state == "done"), time.monotonic())
+        self._next_check = self._next_pods = 0.0
+
+    def run(self, progress: Elapsed) -> None:
+        ended = 0
+        self._check()
+        while self._start() or self.pool.running:
+            for trial, outcome in self.pool.wait(TICK_S):
+                self._store(trial, outcome["last_line"], outcome["error"], outcome["worker"], outcome["seconds"])
+                ended += 1
+            waiting = sum(map(len, self.waiting.values()))
+            progress.label = f"{ended:,} ended, {len(self.pool.running)} in flight, {waiting:,} waiting"
+            self._check()
+
+    def tell(self, event: Event) -> None:
+        self.store.add_event(*event)
+        self.evidence.note(": ".join(event))
+
+    def _expand(self) -> list[Trial]:
+        """Fills each queue that has no trials yet: at the start all, and later a battery whose turn has come."""
+        queues = expand(self.target, self.store.attempts())
+        for name, trials in queues.items():
+            if trials and name not in self.waiting:
+                self.waiting[name] = deque(trial for trial in trials if trial.state == "pending")
+        return [trial for trials in queues.values() for trial in trials]
+
+    def _start(self) -> bool:
+        in_flight, before = Counter(trial.queue for trial in self.pool.running.values()), len(self.pool.running)
+        for name in sorted(self.waiting, key=lambda name: -self.target.resolved(name).priority):
+            waiting = self.waiting[name]
+            while waiting and in_flight[name] < (waiting[0].spec.max_pending or self.target.wave.max_pending):
+                if len(self.pool.running) >= self.target.wave.max_pending or not self.pool.has_room(waiting[0].spec):
+                    return len(self.pool.running) > before  # a lower priority must not take the room that frees up
+                trial = waiting.popleft()
+                env = trial.spec.env | self.secrets[name] | {"SEATRIAL_TRIAL": trial.id}
+                self.pool.start(trial, env, str(self.file.path.parent))
+                in_flight[name] += 1
+        return len(self.pool.running) > before
+
+    def _store(self, trial: Trial, last_line: str, error: str | None, worker: str, seconds: float) -> None:
+        for secret in self.secrets[trial.queue].values():
+            error = error and error.replace(secret, "[secret]")
+        error = error and " ".join(plain(error).split())
+        error = f"{error[:40]} ... {error[-300:]}" if error and len(error) > 345 else error
+        self.store.add(trial, Attempt(read_figures(last_line), error, worker, seconds, time.time()))
+        if fault := trial.fault(trial.attempts[-1]):
+            self.tell((fault[0], f"{trial.queue}, {shown(trial.params)}, attempt {len(trial.attempts)}: {fault[1]}"))
+        for event in self.watch.ended(trial, time.monotonic()):
+            self.tell(event)
+        if trial.state == "pending":
+            self.waiting[trial.queue].append(trial)
+        elif not self.waiting[trial.queue] and all(each.queue != trial.queue for each in self.pool.running.values()):
+            self._expand()
+
+    def _check(self) -> None:
+        if (now := time.monotonic()) < self._next_check:
+            return
+        self._next_check = now + TICK_S
+        for event in self.watch.check(self.pool.workers(), now):
+            self.tell(event)
+        if now >= self._next_pods:
+            try:
+                self._stop_overdue_pods()
+            except SeatrialError as error:
+                self._next_pods = now + PODS_RETRY_S
+                self.tell(("pods", str(error)))
+
+    def _stop_overdue_pods(self) -> None:
+        if not Pods(self.file).overdue():
+            return
+        if self.target.fleet.readonly:
+            raise SeatrialError("a pod is past its deadline and still billing, since fleet.readonly is true")
+        with Pods.locked(self.file) as pods:
+            for name in pods.stop_overdue():
+                self.tell(("pods", f"ended {name}, which was past its deadline"))
+            pods.save()
+            if pods.overdue():
+                raise SeatrialError("a pod that RunPod has not confirmed is past its deadline")
+
+
+def run_wave(target: str = "", address: str = "", *, check: bool = False) -> Waved:
+    file = load_target(target)
+    if not file.target.queue:
+        raise BadInput(f"{file.path}: it has no [queue.NAME], so there is nothing to run.")
+    if check:
+        with Store.opened(file.folder) as store:
+            stands = standing(file.target, store)
+        return Waved(**vars(stands), verdict=overall(stands.checks), results=file.folder / FILE)
+    with (
+        exclusive(file.folder / "wave.lock", f"Another wave of {file.name}"),
+        Store.opened(file.folder, create=True) as store,
+        pools.opened(address, file.target.wave.max_pending) as pool,
+    ):
+        warnings = _review(file, pool, is_local=not address)
+        with Signals(), Evidence("wave", file.name) as evidence:
+            with evidence.step("run"), Elapsed("running") as progress:
+                for warning in warnings:
+                    evidence.note(f"Warning: {warning}")
+                Driver(file, store, pool, evidence).run(progress)
+            stands = standing(file.target, store)
+            evidence.note(stands.summary(), quiet=True)
+            for each in stands.checks:
+                evidence.add_check(each)
+            evidence.record["wave"] = {key: value for key, value in asdict(stands).items() if key != "checks"}
+            recorded = evidence.finish(f"{stands.done:,} trials are done, and {stands.failed:,} failed.")
+    return Waved(**vars(stands), verdict=recorded.verdict, results=file.folder / FILE, transcript=recorded.transcript)
+
+
+def _review(file: TargetFile, pool: pools.Pool, *, is_local: bool) -> list[str]:
+    warnings = []
+    for name in file.target.queue:
+        spec = file.target.resolved(name)
+        if (lacking := pool.lacks(spec)) and is_local:
+            raise BadInput(f"{file.path}: queue.{name}.{lacking}: this machine has fewer. Lower it, or use --address.")
+        warnings += [f"no node has the {lacking} for {name} yet, so it waits for one"] * bool(lacking)
+        used = {found[2] for found in PLACEHOLDER.finditer(" ".join(spec.command or []))}
+        warnings += [f"the command of {name} has no {{{each}}}" for each in spec.parameters if each not in used]
+    return warnings
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = command.parser(__doc__, "target", "address", "check").parse_args(argv)
+    return command.run(lambda: run_wave(args.target, args.address, check=args.check), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+"""Show a fleet's hosts and pods against its target, and how its wave stands. It changes nothing.
+
+python scripts/show_fleet.py --target mission.target.toml
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+from seatrial import command
+from seatrial.fleet.hosts import Step, read_members
+from seatrial.fleet.pods import Pods
+from seatrial.fleet.targetfile import load_target
+from seatrial.scripts.plan_fleet import make_plan
+from seatrial.verdict import Verdict, worst
+from seatrial.waves.standing import Standing, standing
+from seatrial.waves.store import Store
+
+VERDICTS: dict[str, Verdict] = {"keep": "pass", "unknown": "inconclusive"}
+
+
+@dataclass
+class FleetStatus(command.Result):
+    verdict: Verdict
+    hosts: dict[str, Step]
+    pods: dict[str, Step]
+    spent_usd: float | None
+    wave: Standing | None
+
+    def text(self) -> str:
+        lines = [step.line(name) for name, step in (self.hosts | self.pods).items()]
+        lines += [] if self.spent_usd is None else [f"Pods have cost ${self.spent_usd:.2f} so far."]
+        if self.wave:
+            lines += [self.wave.summary(), *map(str, self.wave.checks)]
+            lines += ["{time:.19}Z  {kind}: {text}".format(**event) for event in self.wave.events]
+        return "\n".join([*lines, f"{self.verdict}."])
+
+
+def show_fleet(target: str = "") -> FleetStatus:
+    file = load_target(target)
+    plan = make_plan(file, read_members(file), Pods(file))
+    with Store.opened(file.folder) as store:
+        wave = standing(file.target, store) if file.target.queue else None
+    verdicts = [VERDICTS.get(step.action, "fail") for step in plan.steps.values()]
+    verdicts += [check.verdict for check in wave.checks] if wave else []
+    return FleetStatus("fail" if plan.refusals else worst(verdicts), plan.hosts, plan.pods, plan.spent_usd, wave)
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = command.parser(__doc__, "target").parse_args(argv)
+    return command.run(lambda: show_fleet(args.target), args.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
