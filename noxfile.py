@@ -61,7 +61,7 @@ def tests(session: nox.Session) -> None:
 @nox.session(python=False)
 def e2e(session: nox.Session) -> None:
     """Roll out on real llama.cpp and real Docker Compose."""
-    session.run(sys.executable, "-m", "pytest", "tests/e2e", *session.posargs)
+    session.run(sys.executable, "-m", "pytest", "tests/e2e", "--numprocesses=3", "--dist=worksteal", *session.posargs)
 
 
 @nox.session(venv_backend="venv")

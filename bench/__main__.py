@@ -5,7 +5,7 @@ from dataclasses import replace
 from seatrial import command
 from seatrial.evidence import Evidence
 
-SUITES = ["overhead", "client", "decisions", "corpus"]  # those that need torch are run by name: see ml_bench
+SUITES = ["overhead", "client", "decisions", "corpus", "fleet"]  # those that need torch are run by name: see ml_bench
 
 
 def run(suite):

@@ -16,7 +16,7 @@ MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "3
 def e2m3_against_plain_amax():
     """The KL of Seatrial's e2m3 over that of plain amax, on the held-out quarter of the default text."""
     for size, model in MODELS.items():
-        with tempfile.TemporaryDirectory() as out:
+        with tempfile.TemporaryDirectory(dir=paths.cache()) as out:
             kl = {name: each["kl"] for name, each in kv_calibrate(model, Path(out)).formats.items()}
         yield at_most(f"e2m3.{size}", kl["e2m3"] / kl["e2m3-amax"], 0.8, "times", of_fp8=kl["e2m3"] / kl["fp8"])
 

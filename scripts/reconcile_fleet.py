@@ -166,7 +166,9 @@ def _together(batch: list[Member], work: Callable[[Member], Check], fleet: str) 
 def _roll_out(member: Member, fleet: str) -> Check:
     on_host = hosts.start_rollout(member.remote, member.seen, member.bundle, fleet, [[], "", ""])
     record, copy = hosts.finish_rollout(member.remote, on_host, fleet)
-    problems = [f"{each['name']}: {each['detail']}." for each in record["checks"] if each["verdict"] != "pass"]
+    problems = [
+        f"{each['name']}: {each['detail'].rstrip('.')}." for each in record["checks"] if each["verdict"] != "pass"
+    ]
     figures: dict[str, Any] = {"exit_code": record["exit_code"], "release": record["release"], "record": copy.name}
     return Check(label(member), record["verdict"], " ".join([*problems[:1], record["outcome"]]), figures)
 

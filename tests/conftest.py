@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from seatrial import paths, runner
@@ -66,10 +67,11 @@ def compose_command():
 
 
 @pytest.fixture(scope="session")
-def docker(compose_command):
+def docker(compose_command, tmp_path_factory):
     if runner.attempt(["docker", "info"]) is None or not shutil.which("curl"):
         unavailable("no Docker engine answers, or curl is not installed")
-    ensure_image()
+    with FileLock(tmp_path_factory.getbasetemp().parent / "image.lock"):  # the workers share that folder
+        ensure_image()
 
 
 @pytest.fixture
@@ -84,11 +86,12 @@ def either_box(request):
 
 
 @pytest.fixture(scope="session")
-def real_model():
+def real_model(tmp_path_factory):
     """The path of SmolLM2-135M in Q8_0, with llama.cpp fetched."""
     source = load_shape("cpu-small")
     try:
-        fetch_shape(source)
+        with FileLock(tmp_path_factory.getbasetemp().parent / "model.lock"):
+            fetch_shape(source)
     except CouldNotRun as error:
         unavailable(f"llama.cpp or the model cannot be fetched: {error}")
     return render_release(source).models["chat"]

@@ -58,16 +58,16 @@ def test_after_a_kill_at_any_step_one_command_leaves_a_release_serving(either_bo
 
 def test_a_first_rollout_that_dies_is_finished_or_cleaned_up(box):
     shape = box.shape()
-    assert killed_after(6, shape)
+    assert killed_after("start", shape)
     assert box.run("status", code=1)["drift"] == ["chat: it belongs to no live release"]
     assert box.run("rollback")["stopped"] == ["chat"]
-    assert killed_after(6, shape)
+    assert killed_after("start", shape)
     box.run("rollout", "--shape", shape)
     assert context_served(box) == 1024
 
 
 def test_a_refused_rollout_still_recovers_the_box(box):
     box.roll_out()
-    assert killed_after(7, box.shape({"chat": box.fake_lane(context=2048)}))
+    assert killed_after("start", box.shape({"chat": box.fake_lane(context=2048)}))
     box.roll_out({"chat": box.fake_lane(memory={"resident_gib": 10**6})}, code=1)
     assert context_served(box) == 1024

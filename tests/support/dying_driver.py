@@ -1,4 +1,7 @@
-"""The `seatrial` command, killed with SIGKILL right after its Nth write of the journal or start of a service."""
+"""The `seatrial` command, killed with SIGKILL right after its Nth write of the journal or start of a service.
+
+With `start` in place of N, right after its first start of a service.
+"""
 
 import os
 import signal
@@ -8,7 +11,8 @@ from seatrial.__main__ import main
 from seatrial.runtimes import RUNTIMES
 from seatrial.state import State
 
-left = int(sys.argv.pop(1))
+when = sys.argv.pop(1)
+left = 1 if when == "start" else int(when)
 
 
 def fatal(function):
@@ -22,7 +26,8 @@ def fatal(function):
     return wrapped
 
 
-State.save = fatal(State.save)
+if when != "start":
+    State.save = fatal(State.save)
 for runtime in RUNTIMES.values():
     runtime.start = fatal(runtime.start)
 main()

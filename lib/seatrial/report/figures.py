@@ -9,6 +9,7 @@ from typing import Any
 from seatrial.ab_rule import Gain
 from seatrial.errors import BadInput, suggest
 from seatrial.tables import shown
+from seatrial.waves import trials
 
 Record = Mapping[str, Any]
 Rows = list[Sequence[Any]]
@@ -76,6 +77,14 @@ def _checks(record: Record, only: list[str]) -> Rows:
     return [["Check", "Verdict", "Found"], *checks, ["time", "", times]]
 
 
+def _wave(record: Record, only: list[str]) -> Rows:
+    leaders = [best for queue in record.get("wave", {}).get("queues", {}).values() for best in queue["leaders"]]
+    rows: Rows = [
+        [b["queue"], trials.shown(b["params"]), f"{b['metric']} {b['value']:.3g}", b["runs"]] for b in leaders
+    ]
+    return [["Queue", "Its best configs", "Mean", "Seeds"], *rows]
+
+
 def _markdown(rows: Rows) -> list[str]:
     def cell(value: Any) -> str:
         return re.sub(r"[\\|<\[*`&]", r"\\\g<0>", " ".join(str(value).split()))
@@ -89,5 +98,5 @@ TABLES: dict[str, Callable[[Record, list[str]], Rows]] = {
     "ab": _ab,
     "calibrate": _calibrate,
     "adapt": _checks,
-    "wave": _checks,
+    "wave": _wave,
 }

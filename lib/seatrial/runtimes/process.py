@@ -68,7 +68,8 @@ def observe(name: str | None = None) -> dict[str, Observed]:
 
 
 def start(release: Release, service: Service) -> None:
-    env = {name: os.environ[name] for name in INHERITED if name in os.environ} | service.env
+    inherited = (*INHERITED, "PYTHONPATH") if service.name == GATEWAY else INHERITED  # it runs on our own Python
+    env = {name: os.environ[name] for name in inherited if name in os.environ} | service.env
     env |= {name: secret(name) for name in service.secrets}
     env |= {MARK_PROJECT: paths.project(), MARK_NAME: service.name}
     env |= {MARK_HASH: service.hash, MARK_HEALTH: service.health_url}

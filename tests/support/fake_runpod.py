@@ -1,0 +1,91 @@
+"""RunPod's REST API v2 on loopback: the paths, bodies and errors of its OpenAPI document that Seatrial uses."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Literal
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from pydantic import BaseModel, Field, ValidationError
+
+KEY, GPU, PAGE = "rpa_test_key_0123456789", "NVIDIA GeForce RTX 4090", 2
+
+
+class GpuConfig(BaseModel, extra="forbid", strict=True):
+    id: str
+    count: int = Field(default=1, ge=1)
+
+
+class CreatePodRequest(BaseModel, extra="forbid", strict=True):
+    name: str = Field(min_length=1)
+    image: str
+    gpu: GpuConfig
+    cloud: Literal["SECURE", "COMMUNITY"] = "SECURE"
+    disk: int = Field(default=50, ge=1)
+    env: dict[str, str] = {}
+    entrypoint: list[str] = []
+    cmd: list[str] = []
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url, fake = urlsplit(self.path), self.server
+        if self.headers["Authorization"] != f"Bearer {KEY}":
+            return self.answer(401)
+        if url.path == "/v2/pods":
+            at = int(parse_qs(url.query).get("cursor", ["0"])[0])
+            listed = [pod for pod in fake.pods.values() if pod["id"] not in fake.unlisted]
+            more = at + PAGE < len(listed)
+            paging = {"hasNextPage": more, "nextCursor": str(at + PAGE) if more else None}
+            return self.answer(200, {"pods": listed[at : at + PAGE], "pagination": paging})
+        if unquote(url.path) == f"/v2/catalog/gpus/{GPU}":
+            return self.answer(200, {"id": GPU, "price": {"secure": 0.5, "community": 0.25}})
+        return self.answer(404)
+
+    def do_POST(self):
+        fake, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers["Authorization"] != f"Bearer {KEY}":
+            return self.answer(401)
+        try:
+            asked = CreatePodRequest.model_validate_json(body).model_dump()
+        except ValidationError:
+            return self.answer(422)
+        fault = fake.faults.pop(0) if fake.faults else None
+        if fault in (400, 429):
+            return self.answer(fault)
+        fake.made += 1
+        pod = fake.pods[f"pod_{fake.made}"] = asked | {"id": f"pod_{fake.made}", "status": "RUNNING", "cost": fake.cost}
+        if fault == "late":
+            fake.unlisted.add(pod["id"])
+        return None if fault == "cut" else self.answer(502) if fault else self.answer(201, pod)
+
+    def do_DELETE(self):
+        self.answer(204 if self.server.pods.pop(self.path.removeprefix("/v2/pods/"), None) else 404)
+
+    def answer(self, status, body=None):
+        problem = {"title": self.responses[status][0], "status": status, "detail": self.responses[status][0].lower()}
+        data = b"" if status == 204 else json.dumps(body or problem).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json" if body else "application/problem+json")
+        self.send_header("Content-Length", str(len(data)))
+        self.send_header("Retry-After", "0")
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def fake_runpod():
+    """It starts with three pods of someone else's, so that ours are on a later page."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        theirs = [{"id": f"other_{n}", "name": f"seatrial-{n}", "status": "RUNNING", "cost": 9.0} for n in range(3)]
+        server.pods, server.url = {pod["id"]: pod for pod in theirs}, f"http://127.0.0.1:{server.server_port}"
+        server.made, server.cost, server.faults, server.unlisted = 0, 0.5, [], set()
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,0 +1,128 @@
+import json
+import time
+
+import pytest
+
+from seatrial import paths
+from seatrial.errors import BadInput, CheckFailed
+from seatrial.fleet.pods import Pods
+from seatrial.fleet.targetfile import load_target
+from seatrial.scripts.plan_fleet import plan_fleet
+from seatrial.scripts.reconcile_fleet import reconcile_fleet
+from seatrial.scripts.run_wave import run_wave
+from tests.support.fake_runpod import GPU, KEY, fake_runpod
+from tests.support.targets import queue, write_target
+
+
+@pytest.fixture
+def runpod(monkeypatch):
+    monkeypatch.setenv("RUNPOD_API_KEY", KEY)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with fake_runpod() as fake:
+
+        def declare(readonly=False, **keys):
+            spec = {"count": 2, "gpu_type": GPU, "image": "i", "max_usd_per_hour": 1.0, "max_usd_total": 10.0}
+            trials = {"q": queue("out(loss=1)")}
+            write_target(fleet={"readonly": readonly, "runpod": spec | {"api_url": fake.url} | keys}, queue=trials)
+
+        fake.declare, fake.ours = declare, lambda: [name for name in fake.pods if name.startswith("pod_")]
+        yield fake
+        assert len(fake.pods) - len(fake.ours()) == 3  # no test may touch the others
+
+
+@pytest.fixture
+def later(monkeypatch):
+    now = time.time
+    return lambda hours: monkeypatch.setattr(time, "time", lambda: now() + hours * 3600)
+
+
+def test_pods_run_the_declared_command_and_share_the_total(runpod, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret_value")
+    runpod.declare(command=["ray", "start", "a b; c"], secrets=["HF_TOKEN"])
+    assert "for 10.0 hours" in plan_fleet().text()
+    assert not runpod.ours()
+    assert reconcile_fleet().verdict == "pass"
+    made = runpod.pods["pod_1"]
+    assert (made["entrypoint"] + made["cmd"], made["env"]) == (
+        ["ray", "start", "a b; c"],
+        {"HF_TOKEN": "hf_secret_value"},
+    )
+    assert [each.usd(each.deadline) for each in Pods(load_target()).live] == pytest.approx([5, 5])
+    assert (reconcile_fleet().changed, runpod.made) == ([], 2)
+    written = "".join(path.read_text() for top in (paths.home(), paths.evidence()) for path in top.rglob("*.*"))
+    assert KEY not in written and "hf_secret_value" not in written
+    assert [json.loads(line)["event"] for line in (paths.home() / "audit.jsonl").read_text().splitlines()] == [
+        "create"
+    ] * 2
+
+
+def test_a_plan_over_the_hourly_cap_or_a_readonly_one_is_refused(runpod):
+    for keys, message in (({"count": 3}, r"\$1.50 an hour"), ({"readonly": True}, "readonly")):
+        runpod.declare(**keys)
+        assert plan_fleet().exit_status() == 1
+        with pytest.raises(CheckFailed, match=message):
+            reconcile_fleet(yes=True)
+    assert runpod.made == 0
+
+
+def test_a_pod_that_costs_more_than_was_listed_lives_less_long_or_is_ended(runpod):
+    runpod.declare()
+    runpod.cost = 0.8
+    assert (reconcile_fleet().verdict, runpod.ours()) == ("fail", ["pod_1"])
+    (kept,) = Pods(load_target()).live
+    assert kept.usd(kept.deadline) == pytest.approx(5)
+
+
+@pytest.mark.parametrize("fault", ["cut", 502, 429])
+def test_a_lost_reply_makes_no_second_pod(runpod, fault):
+    runpod.declare(count=1)
+    runpod.faults = [fault]
+    assert (reconcile_fleet().verdict, reconcile_fleet().changed, runpod.made) == ("pass", [], 1)
+
+
+def test_a_pod_that_is_listed_late_holds_its_place(runpod):
+    runpod.declare(count=1)
+    runpod.faults = ["late"]
+    assert [reconcile_fleet().verdict for _ in range(2)] == ["inconclusive"] * 2
+    runpod.unlisted.clear()
+    assert (reconcile_fleet().verdict, runpod.made) == ("pass", 1)
+
+
+def test_a_refused_request_can_be_made_again(runpod):
+    runpod.declare(count=1)
+    runpod.faults = [400]
+    assert [reconcile_fleet().verdict for _ in range(2)] == ["inconclusive", "pass"]
+
+
+@pytest.mark.parametrize("run", [reconcile_fleet, run_wave])
+def test_pods_past_their_deadline_are_ended_and_not_replaced(runpod, later, run):
+    runpod.declare()
+    reconcile_fleet()
+    later(9.9)
+    run()
+    assert len(runpod.ours()) == 2
+    later(10.01)
+    run()
+    assert (runpod.ours(), plan_fleet().has_changes) == ([], False)
+    assert plan_fleet().spent_usd == pytest.approx(10, abs=0.1)
+
+
+def test_removal_needs_yes_even_once_the_table_is_gone(runpod):
+    runpod.declare()
+    reconcile_fleet()
+    runpod.declare(image="newer")
+    with pytest.raises(BadInput, match="needs --yes"):
+        reconcile_fleet()
+    reconcile_fleet(yes=True)
+    assert runpod.ours() == ["pod_3", "pod_4"]
+    write_target()
+    reconcile_fleet(yes=True)
+    assert runpod.ours() == []
+
+
+def test_a_wrong_key_leaves_the_pods_unknown(runpod, monkeypatch):
+    runpod.declare()
+    monkeypatch.setenv("RUNPOD_API_KEY", "wrong")
+    plan = plan_fleet()
+    assert (plan.exit_status(), plan.has_changes) == (3, False)
+    assert "Check RUNPOD_API_KEY" in plan.text()
