@@ -1,7 +1,9 @@
 """A real Ray cluster of two nodes on loopback. It prints its address, and kills its second node on a line of input."""
 
 import sys
+from contextlib import suppress
 
+import psutil
 from ray.cluster_utils import Cluster
 
 node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 * 2**20, "node_ip_address": "127.0.0.1"}
@@ -11,6 +13,12 @@ try:
     second = cluster.add_node(**node)
     print("address", cluster.address, flush=True)
     for _ in sys.stdin:
+        raylet = psutil.Process(second.all_processes["raylet"][0].process.pid)
+        for process in [raylet, *raylet.children(recursive=True)]:  # as a power cut would
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        for process in raylet.children(recursive=True):
+            process.kill()
         cluster.remove_node(second, allow_graceful=False)
         print("killed", flush=True)
 finally:
