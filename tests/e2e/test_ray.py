@@ -72,6 +72,7 @@ def test_a_wave_survives_a_dead_node_and_a_dead_driver_with_one_result_for_each_
         assert "killed\n" in cluster.stdout
         Path("allowed").write_text("12")
         wait_until(lambda: started()[12], 120)
+        wait_until(lambda: "silent: " in box.start("fleet.status").communicate()[0])
         assert sorted([started()[4], started()[5]]) == [1, 2]  # Ray ran the dead node's trial again
     finally:
         driver.kill()
@@ -82,4 +83,3 @@ def test_a_wave_survives_a_dead_node_and_a_dead_driver_with_one_result_for_each_
     assert (result["done"], result["failed"], result["pending"], result["best"]["params"]) == (12, 0, 0, {"x": 0})
     assert sorted((n, error) for n, error, _ in stored()) == [(n, None) for n in [*range(6), *range(10, 16)]]
     assert started() - before == Counter(range(12, 16))
-    assert "silent" in [event["kind"] for event in result["events"]]

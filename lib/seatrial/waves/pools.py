@@ -131,11 +131,12 @@ class Cluster:
         return ended
 
     def workers(self) -> set[str]:
-        """A node that dies in this wave stays among them, so that its silence is flagged."""
+        """A node that died in this wave, and the others unless there are too few trials to keep them busy."""
+        alive = set()
         for node in self._ray.nodes():
             if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}:
-                self._names[node["NodeID"]] = f"{node['NodeManagerAddress']}-{node['NodeID'][:8]}"
-        return set(self._names.values()) if len(self.running) >= len(self._names) else set()
+                alive.add(self._names.setdefault(node["NodeID"], f"{node['NodeManagerAddress']}-{node['NodeID'][:8]}"))
+        return set(self._names.values()) - (alive if len(self.running) < len(alive) else set())
 
     def close(self) -> None:
         self._ray.shutdown()
