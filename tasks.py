@@ -216,6 +216,14 @@ def unit(c: Context, json: bool = False) -> Result:
 
 
 @pipeline
+def schema(c: Context, of: str = "shape", json: bool = False) -> Result:
+    """Print the JSON Schema of a shape, a board or a target file."""
+    from seatrial.scripts.render_schema import render_schema
+
+    return render_schema(of)
+
+
+@pipeline
 def research_init(c: Context, tag: str = "", board: str = "", url: str = "", json: bool = False) -> Result:
     """Start a research run: a fresh branch, with the kernel as it stands for its baseline.
 

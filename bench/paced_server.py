@@ -11,7 +11,7 @@ import time
 import httptools
 import uvloop
 
-from seatrial.prose import sentences
+from seatrial.probes.prose import sentences
 
 TTFT_S, TOKEN_S = 0.2, 0.01
 BOOK = "".join(sentences(20_000, random.Random(0))).encode()

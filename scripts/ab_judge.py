@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from seatrial import command, sheets
-from seatrial.ab_rule import MAX_ROUNDS, PLANNED_ROUNDS, Better, Judgement, Rule, Sample, judge
+from seatrial.ab.rule import MAX_ROUNDS, PLANNED_ROUNDS, Better, Judgement, Rule, Sample, judge
 from seatrial.errors import BadInput, suggest
 from seatrial.tables import table
 from seatrial.verdict import Finding, Verdict

@@ -21,6 +21,7 @@ from seatrial.console import Elapsed
 from seatrial.errors import BadInput, CouldNotRun, suggest
 from seatrial.evidence import Evidence, Recorded
 from seatrial.kv import lanes as kv_lanes
+from seatrial.probes.target import Target
 from seatrial.release import Release
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
@@ -31,7 +32,6 @@ from seatrial.shape import Accept, Shape
 from seatrial.shapefile import load_shape
 from seatrial.signals import Signals
 from seatrial.state import locked, operator
-from seatrial.target import Target
 from seatrial.verdict import Check, Finding
 from seatrial.waivers import read_waivers
 

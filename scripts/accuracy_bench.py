@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import command, paths, preflight, probing, runner
+from seatrial import command, paths, preflight, runner
 from seatrial.accuracy import Suite, keep_newest, load_results, read_database
 from seatrial.boot import bring_up
 from seatrial.box import read_box
@@ -28,6 +28,8 @@ from seatrial.errors import BadInput, CheckFailed, CouldNotRun
 from seatrial.evidence import Evidence, Recorded
 from seatrial.files import utc_now
 from seatrial.journal import Journal
+from seatrial.probes import probing
+from seatrial.probes.target import Target
 from seatrial.provenance import Scrubber
 from seatrial.render import render_release
 from seatrial.scripts.boot_release import give_back
@@ -38,7 +40,6 @@ from seatrial.shapefile import live_or_chosen_shape
 from seatrial.signals import Signals
 from seatrial.state import locked
 from seatrial.tables import table
-from seatrial.target import Target
 
 TOOL = "tool-eval-bench"
 OURS = ("--base-url", "--model", "--api-key", "--provider")

@@ -17,15 +17,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import command, probing, prose, stream
+from seatrial import command
 from seatrial.console import Elapsed
 from seatrial.errors import BadInput
 from seatrial.evidence import Evidence, Recorded
 from seatrial.gate import CleanWindow, wait_for_idle
 from seatrial.lane_checks import READ_FILE, tool, tool_calls
-from seatrial.reply import read_reply
-from seatrial.sizing import SENTENCE_TOKENS
-from seatrial.target import Target
+from seatrial.probes import probing, prose, stream
+from seatrial.probes.reply import read_reply
+from seatrial.probes.sizing import SENTENCE_TOKENS
+from seatrial.probes.target import Target
 from seatrial.verdict import Finding
 
 TURNS = 12

@@ -13,10 +13,10 @@ from dataclasses import asdict, dataclass
 from statistics import geometric_mean
 from typing import Any
 
-from seatrial import command, logprobs, probing
-from seatrial.ab_progress import Progress
-from seatrial.ab_rule import Sample
-from seatrial.ab_trial import BETTER, LOAD_REQUESTS, REPEATS, Trial, Workload, samples_csv
+from seatrial import command, logprobs
+from seatrial.ab.progress import Progress
+from seatrial.ab.rule import Sample
+from seatrial.ab.trial import BETTER, LOAD_REQUESTS, REPEATS, Trial, Workload, samples_csv
 from seatrial.accuracy import TOOL_SUITE, paired_gate
 from seatrial.api import Refused, Server
 from seatrial.boot import bring_up, make_room
@@ -26,14 +26,15 @@ from seatrial.files import write_whole
 from seatrial.gate import wait_for_idle
 from seatrial.journal import Journal
 from seatrial.measured import measure_memory
+from seatrial.probes import probing
+from seatrial.probes.sizing import is_off
+from seatrial.probes.target import Target
 from seatrial.sampler import Sampler
 from seatrial.scripts import load_bench, needle_probe
 from seatrial.scripts.accept_lanes import holding_probes, release_probes, run_probes
 from seatrial.scripts.accuracy_bench import run_tool
 from seatrial.scripts.agentic_probe import run_sessions
-from seatrial.sizing import is_off
 from seatrial.tables import shown
-from seatrial.target import Target
 from seatrial.verdict import Check, Finding, passes_if
 
 TRIES = 3

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from seatrial import command, paths, preflight
-from seatrial.ab_progress import Progress, load_progress
-from seatrial.ab_rule import BALANCED_ROUNDS, LEAST_ROUNDS, Judgement, judge, next_round
-from seatrial.ab_trial import Trial, plan_trial
-from seatrial.adoption import Edit, plan_edit
+from seatrial.ab.adoption import Edit, plan_edit
+from seatrial.ab.downtime import Costs, Deadline, estimate, held_back_s
+from seatrial.ab.progress import Progress, load_progress
+from seatrial.ab.rule import BALANCED_ROUNDS, LEAST_ROUNDS, Judgement, judge, next_round
+from seatrial.ab.trial import Trial, plan_trial
 from seatrial.box import Box, read_box
 from seatrial.console import confirm, say
 from seatrial.detach import Detached, detach
-from seatrial.downtime import Costs, Deadline, estimate, held_back_s
 from seatrial.errors import BadInput, CouldNotRun, Rejected
 from seatrial.evidence import Evidence, Recorded
 from seatrial.history import load_records

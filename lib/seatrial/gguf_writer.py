@@ -6,7 +6,6 @@ does not know for certain, an architecture, a RoPE scaling or a tokenizer, it re
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from seatrial.errors import BadInput
-from seatrial.files import read_text
+from seatrial.files import read_json
 
 ARCHITECTURES = {"LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA, "BertModel": gguf.MODEL_ARCH.BERT}
 UNUSED_TENSORS = (
@@ -154,7 +153,4 @@ def _write_tensors(writer: gguf.GGUFWriter, folder: Path, arch: gguf.MODEL_ARCH,
 
 
 def _json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(read_text(path, limit_mib=256)))
-    except (ValueError, TypeError) as error:
-        raise BadInput(f"{path}: not a JSON object ({error}).") from None
+    return read_json(path, limit_mib=256)

@@ -52,7 +52,8 @@ Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "Name an environm
 Flag = Annotated[str, _matching(r"-{0,2}[A-Za-z][\w.-]*", "Write the flag's name, then = and its value.")]
 Word = Annotated[str, _matching(r"[^\s-]\S*", "Write it without spaces.")]
 Text = Annotated[str, _matching(r"(?s).*\S.*", "It cannot be empty.")]
-Setting = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+NumberAsText = BeforeValidator(lambda value: str(value) if type(value) is int else value, str | int)
+Setting = Annotated[str, NumberAsText]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(ge=0)]
@@ -97,7 +98,7 @@ class Memory(Table):
 
 class KnownAnswer(Table):
     prompt: Text
-    expect: Annotated[Text, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+    expect: Annotated[Text, NumberAsText]
 
 
 class Accept(Table):

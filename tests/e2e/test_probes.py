@@ -7,8 +7,8 @@ import pytest
 from seatrial import embedded, paths
 from seatrial.gate import CleanWindow
 from seatrial.history import load_records
+from seatrial.probes.target import Target
 from seatrial.scripts import load_bench, needle_probe
-from seatrial.target import Target
 from tests.e2e.test_real_engine import CHAT
 from tests.support.servers import gateway, serving
 

@@ -4,7 +4,7 @@ import math
 import random
 from statistics import fmean
 
-from seatrial.ab_rule import Rule, Sample, judge, next_round
+from seatrial.ab.rule import Rule, Sample, judge, next_round
 
 METRICS = {"decode_tps": "higher", "agentic_wall_s": "lower"}
 NOISE = 0.10  # of each arm's figure in each round

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.ab_rule import Rule, Sample, judge, next_round
+from seatrial.ab.rule import Rule, Sample, judge, next_round
 from seatrial.errors import BadInput
 from seatrial.scripts.ab_judge import ab_judge, main, read_samples
 from seatrial.verdict import Finding

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 from seatrial import logprobs, paths
-from seatrial.ab_trial import Workload, plan_trial
-from seatrial.adoption import plan_edit
+from seatrial.ab.adoption import plan_edit
+from seatrial.ab.downtime import estimate
+from seatrial.ab.trial import Workload, plan_trial
 from seatrial.api import Server
-from seatrial.downtime import estimate
 from seatrial.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.probes.target import Target
 from seatrial.scripts.measure_arm import measure_arm
 from seatrial.shapefile import load_shape
-from seatrial.target import Target
 
 MINE = """\
 schema = 1

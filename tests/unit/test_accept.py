@@ -5,10 +5,10 @@ import pytest
 from seatrial.engines import ENGINES
 from seatrial.engines.common import diagnose
 from seatrial.errors import BadInput
+from seatrial.probes.target import Target
 from seatrial.scripts import agentic_probe
 from seatrial.scripts.accept_lanes import accept_lanes
 from seatrial.shapefile import load_shape
-from seatrial.target import Target
 from tests.support.servers import free_port
 
 

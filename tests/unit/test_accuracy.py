@@ -8,8 +8,8 @@ import pytest
 from seatrial import paths
 from seatrial.accuracy import keep_newest, load_results, paired_gate, read_database
 from seatrial.errors import BadInput, CouldNotRun
+from seatrial.probes.target import Target
 from seatrial.scripts.accuracy_bench import accuracy_bench, import_database, main, require_tool
-from seatrial.target import Target
 from tests.support import fake_tool
 from tests.support.fake_tool import DATABASE, edit_scores
 

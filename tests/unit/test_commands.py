@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -40,3 +42,13 @@ def test_another_board_is_refused_but_can_be_planned(box):
 )
 def test_bad_input_exits_2(box, argv):
     assert box.text(*argv, code=2) == ""
+
+
+@pytest.mark.parametrize(("typed", "completed"), [("fleet.a", "fleet.answer fleet.apply"), ("rollout --sh", "--shape")])
+def test_bash_completes_tasks_and_flags(typed, completed):
+    script = (
+        'source <(seatrial --print-completion-script bash); COMP_WORDS=(seatrial $0); _complete_seatrial _ "${0##* }"'
+    )
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    printed = subprocess.check_output(["bash", "-c", script + '; echo "${COMPREPLY[@]}"', typed], env=env, text=True)
+    assert sorted(printed.split()) == completed.split()

@@ -6,7 +6,7 @@ import pytest
 from seatrial import gate
 from seatrial.gate import CleanWindow, PreflightError, server_counters, server_load, spec_delta, wait_for_idle
 from seatrial.metrics import parse_metrics
-from seatrial.stream import Client
+from seatrial.probes.stream import Client
 from tests.support.servers import fake_engine, free_port
 from tests.unit.test_commands import loaded_by
 

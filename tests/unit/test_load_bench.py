@@ -5,11 +5,11 @@ import pytest
 
 from seatrial import paths
 from seatrial.history import load_records
-from seatrial.load_figures import client_bottleneck, in_ms, knee
+from seatrial.probes.load_figures import client_bottleneck, in_ms, knee
+from seatrial.probes.stream import Client
+from seatrial.probes.target import Target
+from seatrial.probes.traffic import Traffic
 from seatrial.scripts.load_bench import main
-from seatrial.stream import Client
-from seatrial.target import Target
-from seatrial.traffic import Traffic
 from tests.support.servers import wait_until
 
 

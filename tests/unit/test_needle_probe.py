@@ -6,10 +6,10 @@ import pytest
 from seatrial import paths
 from seatrial.gate import CleanWindow
 from seatrial.history import load_records
-from seatrial.needles import Needles, hide
+from seatrial.probes.needles import Needles, hide
+from seatrial.probes.sizing import Size
+from seatrial.probes.target import Target
 from seatrial.scripts.needle_probe import Work, main, probe_cell
-from seatrial.sizing import Size
-from seatrial.target import Target
 from tests.support.servers import fake_engine
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seatrial import stream
-from seatrial.reply import Response, read_reply
+from seatrial.probes import stream
+from seatrial.probes.reply import Response, read_reply
 
 DATA = Path(__file__).parents[1] / "data"
 FINISH = {"choices": [{"delta": {}, "finish_reason": "stop"}]}

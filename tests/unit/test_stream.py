@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.stream import Client
-from seatrial.target import Target
+from seatrial.probes.stream import Client
+from seatrial.probes.target import Target
 from tests.support.box import unavailable
 from tests.support.servers import free_port
 

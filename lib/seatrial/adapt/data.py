@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,4 +70,6 @@ def data_hash(folder: Path) -> str:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(" ".join(text.casefold().split()).encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(
+        " ".join(unicodedata.normalize("NFKC", text).casefold().split()).encode(errors="replace")
+    ).hexdigest()[:16]

@@ -7,6 +7,7 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from unicodedata import normalize
 
 from seatrial.verdict import Finding, Verdict, passes_if
 
@@ -96,7 +97,9 @@ def probe_score(reply: str, earning_words: Sequence[str]) -> float:
 
 def _words(text: str) -> list[str]:
     """A number keeps its sign and decimals. Chinese and Japanese have no spaces, so there a character is a word."""
-    return re.findall(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+", text.casefold())
+    return re.findall(
+        r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+", normalize("NFKC", text).casefold()
+    )
 
 
 def _unusable(pairs: Sequence[Pair], what: str) -> Finding | None:

@@ -99,7 +99,7 @@ class Fleet(Table):
     readonly: bool = False
     canary: str = ""
     batch: Count = 4
-    timeout: Duration = 30
+    timeout: Duration = Field(default="30s", validate_default=True)
     hosts: dict[Name, Host] = Field(default_factory=dict, max_length=MAX_HOSTS)
     runpod: RunPod | None = None
 
@@ -173,7 +173,7 @@ class Purge(Table):
 class Health(Table):
     silent_after: Duration | None = None
     min_results_per_hour: Amount | None = None
-    rate_window: Duration = 3600
+    rate_window: Duration = Field(default="1h", validate_default=True)
 
 
 class Wave(Table):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from seatrial.ab_rule import Gain
+from seatrial.ab.rule import Gain
 from seatrial.errors import BadInput, suggest
 from seatrial.tables import shown
 from seatrial.waves import trials

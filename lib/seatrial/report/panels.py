@@ -10,7 +10,7 @@ from datetime import datetime
 from statistics import geometric_mean
 from typing import Any
 
-from seatrial.ab_rule import Gain
+from seatrial.ab.rule import Gain
 from seatrial.report.charts import Axis, Chart, Dot, Series, thinned
 from seatrial.research import runs
 from seatrial.verdict import Verdict, worst

@@ -18,9 +18,9 @@ from seatrial.box import read_box
 from seatrial.console import Elapsed, say
 from seatrial.errors import CheckFailed, CouldNotRun
 from seatrial.gate import CleanWindow
+from seatrial.probes.target import Target
 from seatrial.sweep import ncu, worker
 from seatrial.sweep.plan import Sweep
-from seatrial.target import Target
 from seatrial.verdict import Check
 
 TRIES = 3

@@ -8,8 +8,8 @@ from typing import Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from seatrial import paths
-from seatrial.ab_rule import Sample
-from seatrial.ab_trial import Trial
+from seatrial.ab.rule import Sample
+from seatrial.ab.trial import Trial
 from seatrial.errors import BadInput
 from seatrial.files import write_whole
 from seatrial.logprobs import Divergence, Top

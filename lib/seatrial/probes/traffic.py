@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from time import perf_counter, process_time
 
-from seatrial.reply import Reply, Response, read_reply
-from seatrial.stream import Client
+from seatrial.probes.reply import Reply, Response, read_reply
+from seatrial.probes.stream import Client
 
 MAX_IN_FLIGHT = 10_000
 TICK_S = 0.02

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlencode
 
-from seatrial import prose
 from seatrial.api import Refused, ServedModel, Server, send
 from seatrial.engines import ENGINES
 from seatrial.errors import BadInput, CouldNotRun
 from seatrial.gate import CleanWindow
-from seatrial.reply import Reply
-from seatrial.stream import DEFAULT_SILENCE_S, Client
+from seatrial.probes import prose
+from seatrial.probes.reply import Reply
+from seatrial.probes.stream import DEFAULT_SILENCE_S, Client
 
 MAX_PROMPT_TOKENS = 16_000_000
 TEMPLATE_TOKENS = 32  # of a server that cannot be told to skip its cache: every chat starts with these

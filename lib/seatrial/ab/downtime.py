@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
-from seatrial.ab_trial import LOAD_REQUESTS, REPEATS, Trial
+from seatrial.ab.trial import LOAD_REQUESTS, REPEATS, Trial
 from seatrial.release import Release
 
 Record = Mapping[str, Any]

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from seatrial.reply import Reply
-from seatrial.traffic import Traffic
+from seatrial.probes.reply import Reply
+from seatrial.probes.traffic import Traffic
 
 NEGLIGIBLE_LAG_MS = 20
 

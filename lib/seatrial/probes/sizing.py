@@ -6,9 +6,9 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seatrial import prose
 from seatrial.errors import BadInput, CouldNotRun
-from seatrial.target import Target
+from seatrial.probes import prose
+from seatrial.probes.target import Target
 
 SENTENCE_TOKENS = 20  # a first guess
 TRIES = 8

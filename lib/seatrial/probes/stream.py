@@ -21,7 +21,7 @@ import uvloop
 
 from seatrial.api import CONNECT_TIMEOUT_S
 from seatrial.files import MIB
-from seatrial.reply import Reply, Response, read_reply
+from seatrial.probes.reply import Reply, Response, read_reply
 from seatrial.secrets import api_key
 
 DEFAULT_SILENCE_S = 4 * 3600

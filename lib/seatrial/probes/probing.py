@@ -12,9 +12,9 @@ from seatrial import command, paths
 from seatrial.errors import BadInput, SeatrialError
 from seatrial.files import content_hash, utc_now
 from seatrial.history import SCHEMA_VERSION, append_record, load_records
+from seatrial.probes.stream import DEFAULT_SILENCE_S
+from seatrial.probes.target import Target
 from seatrial.provenance import Scrubber
-from seatrial.stream import DEFAULT_SILENCE_S
-from seatrial.target import Target
 
 MAX_CELLS = 1000
 A = TypeVar("A")

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple, dataclass, fields
 
-from seatrial.ab_rule import Better, Rule, Sample
+from seatrial.ab.rule import Better, Rule, Sample
 from seatrial.errors import BadInput, suggest
 from seatrial.files import content_hash
 from seatrial.release import Release

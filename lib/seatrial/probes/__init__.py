@@ -1,0 +1,1 @@
+"""What the timed probes share: prompts, streams, replies and their figures."""
