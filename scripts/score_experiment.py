@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 from seatrial import command, runner
@@ -25,11 +26,12 @@ from seatrial.research.repository import Repository
 from seatrial.research.runs import BRANCH, EXPORTS, PARKED, Header, Row, Run, folder_of
 from seatrial.research.settings import setup_for
 from seatrial.scripts.ncu_sweep import timings_table
-from seatrial.sweep.measure import FRESH_CODE, measure, sharing_servers
+from seatrial.sweep.measure import FRESH_CODE, TRIES, measure, sharing_servers
 from seatrial.sweep.plan import load_sweep
 from seatrial.verdict import Verdict
 
 VERDICTS: dict[Status, Verdict] = {"baseline": "pass", "keep": "pass", "parked": "pass", "noisy": "inconclusive"}
+NOISY = "Evaluate it again when the box is quiet. If the box has changed for good, start a new run."
 OUTPUTS = (EXPORTS, "evidence")  # they may change during a run
 CODE = (".py", ".toml", ".ini", ".cfg", ".pth", ".so")  # a new file of these kinds could change the harness
 
@@ -50,7 +52,7 @@ class Scored(command.Result):
     row: Row
 
     def text(self) -> str:
-        steps = {"noisy": "Evaluate it again when the box is quiet.", "baseline": f"The branch is {BRANCH}{self.tag}."}
+        steps = {"baseline": f"The branch is {BRANCH}{self.tag}.", "noisy": NOISY}
         back = f"Go back with `git reset --hard {self.best:.12}`." if self.best != self.row.commit else ""
         return f"{self.row.status}: {self.row.reason}. {steps.get(self.row.status, back)}".rstrip()
 
@@ -126,8 +128,12 @@ def _require_clean(repository: Repository, run: Run) -> None:
     harness = [".", *(f":(exclude){each}" for each in (*editable, *OUTPUTS))]
     changed = repository.differing(run.header.base, paths=harness)
     changed += repository.differing(run.header.base, "HEAD", paths=harness)
-    if changed := changed + [name for name in repository.untracked(harness) if name.endswith(CODE)]:
-        remedy = "Put it back, or start another run." if run.rows else "Commit it first."
+    near = {
+        PurePosixPath(each).parent for each in (*editable, run.header.setup.sweep)
+    }  # a kernel may read any file there
+    new = map(PurePosixPath, repository.untracked([*harness, ":(exclude)*.pyc"]))
+    if changed := changed + [str(path) for path in new if path.suffix in CODE or near & set(path.parents)]:
+        remedy = "Put it back, move it away, or start another run." if run.rows else "Commit it first."
         raise BadInput(f"The harness has changed: {changed[0]} is not as in {run.header.base:.12}. {remedy}")
 
 
@@ -154,6 +160,8 @@ def _experiment(repository: Repository, run: Run, claim: Claim, url: str) -> Row
     try:
         row.correctness = _passes_check(repository, run)
         _sweep_and_judge(repository, run, row, url)
+        if row.status == "baseline":
+            _settle_baseline(repository, run, row, url)
         if row.status == "keep":
             say("Confirming it by a second sweep.")
             _sweep_and_judge(repository, run, row, url)  # its figures stand: the first were selected for being good
@@ -164,6 +172,17 @@ def _experiment(repository: Repository, run: Run, claim: Claim, url: str) -> Row
     if repository.commit() != commit:
         raise BadInput("The commit changed while it was being timed, so nothing was recorded.")
     return row
+
+
+def _settle_baseline(repository: Repository, run: Run, row: Row, url: str) -> None:
+    """Beside a disturbed baseline every later sweep would seem noisy, so two in a row must agree."""
+    for _ in range(TRIES):
+        say("Confirming it by another sweep.")
+        earlier = row.model_dump()
+        _sweep_and_judge(repository, run, row, url)
+        if row.status != "baseline" or judge(row.model_dump(), earlier)[0] != "noisy":
+            return
+    row.status, row.reason = "noisy", "no two sweeps in a row agreed on the reference's time"
 
 
 def _passes_check(repository: Repository, run: Run) -> bool:

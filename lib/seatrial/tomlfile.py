@@ -73,6 +73,8 @@ def _problem(model: type[BaseModel], error: ErrorDetails) -> str:
         return str(context["error"])
     if kind == "literal_error":
         choices = [word.strip("',") for word in context["expected"].split() if word != "or"]
+        if isinstance(given, str) and given.isdigit() and given in choices:
+            return f"got {given!r}. Write it without quotes."
         return f"{given!r:.60} is not allowed. {suggest(str(given), choices)}"
     if kind in _EXPECTED:
         return f"got {given!r:.60}. Write {_EXPECTED[kind]}."

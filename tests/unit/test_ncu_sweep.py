@@ -26,8 +26,11 @@ def case(name, result, length, url=None):
 def theirs(length, **more): return case("theirs", 1, length, **more)
 def ours(length, **more): return case("ours", 1, length, **more)
 def wrong(length): return case("wrong", float("nan") if length > 8 else 1, length)
+def tiring(length):
+    calls = []
+    return lambda: calls.append(1) or [length, len(calls) < 6]
 def broken(length): return 1 / 0
-def absent(length, **more): import no_such_library
+def absent(length, **more): return lambda: 1 / 0
 """
 
 
@@ -48,7 +51,7 @@ def profile(*durations, unit="ns", other=""):
         '"ID","Kernel Name","gpu__time_duration.sum","x"',
         f'"","","{unit}","%"',
     ]
-    Path("p.csv").write_text("\n".join([*lines, *rows, "==PROF== Disconnected, at last"]))
+    Path("p.csv").write_text("\n".join([*lines, *rows, "Test PASSED", "==PROF== Disconnected, at last"]))
     return Path("p.csv")
 
 
@@ -107,7 +110,7 @@ def test_a_profile_without_timings_comes_with_its_remedy(text, remedy, capsys):
 
 def test_kernels_take_turns_and_the_record_names_the_timer():
     result = ncu_sweep(sweep())
-    timed = [line.split()[0] for line in Path("calls").read_text().splitlines() if line.endswith(" 16")][-8:]
+    timed = [line.split()[0] for line in Path("calls").read_text().splitlines() if line.endswith(" 16")][-10:-2]
     assert timed == ["theirs", "ours", "ours", "theirs"] * 2
     assert json.loads(result.record.read_text())["timings"]["timer"] == "wall"
     assert list(result.timings.skipped) == ["extra"]
@@ -117,6 +120,7 @@ def test_kernels_take_turns_and_the_record_names_the_timer():
 def test_a_wrong_a_broken_and_an_interpreted_kernel(monkeypatch):
     assert "candidate's result at L=16" in (result := ncu_sweep(sweep("wrong"))).text()
     assert result.exit_code == 1
+    assert ncu_sweep(sweep("tiring")).exit_code == 1
     with pytest.raises(CheckFailed, match="ZeroDivisionError"):
         ncu_sweep(sweep("broken"))
     monkeypatch.setenv("TRITON_INTERPRET", "1")

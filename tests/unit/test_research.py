@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.errors import BadInput, CheckFailed
+from seatrial.errors import BadInput, CheckFailed, CouldNotRun
 from seatrial.scripts import score_experiment as scoring
 from seatrial.scripts.render_report import render_report
 from seatrial.scripts.run_agent import run_agent
@@ -63,7 +63,7 @@ def scripted(monkeypatch):
         return {"copy_gb_s": 1, "skipped": {}, "versions": {"device": "scripted"}, "cells": cells, "samples": samples}
 
     monkeypatch.setattr(measure, "_run_worker", worker)
-    speeds.append(1)
+    speeds += [1, 1]
     start_run("t", "cpu")
     return speeds
 
@@ -134,6 +134,7 @@ def test_parked_commits_are_tagged_never_the_best_and_can_be_stacked(scripted):
         ("research/cpu/sweep.toml", False, "harness has changed"),
         ("research/cpu/cases.py", True, "harness has changed"),
         ("research/research.toml", True, "harness has changed"),
+        ("research/cpu/tune.json", False, "harness has changed"),
         ("research/cpu/numpy.py", False, "harness has changed"),
     ],
 )
@@ -148,6 +149,13 @@ def test_only_a_committed_kernel_on_the_same_harness_is_timed(scripted, name, is
     with pytest.raises(BadInput, match=cause):
         score_experiment(Claim())
     assert len(show_research().rows) == 1
+
+
+def test_a_baseline_that_a_second_sweep_does_not_repeat_is_refused(scripted, monkeypatch):
+    monkeypatch.setattr("seatrial.ledger.MAX_REFERENCE_MOVE", -1)
+    scripted += [1] * 4
+    with pytest.raises(CouldNotRun, match="no two sweeps"):
+        start_run("other", "cpu")
 
 
 def test_a_failing_check_makes_no_baseline_and_no_branch(monkeypatch):

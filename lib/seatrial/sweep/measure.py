@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import statistics
 import tempfile
 from collections import defaultdict
@@ -135,12 +136,16 @@ def _run_worker(sweep: Sweep, folder: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch, Elapsed("sweeping"):
         out, log = Path(scratch, "samples.json"), Path(scratch, "ncu.csv")
         profiler = ncu.argv(sweep, log) if sweep.timer == "ncu" else []
+        if profiler and not shutil.which(profiler[0]):
+            raise CouldNotRun("ncu is not on the PATH. Install Nsight Compute, or use the timer cuda-events.")
         argv = [*profiler, *sweep.worker_argv(folder.absolute(), out)]
         done = runner.outcome(argv, env=FRESH_CODE | {"LC_ALL": "C"}, timeout_s=sweep.timeout_s)
         last_line = done.stdout.strip().rpartition("\n")[2]
         if done.returncode == worker.REFUSED:
             raise CouldNotRun(last_line)
-        if log.exists() and "Traceback" not in done.stdout and (problem := ncu.fault(log.read_text(errors="replace"))):
+        said = log.read_text(errors="replace") if log.exists() else ""
+        has_crashed = "Traceback" in done.stdout or (ncu.PROGRAM_FAILED in said and ncu.NO_PERMISSION not in said)
+        if not has_crashed and (problem := ncu.fault(said)):
             raise CouldNotRun(problem)
         if done.returncode or not out.exists():
             say(done.stdout[-4000:].rstrip())

@@ -17,8 +17,9 @@ DURATION = "gpu__time_duration.sum"
 MARKER = "spin_kernel"  # what `torch.cuda._sleep` launches
 MICROSECONDS = {"n": 1e-3, "u": 1, "\N{MICRO SIGN}": 1, "m": 1e3, "": 1e6}
 UNIT = re.compile(rf"([{''.join(MICROSECONDS)}]?)s(?:ec(?:ond)?s?)?")
+NO_PERMISSION, PROGRAM_FAILED = "ERR_NVGPUCTRPERM", "The application returned an error code"
 FAULTS = {
-    "ERR_NVGPUCTRPERM": "ncu may not read the GPU's counters. Run it as root, give its container SYS_ADMIN, or use the "
+    NO_PERMISSION: "ncu may not read the GPU's counters. Run it as root, give its container SYS_ADMIN, or use the "
     "timer cuda-events.",
     "No kernels were profiled": "the profile is empty. Check that the program launches a kernel, and any filter.",
 }
@@ -49,7 +50,11 @@ def read_launches(path: Path) -> list[Launch]:
     text = read_text(path, MAX_MIB, errors="replace")  # the program's own output is in it too
     if problem := fault(text) or (None if text.strip() else FAULTS["No kernels were profiled"]):
         raise BadInput(f"{path}: {problem}")
+    if "kernel name" not in text.lower():
+        raise BadInput(f"{path}: it has no table of kernels. Run ncu with --csv, and save its output as UTF-8.")
     sheet = sheets.parse_sheet(path, re.sub(r"(?m)^==[A-Z]+==.*", "", text), ("id", "kernel name"))
+    for line in [line for line, row in sheet.rows.items() if re.search(r"\D", row["id"])]:
+        del sheet.rows[line]  # the program's last words
     timed, others = _details(sheet) if "metric value" in sheet.header else _raw(sheet)
     if not timed:
         cause = (

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 Call = Callable[[], Any]
 
-REFUSED = 3  # the exit code when nothing could be measured, through no fault of a kernel
+REFUSED = 75  # the exit code when nothing could be measured, through no fault of a kernel
 WARM_UPS = 3
 COPY_BYTES = 2**28  # far larger than any cache
 HEAD_START_CYCLES = 2_000_000  # about a millisecond
@@ -111,12 +111,18 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     del copy
     found: dict[str, Any] = {"copy_gb_s": 2 * COPY_BYTES / copy_us / 1000, "skipped": {}, "cells": [], "samples": []}
     for length in args.lengths:
-        calls = _prepare(kernels, length, args, found)
+        calls, sizes = _prepare(kernels, length, args, found["skipped"])
+        before = _errors(calls) if args.compare else {}
         names = list(calls)
         gc.collect()
         for repeat in range(args.repeats):  # each takes each place in the order, so that drift favours none
             for name in names[repeat % len(names) :] + names[: repeat % len(names)]:
                 found["samples"].append([length, name, timer.sample(calls[name])])
+        after = _errors(calls) if args.compare else {}  # a kernel may go wrong only once it has run for a while
+        for name, size in sizes.items():
+            errors = [each for each in (before.get(name), after.get(name)) if each is not None]
+            error = max(errors) if len(errors) == 2 else None
+            found["cells"].append({"L": length, "kernel": name, "bytes": size and int(size), "error": error})
         calls.clear()
     _refuse_interpreter()  # a kernel's own file may have set it
     loaded = [name for name in ("torch", "triton", "flashinfer", "numpy") if name in sys.modules]
@@ -125,25 +131,29 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _prepare(kernels: dict[str, str], length: int, args: argparse.Namespace, found: dict[str, Any]) -> dict[str, Call]:
-    calls: dict[str, Call] = {}
+def _prepare(
+    kernels: dict[str, str], length: int, args: argparse.Namespace, skipped: dict[str, str]
+) -> tuple[dict[str, Call], dict[str, Any]]:
+    calls, sizes = {}, {}
     for name, kernel in kernels.items():
         try:
             made = load(kernel)(length, **args.params)
-        except ImportError as error:
+            call, size = made if isinstance(made, tuple) else (made, None)
+            for _ in range(WARM_UPS):
+                call()
+        except Exception as error:
             if name not in args.optional:
                 raise
-            found["skipped"][name] = str(error)
+            skipped[name] = f"at L={length}: {type(error).__name__}: {error}"[:300]
             continue
-        call, size = made if isinstance(made, tuple) else (made, None)
-        for _ in range(WARM_UPS):
-            result = call()
-        if not calls:
-            reference = _flat(result) if args.compare else None
-        error_size = relative_error(result, reference) if args.compare else None
-        found["cells"].append({"L": length, "kernel": name, "bytes": size and int(size), "error": error_size})
-        calls[name] = call
-    return calls
+        calls[name], sizes[name] = call, size
+    return calls, sizes
+
+
+def _errors(calls: dict[str, Call]) -> dict[str, float | None]:
+    results = {name: _flat(call()) for name, call in calls.items()}
+    reference = next(iter(results.values()))
+    return {name: relative_error(result, reference) for name, result in results.items()}
 
 
 def _refuse_interpreter() -> None:
@@ -181,7 +191,7 @@ def main() -> None:
     parser.add_argument("--lengths", type=lambda text: [int(each) for each in text.split(",")], required=True)
     parser.add_argument("--repeats", type=int, default=30)
     parser.add_argument("--params", type=json.loads, default={}, help="JSON: more arguments for each function.")
-    parser.add_argument("--optional", action="append", default=[], help="Skip this kernel if it cannot import.")
+    parser.add_argument("--optional", action="append", default=[], help="Skip this kernel if it cannot run.")
     parser.add_argument("--compare", action="store_true", help="Compare each result with the reference's.")
     parser.add_argument("--out", type=Path, help="Default: stdout.")
     args = parser.parse_args()
