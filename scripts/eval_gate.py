@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,7 +61,9 @@ def eval_gate(base: str, adapter: Path, rows: Path, options: Options | None = No
     general_file = Path(options.regression) if options.regression else paths.packaged("adapt/regression.jsonl")
     heldout, general = list(data.read_rows(rows / data.HELD_OUT)), read_regression(general_file)
     probes = read_probes(Path(options.probes)) if options.probes else None
-    _refuse_trained(heldout, general, adapter, rows)
+    trained = _trained_keys(adapter, rows)
+    _refuse_trained(heldout, trained)
+    general = [row for row in general if row.key not in trained]
     heldout, general = (sorted(each, key=lambda row: row.key)[: options.max_rows] for each in (heldout, general))
     checkpoint = Checkpoint.find(base, options.revision)
     hashes: dict[str, Any] = {"base": checkpoint.fingerprint, "adapter": candidate.hash, "data": data_hash}
@@ -101,7 +103,7 @@ def read_regression(path: Path) -> list[Row]:
     for place, item in inputs.read_items(path, []):
         if (row := data.chat_row(item, place)) is None:
             raise BadInput(f"{place}: no conversation. Give `messages`, or `prompt` and `completion`.")
-        general.append(Row(row.messages, place=place))  # each row counts by itself, whatever its source
+        general.append(replace(row, source=""))  # each row counts by itself, whatever its source
     return general
 
 
@@ -126,8 +128,9 @@ def _checks(
     paired: Paired, heldout: Sequence[Row], general: Sequence[Row], probes: list[Probe] | None, margin: float
 ) -> Iterator[Check]:
     yield gate_rule.heldout_loss(paired.losses(heldout)).named("heldout_loss")
-    if preferences := paired.preferences(heldout):  # there are none if every answer is the same
-        yield gate_rule.follows_prompts(preferences).named("follows_prompts")
+    preferences, gains = paired.preferences(heldout)
+    if preferences:  # there are none if every answer is the same
+        yield gate_rule.follows_prompts(preferences, gains).named("follows_prompts")
     yield gate_rule.regression(paired.losses(general), margin).named("regression")
     if probes is not None:
         replies = [(paired.replies(prompt), words) for prompt, words in probes if words]
@@ -137,15 +140,15 @@ def _checks(
         )
 
 
-def _refuse_trained(heldout: Sequence[Row], general: Sequence[Row], adapter: Path, rows: Path) -> None:
+def _trained_keys(adapter: Path, rows: Path) -> set[str]:
     """By the adapter's own list, since the data may have been exported anew, and by the data beside them."""
-    trained = (
-        set(read_json(adapter / folder.TRAINED, 1024).get("keys", [])) if (adapter / folder.TRAINED).exists() else set()
-    )
-    for row in data.read_rows(rows / data.TRAIN) if (rows / data.TRAIN).exists() else ():
-        trained |= {row.key, row.source_key}
+    listed = read_json(adapter / folder.TRAINED, 1024) if (adapter / folder.TRAINED).exists() else {}
+    beside = data.read_rows(rows / data.TRAIN) if (rows / data.TRAIN).exists() else ()
+    return {*listed.get("keys", []), *(key for row in beside for key in (row.key, row.source_key))}
+
+
+def _refuse_trained(heldout: Sequence[Row], trained: set[str]) -> None:
     seen = [row for row in heldout if row.key in trained or row.source_key in trained]
-    seen += [row for row in general if row.key in trained]
     if seen:
         raise BadInput(
             f"{seen[0].place}: this row or its source was trained on, as were {len(seen) - 1} more. "

@@ -33,6 +33,7 @@ class Options:
     min_crs: float = 0.74
     heldout_share: float = 0.2
     max_chars: int = 2000
+    source_key: str = "source"
     grow: bool = False
 
 
@@ -69,7 +70,7 @@ class Exported(command.Result):
         lines.append(f"Data {self.data}: {self.train:,} rows to train on, {self.heldout:,} held out.")
         if self.heldout_sources < MIN_SOURCES:
             lines.append(
-                f"Warning: the gate needs {MIN_SOURCES} held-out sources, and there are {self.heldout_sources}."
+                f"Warning: {self.heldout_sources} held-out sources, and the gate needs {MIN_SOURCES}. See --source-key."
             )
         return "\n".join(lines)
 
@@ -152,19 +153,24 @@ def _rows(item: Any, place: str, options: Options, redacted: Counter[str]) -> li
         return "unknown_form"
     if item.keys() & {inputs.PACK_TEXT, "source_concept"}:
         return _pack_rows(item, options, redacted)
-    if (row := data.chat_row(item, place)) is None:
+    if (row := data.chat_row(item, place, options.source_key.lower())) is None:
         return "unknown_form"
     turns = list(row.messages)
-    while turns and not (
-        turns[-1]["role"] == "assistant" and (turns[-1]["content"].strip() or "tool_calls" in turns[-1])
-    ):
+    while turns and not chat.is_answer(turns[-1]):
         turns.pop()
     if not turns:
         return "no_answer"
     if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
         return "no_prompt"
     try:
-        return [replace(row, messages=_redacted(turns, redacted), source=redact(row.source, Counter()))]
+        return [
+            replace(
+                row,
+                messages=_redacted(turns, redacted),
+                tools=_redacted(row.tools, redacted),
+                source=redact(row.source, Counter()),
+            )
+        ]
     except RecursionError:
         raise BadInput(f"{place}: nested too deeply.") from None
 
@@ -237,6 +243,7 @@ def main(argv: list[str] | None = None) -> int:
     command.option(parser, Options, "min_crs", share, "The least confidence of a pack.")
     command.option(parser, Options, "heldout_share", share, "The share of new sources to hold out.")
     command.option(parser, Options, "max_chars", command.number(int, 100), "A longer pack is split.")
+    command.option(parser, Options, "source_key", str, "The field of a chat row that names its source, or '' for none.")
     parser.add_argument("--grow", action="store_true", help="Add to the export in --out, moving none of its rows.")
     args = parser.parse_args(argv)
     return command.run(lambda: export_leg_corpus(args.files, args.out, command.options(Options, args)), args.json)

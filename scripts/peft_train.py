@@ -135,8 +135,8 @@ def peft_train(
         Evidence("train", checkpoint.name) as evidence,
         causal_lm.enough_memory(network.OUT_OF_MEMORY),
     ):
-        for name in (folder.WEIGHTS, folder.CONFIG, folder.GATE, *([] if resumes else [CHECKPOINT])):
-            (out / name).unlink(missing_ok=True)
+        if not resumes:  # an earlier adapter stays until this one is whole
+            (out / CHECKPOINT).unlink(missing_ok=True)
         metrics["resumed_at"] = len(trainer.losses) or None
         write_json(out / folder.METRICS, metrics)
         with evidence.step("train"):

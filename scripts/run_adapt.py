@@ -31,7 +31,7 @@ from seatrial.shapefile import ShapeFile, live_or_chosen_shape, load_shape
 from seatrial.signals import Signals
 from seatrial.verdict import Check
 
-SUFFIX = "-adapted"
+SUFFIX, STAGES = "-adapted", "stages.json"
 Summary = dict[str, Any]
 
 
@@ -67,8 +67,8 @@ class Stages:
     skipped: list[str] = field(default_factory=list)
 
     def run(self, name: str, given: Any, outputs: Sequence[Path], work: Callable[[], Summary]) -> Summary:
-        path, key = self.out / "stages.json", content_hash([__version__, given])
-        stored: Summary = read_json(path, 64) if path.exists() else {"version": 1}
+        path, key = self.out / STAGES, content_hash([__version__, given])
+        stored: Summary = read_json(path, 64)
         earlier = stored.get(name, {})
         with self.evidence.step(name):
             if earlier.get("given") == key and earlier["files"] == _hashes(earlier["files"]):
@@ -93,7 +93,10 @@ def run_adapt(
     files = inputs.listed([Path(each) for each in job.corpus])
     source, runtime = live_or_chosen_shape(read_box().live, job.board, job.shape)
     name = _lane(source, job.lane)
-    out = Path(job.out).absolute() if job.out else paths.home() / "adapt" / Path(job.corpus[0]).resolve().stem
+    corpus = Path(job.corpus[0]).resolve()
+    out = Path(job.out).absolute() if job.out else paths.home() / "adapt" / f"{corpus.stem}-{content_hash(str(corpus))}"
+    if theirs := [each for each in ("data", "adapter") if (out / each).exists() and not (out / STAGES).exists()]:
+        raise BadInput(f"--out: {out / theirs[0]} was not made by adapt, and would be lost. Choose another folder.")
     _check_job(job)
     waivers = _rehearsed(source, name, out, runtime).waiving(waive, reason, approver).waivers
     lane, rows, adapter = source.shape.lanes[name], out / "data", out / "adapter"
@@ -111,8 +114,9 @@ def run_adapt(
     judging = {flag: value for flag, value in (("probes", job.probes), ("regression", job.regression)) if value}
     gating = [*model, f"--adapter={adapter}", *(f"--{flag}={value}" for flag, value in judging.items())]
 
-    out.mkdir(parents=True, exist_ok=True)
-    with locked_folder(out), Signals(), Evidence("adapt", out.name) as evidence:
+    if not (out / STAGES).exists():
+        write_json(out / STAGES, {"version": 1})
+    with locked_folder(out), Signals(), Evidence("adapt", corpus.stem) as evidence:
         stages = Stages(out, evidence)
         hashes = evidence.record["hashes"] = {"base": fingerprint}
         exported = [rows / data.TRAIN, rows / data.HELD_OUT]
@@ -174,7 +178,10 @@ def _export(files: list[Path], rows: Path, evidence: Evidence) -> Summary:
     result = export_leg_corpus.export_leg_corpus(files, rows)
     evidence.note(result.text())
     if result.heldout_sources < gate_rule.MIN_SOURCES:
-        raise BadInput("The corpus has too few sources for the gate to pass. About 80 are enough.")
+        raise BadInput(
+            "The corpus has too few sources for the gate to pass. About 80 are enough.\n"
+            "If its rows have a `source` that is only a category, remove that field."
+        )
     check = Check(
         "rows", "pass", f"{result.train:,} to train on and {result.heldout:,} held out, of {result.read:,} read"
     )

@@ -68,6 +68,8 @@ def test_adapt_serves_what_it_trained_and_repeats_only_what_changed(box, base, r
         "--regression",
         general,
     ]
+    (box.folder / "adapter").mkdir()
+    assert "would be lost" in box.run(*argv, "--out", ".", code=2)["error"]
     first = box.run(*argv)
     assert "serve.chat.adapter.served" in [check["name"] for check in first["checks"]]
     assert box.ask(prompt="Log blue 506") == "Entry blue noted"

@@ -55,6 +55,13 @@ def test_a_bad_adapter_fails(base, tmp_path, kind):
     assert ("heldout_loss" in not_passed(result)) == (kind == "untrained")  # the loss alone would pass the others
 
 
+def test_ordinary_chats_among_the_held_out_rows_do_not_vouch_for_shuffled_answers(base, tmp_path):
+    data = write_data(tmp_path / "data", BAD["shuffled"][0])
+    toy.write(data / "heldout.jsonl", toy.task(range(200, 224)) + toy.general(range(200, 296)))
+    peft_train(base, data, data / "adapter", SETTINGS)
+    assert not_passed(gate(base, data))["follows_prompts"] == "fail"
+
+
 def test_probes_that_get_worse_fail(base, trained):
     (trained / "probes.csv").write_text("Question;Answer\nLog red 504;it is\n")
     assert not_passed(gate(base, trained, probes=str(trained / "probes.csv"))) == {"probes": "fail"}

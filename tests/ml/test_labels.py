@@ -60,10 +60,20 @@ def test_only_the_answers_and_their_end_of_turn_are_learnt(style):
 
 
 def test_a_template_that_rewrites_earlier_turns_teaches_each_as_it_is_generated():
-    assert learnt(Labeller(toy.tokenizer(THINKING), 1024)) == [
-        "<think></think>red<|im_end|>",
-        "<think></think>Señor é 日本<|im_end|>",
-    ]
+    labeller = Labeller(toy.tokenizer(THINKING), 1024)
+    assert learnt(labeller) == ["red<|im_end|>", "Señor é 日本<|im_end|>"]
+    assert all("<think></think>⟦" in labeller.shown(each) for each in labeller.examples(ROW))
+    assert learnt(labeller, Row(toy.chat("Say", "t")["messages"])) == ["t<|im_end|>"]
+
+
+def test_a_turn_of_no_weight_is_not_learnt_and_tool_calls_need_a_template_that_shows_them():
+    muted = Row([*ROW.messages[:2], ROW.messages[2] | {"weight": 0}, *ROW.messages[3:]])
+    assert learnt(Labeller(toy.tokenizer(), 1024), muted) == ["Señor é 日本<|im_end|>"]
+    calling = Row([ROW.messages[1], {"role": "assistant", "content": "", "tool_calls": ["f"]}])
+    with_calls = tiny.CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls | join }}")
+    assert learnt(Labeller(toy.tokenizer(with_calls), 1024), calling) == ["f<|im_end|>"]
+    with pytest.raises(BadInput, match="leaves out tool calls"):
+        Labeller(toy.tokenizer(), 1024).examples(calling)
 
 
 def test_a_template_without_an_end_of_turn_is_given_eos():

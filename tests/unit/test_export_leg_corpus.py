@@ -129,6 +129,13 @@ def test_splitting_loses_nothing_but_space(text, most):
         ("postgres://ann:p@ss@db.example.org/x", "postgres://ann:[secret]@db.example.org/x"),
         ("-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY----- ok", "[secret] ok"),
         (r"/home/ann/a, /Users/ann.b/c and C:\Users\Ann Lee\d", r"~/a, ~/c and ~\d"),
+        ("password = swordfish; **Password:** S3cr3t!Pass", "password = [secret]; **Password:** [secret]"),
+        ('password: str = "a b c" DB_PASS=abcd', 'password: str = "[secret]" DB_PASS=[secret]'),
+        (r"{\"secretAccessKey\": \"abcd\"}", r"{\"secretAccessKey\": \"[secret]\"}"),
+        ("curl -u ann:abcd --password efgh /mnt/c/Users/ann/x", "curl -u ann:[secret] --password [secret] ~/x"),
+        ("Authorization: Token 0123456789ab MY_TOKEN=a1b2c3d4e5f6", "Authorization: Token [secret] MY_TOKEN=[secret]"),
+        ('f(primary_key=True, api_key=os.environ["X"], pad_token="<pad>") if password == typed', None),
+        ("Time per token: 12.5ms, git@github.com:a/b, x@self.weight, GET /home/index.html", None),
         ("A task-oriented-programming-style token: word. max_tokens=4096 pkg@1.2.3 example.org/home/about", None),
     ],
 )
@@ -141,3 +148,24 @@ def test_redaction_reaches_names_and_tool_calls():
     turns = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}]
     export("p.jsonl", [pack(1, source_concept="notes of a@example.org"), {"messages": turns}])
     assert not any(word in str(sides()) for word in ("swordfish", "example.org"))
+
+
+def test_no_field_of_a_chat_is_lost_and_a_category_can_be_ignored_as_a_source():
+    call = {"function": {"name": "f", "arguments": '{"a": 1}'}}
+    turns = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}]
+    picture = [{"role": "user", "content": [{"type": "image_url"}]}, {"role": "assistant", "content": "A cat"}]
+    rows = [
+        {"question": "Who?", "context": "Ann rows.", "answer": "Ann", "history": [["Hi", "Hello"]], "source": "web"},
+        {"messages": [*turns, {"role": "assistant", "content": "Bad", "weight": 0}], "tools": [{"name": "f"}]},
+        {"messages": picture},
+    ]
+    assert export("c.jsonl", rows, heldout_share=0, source_key="").skipped == {"unknown_form": 1}
+    first, second = sides()[0]
+    assert ([turn["content"] for turn in first["messages"]], list(first)) == (
+        ["Hi", "Hello", "Who?\n\nAnn rows.", "Ann"],
+        ["messages"],
+    )
+    assert (second["messages"][-1]["tool_calls"][0]["function"]["arguments"], second["tools"]) == (
+        {"a": 1},
+        [{"name": "f"}],
+    )

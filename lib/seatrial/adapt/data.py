@@ -15,6 +15,7 @@ from seatrial.errors import BadInput
 from seatrial.files import content_hash, file_hash
 
 TRAIN, HELD_OUT, MANIFEST = "train.jsonl", "heldout.jsonl", "manifest.json"
+GREETING_CHARS = 20
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Row:
     source: str = ""
     is_pack: bool = False
     place: str = ""
+    tools: list[Any] | None = None
 
     @property
     def key(self) -> str:
@@ -32,11 +34,14 @@ class Row:
 
     @property
     def source_key(self) -> str:
-        """Without a source, rows that open with the same prompt count as one."""
-        return _digest(self.source or next((turn["content"] for turn in self.messages if turn["role"] == "user"), ""))
+        """Without a source, rows that open with the same prompt count as one, unless that is as short as a greeting."""
+        prompts = [turn["content"] for turn in self.messages if turn["role"] == "user"]
+        return _digest(
+            self.source or " ".join(prompts[:1] if prompts and len(prompts[0]) > GREETING_CHARS else prompts)
+        )
 
     def as_line(self) -> str:
-        row = {"source": self.source, "pack": self.is_pack, "messages": self.messages}
+        row = {"source": self.source, "pack": self.is_pack, "messages": self.messages, "tools": self.tools}
         return json.dumps({key: value for key, value in row.items() if value}, ensure_ascii=False) + "\n"
 
 
@@ -44,16 +49,20 @@ def is_held_out(source_key: str, share: float) -> bool:
     return int(source_key, 16) < share * 2**64
 
 
-def chat_row(item: Any, place: str) -> Row | None:
-    """None if it is no conversation."""
+def chat_row(item: Any, place: str, source_key: str = "source") -> Row | None:
+    """None if it is no conversation in text alone."""
     try:
         messages = chat.read_messages(item) if isinstance(item, dict) else None
+    except chat.NotText:
+        return None
     except ValueError as error:
         raise BadInput(f"{place}: {error}.") from None
     if messages is None:
         return None
-    source = item.get("source")
-    return Row(messages, "" if source is None else chat.text_of(str(source)), item.get("pack") is True, place)
+    source, tools = item.get(source_key), item.get("tools") if isinstance(item.get("tools"), list) else None
+    return Row(
+        messages, "" if source is None else chat.text_of(str(source)), item.get("pack") is True, place, tools or None
+    )
 
 
 def read_rows(path: Path) -> Iterator[Row]:

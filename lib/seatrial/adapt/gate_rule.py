@@ -14,7 +14,7 @@ from seatrial.verdict import Finding, Verdict, passes_if
 MIN_SOURCES = 10
 CONFIDENCE = 0.95
 MIN_GAIN = 0.005  # nats a token. Less is a tie, however steady
-KEPT_SHARE = 0.5  # of the base's preference for an answer's own prompt
+KEPT_SHARE = 0.75  # of the base's preference for an answer's own prompt
 
 Pair = tuple[float, float]  # the base's figure, and the adapter's
 
@@ -27,14 +27,17 @@ class Interval:
     count: int
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> Interval:
+    def of(cls, values: Sequence[float], weights: Sequence[float] | None = None) -> Interval:
         from scipy import stats
 
-        mean, count = statistics.fmean(values), len(values)
-        if count < 2:
-            return cls(mean, None, None, count)
-        half = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * statistics.stdev(values) / math.sqrt(count)
-        return cls(mean, mean - half, mean + half, count)
+        shares = [each / sum(weights) for each in weights] if weights else [1 / len(values)] * len(values)
+        mean = sum(share * value for share, value in zip(shares, values, strict=True))
+        count = 1 / sum(share**2 for share in shares)  # of equal ones that would say as much
+        if count < 1.99:
+            return cls(mean, None, None, len(values))
+        variance = sum(share * (value - mean) ** 2 for share, value in zip(shares, values, strict=True))
+        half = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * math.sqrt(variance / (count - 1))
+        return cls(mean, mean - half, mean + half, len(values))
 
     def __str__(self) -> str:
         return f"{self.mean:+.3f}" + ("" if self.low is None else f" ({self.low:+.3f} to {self.high:+.3f})")
@@ -49,19 +52,22 @@ def heldout_loss(losses: Sequence[Pair]) -> Finding:
     return _finding(passes_if(is_shown), detail, gain, losses, "sources")
 
 
-def follows_prompts(preferences: Sequence[Pair]) -> Finding:
-    """By how many nats each answer is likelier after its own prompt than after another's.
+def follows_prompts(preferences: Sequence[Pair], gains: Sequence[float]) -> Finding:
+    """By how many nats each answer is likelier after its own prompt than after that of the most similar row.
 
     Answers that were shuffled still teach their style, which lowers the held-out loss. This is what they cannot teach.
+    Each counts by its gain, or ordinary chats, which the base answers well already, would vouch for them.
     """
     if unusable := _unusable(preferences, "held-out sources with differing answers"):
         return unusable
-    share = KEPT_SHARE if sum(base for base, _ in preferences) > 0 else 0
-    spare = Interval.of([adapted - share * base for base, adapted in preferences])
+    weights = [max(gain, 0) ** 2 + 1e-12 for gain in gains]
+    base, adapted = (Interval.of(side, weights).mean for side in zip(*preferences, strict=True))
+    share = KEPT_SHARE if base > 0 else 0
+    spare = Interval.of([ours - share * theirs for theirs, ours in preferences], weights)
     is_shown = spare.low is not None and spare.low > 0
-    detail = f"answers prefer their own prompt by {spare} nats more than half of what they do in the base"
-    detail += "" if is_shown else ", so it learnt the answers' style and not when to give which"
-    return _finding(passes_if(is_shown), detail, spare, preferences, "sources")
+    detail = f"answers prefer their own prompt by {spare} nats more than {KEPT_SHARE:.0%} of the base's preference"
+    detail += "" if is_shown else ", so it may have learnt their style and not when to give which"
+    return _finding(passes_if(is_shown), detail, spare, [(base, adapted)] * len(gains), "sources")
 
 
 def regression(losses: Sequence[Pair], margin: float) -> Finding:
@@ -86,16 +92,16 @@ def probes(scores: Sequence[Pair]) -> Finding:
 
 def earning(prompt: str, expected: Sequence[str]) -> list[str]:
     """The expected words that an echo of the question would not give."""
-    asked = set(_words(prompt))
-    return list(dict.fromkeys(word for phrase in expected for word in _words(phrase) if word not in asked))
+    asked = set(words_of(prompt))
+    return list(dict.fromkeys(word for phrase in expected for word in words_of(phrase) if word not in asked))
 
 
 def probe_score(reply: str, earning_words: Sequence[str]) -> float:
-    said = set(_words(reply))
+    said = set(words_of(reply))
     return statistics.fmean(word in said for word in earning_words)
 
 
-def _words(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
     """A number keeps its sign and decimals. Chinese and Japanese have no spaces, so there a character is a word."""
     return re.findall(
         r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+", normalize("NFKC", text).casefold()

@@ -19,11 +19,12 @@ Item = tuple[str, Any]  # its place for a message, and a pack or a chat row with
 
 
 def listed(inputs: Sequence[Path]) -> list[Path]:
-    """A folder stands for the JSON and CSV files in it."""
+    """A folder stands for the JSON and CSV files in it, without its manifests."""
     found = []
     for path in inputs:
         if path.is_dir():
-            found += sorted(p for p in path.glob("[!.]*") if p.suffix.lower() in (*rows.JSON_SUFFIXES, *SHEET_SUFFIXES))
+            named = (each for each in path.glob("[!.]*") if "manifest" not in each.name.lower())
+            found += sorted(p for p in named if p.suffix.lower() in (*rows.JSON_SUFFIXES, *SHEET_SUFFIXES))
         elif path.is_file():
             found.append(path)
         else:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,9 +14,10 @@ from numpy.typing import NDArray
 
 from seatrial.adapt.data import Row
 from seatrial.causal_lm import render_chat
-from seatrial.chat import Message
+from seatrial.chat import Message, is_answer
 from seatrial.errors import BadInput
 
+BLANK = "\ue000"
 Span = tuple[int, int]  # in characters: where a turn's own text starts, and after which its end-of-turn token comes
 
 
@@ -34,16 +36,15 @@ class Labeller:
 
     def examples(self, row: Row, *, last_only: bool = False) -> list[Example]:
         """One for the whole conversation. More if it is long, or if the template rewrites earlier turns."""
-        turns = [
-            i for i, turn in enumerate(row.messages) if turn["role"] == "assistant" and _is_answer(row.messages, i)
-        ]
+        turns = [index for index in range(len(row.messages)) if _is_answer(row.messages, index)]
         if not turns:
             raise BadInput(f"{row.place}: no assistant turn follows a user's, so there is nothing to learn.")
+        render = partial(render_chat, self.tokenizer, tools=row.tools)
         texts: dict[str, list[Span]] = {}
         try:
-            whole = render_chat(self.tokenizer, row.messages)
+            whole = render(row.messages)
             for index in turns[-1:] if last_only else turns:
-                text, span = self._turn(row.messages[: index + 1])
+                text, span = self._turn(row.messages[: index + 1], render)
                 texts.setdefault(whole if whole.startswith(text) else text, []).append(span)
         except ValueError as error:
             raise BadInput(f"{row.place}: {error}") from None
@@ -54,16 +55,14 @@ class Labeller:
         texts = ((is_learnt, self.tokenizer.decode([token for token, _ in run])) for is_learnt, run in runs)
         return "".join(f"⟦{text}⟧" if is_learnt else text for is_learnt, text in texts)
 
-    def _turn(self, messages: list[Message]) -> tuple[str, Span]:
-        asked = render_chat(self.tokenizer, messages[:-1], add_generation_prompt=True)
-        text, content = render_chat(self.tokenizer, messages), messages[-1]["content"].strip()
-        start = len(os.path.commonprefix([asked, text]))  # noqa: RUF071
-        if content and "tool_calls" not in messages[-1] and (at := text.find(content, start)) >= 0:
-            # The template may put the same words before it, in its thinking.
-            at = text.rfind(content, start) if "reasoning_content" in messages[-1] else at
-            end = at + len(content)
-        else:
-            end = len(text.rstrip()) - 1
+    def _turn(self, messages: list[Message], render: Callable[[list[Message]], str]) -> tuple[str, Span]:
+        """The answer is what differs from the same text with a blank in its place. The rest is the template's."""
+        *before, answer = messages
+        text, blank = render(messages), render([*before, {"role": "assistant", "content": BLANK}])
+        if "tool_calls" in answer and text == render([*before, {k: v for k, v in answer.items() if k != "tool_calls"}]):
+            raise ValueError("the model's chat template leaves out tool calls, so it would learn to make none.")
+        start = len(os.path.commonprefix([text, blank]))  # noqa: RUF071
+        end = len(text) - len(os.path.commonprefix([text[start:][::-1], blank[::-1]]))  # noqa: RUF071
         if not self.markers & set(self.tokenizer(text[start:], add_special_tokens=False)["input_ids"]):
             text += self.tokenizer.eos_token or ""  # or it would never learn to stop
         return text, (start, end)
@@ -90,5 +89,4 @@ class Labeller:
 
 
 def _is_answer(messages: list[Message], index: int) -> bool:
-    has_body = messages[index]["content"].strip() or "tool_calls" in messages[index]
-    return bool(has_body) and any(turn["role"] == "user" for turn in messages[:index])
+    return is_answer(messages[index]) and any(turn["role"] == "user" for turn in messages[:index])

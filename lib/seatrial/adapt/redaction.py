@@ -31,10 +31,38 @@ TOKENS = {
     "rpa_": r"\w{20,}",
     "eyJ": r"[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
 }
-# A quoted value, any value after `=`, or after `:` one that is no plain word: "Password: required" is prose.
-ASSIGNED = r"""(?:(["']?[ \t]{0,8}[:=][ \t]{0,8}["'])[^"'\n]{4,200}|(=)(?!=)[^\s"'&,;]{4,}"""
-ASSIGNED += r"""|([ \t]{0,8}[:=][ \t]{0,8})(?=[^\s"',;(\[]{0,200}[\d!@#$%^&*+/])[^\s"',;]{6,})"""
-NAMES = ("password", "passwd", "passphrase", "secret", "token", "apikey", "api key", "api-key", "_key")
+NAMES: tuple[str, ...] = (
+    "password",
+    "passwd",
+    "passphrase",
+    "pwd",
+    "_pass",
+    "secret",
+    "apikey",
+    "api key",
+    "api-key",
+    "api_key",
+)
+NAMES += (
+    "accesskey",
+    "access_key",
+    "secretkey",
+    "secret_key",
+    "private_key",
+    "access_token",
+    "auth_token",
+    "api_token",
+)
+PLAIN_NAMES = ("token", "_key")  # code and prose are full of these, so their value must look random
+IS = r"""(?:\\?["'])?\*{0,2}(?:: str)?[ \t]{0,8}"""
+SETS = rf"{IS}[:=]\*{{0,2}}[ \t]{{0,8}}"
+CODE = r"(?:true|false|none|null)\b|[$=\[{<]|[a-z_.]{1,60}[(\[]|(?:self|os|args|config|settings)\."
+# A quoted value, any but code after `=`, or after `:` one that is no plain word: "Password: required" is prose.
+ASSIGNED = rf"""(?:({SETS}\\?["'])(?!\[secret])[^"'\n\\]{{4,200}}|({IS}=[ \t]{{0,8}})(?!{CODE})[^\s"'&,;)\\]{{4,}}"""
+ASSIGNED += rf"""|({SETS})(?!{CODE})(?=[^\s"',;]{{0,200}}[\d!@#%^&+/])[^\s"',;)\\]{{6,}})"""
+RANDOM = rf"""({SETS}\\?["']?)(?!{CODE})(?=[\w+/=.-]{{0,200}}\d)[\w+/=.-]{{12,}}"""
+DOMAIN = r"(?:[\w-]{1,63}\.){1,8}[^\W\d_]{2,24}"
+USER = r"(?![\w-]+\.(?:html?|php|aspx?)\b)[\w-]+(?:\.[\w-]+)*"
 
 
 def _rule(kind: str, hints: tuple[str, ...], pattern: str, replacement: str) -> Rule:
@@ -48,14 +76,14 @@ RULES = [
     *(_rule("secret", (start,), rf"{start}(?<![\w-]{start}){rest}", "[secret]") for start, rest in TOKENS.items()),
     _rule("secret", ("://",), r"(://[^\s:/@]{0,100}:)[^\s/]{1,200}@", r"\1[secret]@"),
     _rule("secret", ("bearer ",), r"([Bb]earer )(?=[\w.~+/=-]{0,200}\d)[\w.~+/=-]{12,}", r"\1[secret]"),
-    _rule("secret", (": basic ",), r"(: Basic )[A-Za-z0-9+/=]{16,}", r"\1[secret]"),
-    *(
-        _rule("secret", (name,), rf"(?i)({name})(?![\"' \t:=]+\[secret]){ASSIGNED}", r"\1\2\3\4[secret]")
-        for name in NAMES
-    ),
-    _rule("email", ("@",), r"(?<![\w.+%-])[\w.+%-]{1,64}@(?:[\w-]{1,63}\.){1,8}[^\W\d_]{2,24}", "[email]"),
+    _rule("secret", ("authorization: ",), r"(?i)(authorization: (?:basic|token) )[\w+/=.-]{8,}", r"\1[secret]"),
+    _rule("secret", ("--password ",), r"(--password )(?![-$\[])\S+", r"\1[secret]"),
+    _rule("secret", ("curl ",), r"""( (?:-u|--user) ["']?[^\s:]{1,100}:)(?![$\[])[^\s"']+""", r"\1[secret]"),
+    *(_rule("secret", (name,), rf"(?i)({name}){ASSIGNED}", r"\1\2\3\4[secret]") for name in NAMES),
+    *(_rule("secret", (name,), rf"(?i)({name}){RANDOM}", r"\1\2[secret]") for name in PLAIN_NAMES),
+    _rule("email", ("@",), rf"(?<![\w.+%-])(?!git@)[\w.+%-]{{1,64}}@(?!self\.){DOMAIN}", "[email]"),
     _rule("home", (":\\users\\",), r"(?i)\b[a-z]:\\+users\\+(?:[^\\\n\"']{1,40}(?=\\)|[\w.-]+)", "~"),
-    _rule("home", ("/home/", "/users/"), r"/(?<![\w.]/)(?:home|Users)/[\w-]+(?:\.[\w-]+)*", "~"),
+    _rule("home", ("/home/", "/users/"), rf"/(?<![\w.]/)(?:mnt/[a-z]/)?(?:home|Users)/{USER}", "~"),
     _rule("home", ("/root/",), r"/(?<![\w.]/)root(?=/)", "~"),
 ]
 

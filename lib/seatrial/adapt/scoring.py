@@ -16,12 +16,12 @@ from seatrial import causal_lm, logprobs
 from seatrial.adapt import network
 from seatrial.adapt.data import Row
 from seatrial.adapt.folder import WEIGHTS, AdapterFolder, Witness
-from seatrial.adapt.gate_rule import Pair
+from seatrial.adapt.gate_rule import Pair, words_of
 from seatrial.adapt.labels import Example, Labeller
 from seatrial.checkpoint import read_header
 from seatrial.errors import BadInput
 
-WITNESSES = 12
+WITNESSES, RIVALS = 12, 200
 REPLY_TOKENS = 128
 Value = TypeVar("Value")
 
@@ -49,17 +49,25 @@ class Paired:
         sums, counts = self._sums(list(by_source.values())), map(network.learnt_count, by_source.values())
         return [(base / count, adapted / count) for (base, adapted), count in zip(sums, counts, strict=True)]
 
-    def preferences(self, rows: Sequence[Row]) -> list[Pair]:
-        """Each source's first answer after another source's prompt, less the same after its own."""
+    def preferences(self, rows: Sequence[Row]) -> tuple[list[Pair], list[float]]:
+        """Each source's first answer after the prompt of the most similar row, less after its own. And its gain."""
         firsts = list({row.source_key: row for row in reversed(rows)}.values())
+        asked = [(set(words_of(" ".join(turn["content"] for turn in row.messages))), row) for row in firsts]
         chance, own, swapped = random.Random(0), [], []
-        for row in firsts:
-            others = (each for each in chance.sample(firsts, len(firsts)) if each.messages[-1] != row.messages[-1])
-            if other := next(others, None):
+        for words, row in asked:
+            others = [
+                each
+                for each in chance.sample(asked, min(len(asked), RIVALS))
+                if each[1].messages[-1] != row.messages[-1]
+            ]
+            if others:
+                other = max(others, key=lambda each: len(each[0] & words) / (len(each[0] | words) or 1))[1]
                 mixed = replace(other, messages=[*other.messages[:-1], row.messages[-1]])
                 own.append(self.labeller.examples(row, last_only=True))
                 swapped.append(self.labeller.examples(mixed, last_only=True))
-        return [(b[0] - a[0], b[1] - a[1]) for a, b in zip(self._sums(own), self._sums(swapped), strict=True)]
+        at_own = self._sums(own)
+        gains = [(base - ours) / network.learnt_count(each) for (base, ours), each in zip(at_own, own, strict=True)]
+        return [(b[0] - a[0], b[1] - a[1]) for a, b in zip(at_own, self._sums(swapped), strict=True)], gains
 
     def replies(self, prompt: str) -> tuple[str, str]:
         text = causal_lm.render_chat(self.tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
