@@ -295,14 +295,16 @@ def fleet_plan(c: Context, target: str = "", out: str = "", check: bool = False,
 
 
 @pipeline
-def fleet_apply(c: Context, target: str = "", plan: str = "", yes: bool = False, json: bool = False) -> Result:
+def fleet_apply(
+    c: Context, target: str = "", plan: str = "", forget: str = "", yes: bool = False, json: bool = False
+) -> Result:
     """Bring the fleet to its target: a canary, then batches, stopping at the first failure.
 
     --yes: Do not ask, and allow removals.
     """
     from seatrial.scripts.reconcile_fleet import reconcile_fleet
 
-    return reconcile_fleet(target, plan, yes=yes)
+    return reconcile_fleet(target, plan, forget, yes=yes)
 
 
 @pipeline
@@ -311,6 +313,14 @@ def fleet_status(c: Context, target: str = "", json: bool = False) -> Result:
     from seatrial.scripts.show_fleet import show_fleet
 
     return show_fleet(target)
+
+
+@pipeline
+def fleet_expire(c: Context, json: bool = False) -> Result:
+    """End every fleet's pods that are past their deadline, and do nothing else. For a timer."""
+    from seatrial.scripts.expire_pods import expire_pods
+
+    return expire_pods()
 
 
 @pipeline

@@ -20,7 +20,7 @@ from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import TargetFile, load_target
 from seatrial.verdict import Verdict
 
-CHANGING = ("add", "change", "remove")
+CHANGING, OPEN = ("add", "change", "remove"), ("unknown", "unmet")
 
 
 @dataclass
@@ -32,6 +32,7 @@ class FleetPlan(command.Result):
     pods: dict[str, Step]
     spent_usd: float | None
     refusals: list[str]
+    order: dict[str, Any]
     version: int = 1
     check: bool = False
 
@@ -73,9 +74,10 @@ def make_plan(file: TargetFile, members: list[Member], pods: Pods) -> FleetPlan:
     actions = {step.action for step in (hosts | pod_steps).values()}
     has_changes = bool(actions & set(CHANGING))
     refusals += ["fleet.readonly is true"] * (has_changes and file.target.fleet.readonly)
-    verdict: Verdict = "fail" if refusals else "inconclusive" if "unknown" in actions else "pass"
+    verdict: Verdict = "fail" if refusals else "inconclusive" if actions & set(OPEN) else "pass"
     spent = round(pods.spent_usd, 2) if pods.ledger.rentals else None
-    return FleetPlan(verdict, file.name, has_changes, hosts, pod_steps, spent, refusals)
+    order = file.target.fleet.model_dump(include={"canary", "batch"})
+    return FleetPlan(verdict, file.name, has_changes, hosts, pod_steps, spent, refusals, order)
 
 
 def label(member: Member) -> str:
@@ -100,7 +102,8 @@ def require_unmoved(saved: dict[str, Any], plan: FleetPlan) -> None:
 
 def _comparable(plan: dict[str, Any]) -> dict[str, Any]:
     steps = (plan["hosts"] | plan["pods"]).items()
-    return {name: {"action": step["action"], "drift": step["drift"], **step["facts"]} for name, step in steps}
+    facts = {name: {"action": step["action"], "drift": step["drift"], **step["facts"]} for name, step in steps}
+    return facts | {"[fleet]": dict(plan["order"])}
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -23,7 +23,7 @@ from seatrial.fleet.audit import audit
 from seatrial.fleet.hosts import Member
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import TargetFile, load_target
-from seatrial.scripts.plan_fleet import FleetPlan, label, make_plan, read_saved, require_unmoved
+from seatrial.scripts.plan_fleet import CHANGING, OPEN, FleetPlan, label, make_plan, read_saved, require_unmoved
 from seatrial.signals import Signals
 from seatrial.state import exclusive
 from seatrial.verdict import EXIT_CODES, Check, Verdict
@@ -48,10 +48,14 @@ class Applied(command.Result):
         return self.exit_code
 
 
-def reconcile_fleet(target: str = "", saved_plan: str = "", *, yes: bool = False) -> Applied:
+def reconcile_fleet(target: str = "", saved_plan: str = "", forget: str = "", *, yes: bool = False) -> Applied:
     file, saved = load_target(target), read_saved(Path(saved_plan)) if saved_plan else None
+    file.claim()
+    stopped = _stop_overdue(file)  # first, since nothing below may keep a pod billing
     with exclusive(file.folder / "apply.lock", f"Another apply of {file.name}"):
-        stopped = _stop_overdue(file)  # first, since nothing below may keep a pod billing
+        if forget:
+            hosts.forget(file, [forget])
+            audit(file.name, forget, "forget")
         members = hosts.read_members(file)
         plan = make_plan(file, members, Pods(file))
         say(plan.text())
@@ -60,8 +64,8 @@ def reconcile_fleet(target: str = "", saved_plan: str = "", *, yes: bool = False
         _agree(plan, yes)
         _catch_up(file, members)
         if not plan.has_changes:
-            unknown = ", ".join(name for name, step in plan.steps.items() if step.action == "unknown")
-            outcome = f"Nothing is known of {unknown}." if unknown else "The fleet matches its target."
+            still_open = ", ".join(name for name, step in plan.steps.items() if step.action in OPEN)
+            outcome = f"Nothing can be done for: {still_open}." if still_open else "The fleet matches its target."
             return Applied(plan.verdict, outcome, stopped, exit_code=EXIT_CODES[plan.verdict])
         with Signals(), Evidence("fleet", file.name) as evidence:
             evidence.describe(plan.text())
@@ -70,8 +74,6 @@ def reconcile_fleet(target: str = "", saved_plan: str = "", *, yes: bool = False
 
 
 def _stop_overdue(file: TargetFile) -> list[str]:
-    if file.target.fleet.readonly:
-        return []
     with Pods.locked(file) as pods:
         try:
             stopped = pods.stop_overdue()
@@ -95,7 +97,7 @@ def _agree(plan: FleetPlan, yes: bool) -> None:
 
 def _catch_up(file: TargetFile, members: Sequence[Member]) -> None:
     """Evidence of a run that ended while nobody listened, and the list of the hosts that are ours."""
-    hosts.remember(file, [member.remote for member in members if member.bundle and member.seen.live])
+    hosts.remember(file, [member for member in members if member.seen.live])
     for member in members:
         if member.seen.record and not member.remote.copy_of(member.seen.record).exists():
             with suppress(SeatrialError):
@@ -107,30 +109,29 @@ def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: E
     rolling = [member for member in members if plan.hosts[label(member)].action in ("add", "change")]
     leaving = [member for member in members if plan.hosts[label(member)].action == "remove"]
     batches = [rolling[:1], *(rolling[at : at + fleet.batch] for at in range(1, len(rolling), fleet.batch))]
-    unknown = {name: step for name, step in plan.steps.items() if step.action == "unknown"}
+    unknown = {name: step for name, step in plan.steps.items() if step.action in OPEN}
 
     def may_go_on() -> bool:
         return all(check.verdict == "pass" for check in evidence.checks) and fleet.canary not in unknown
 
     def take(step: str, batch: list[Member], work: Callable[[Member], Check]) -> None:
         if batch and may_go_on():
-            hosts.remember(file, [member.remote for member in batch])
+            hosts.remember(file, batch)
             with evidence.step(f"{step} {', '.join(map(label, batch))}"), Elapsed(step):
                 for check in _together(batch, work, file.name):
                     codes.append(evidence.add_check(check).figures.get("exit_code", 0))
 
+    _change_pods(file, plan, "remove", evidence)  # no host's trouble may keep them billing
     for number, batch in enumerate(batches):
         take("batch" if number else "canary", batch, lambda member: _roll_out(member, file.name))
     if not unknown.keys() & fleet.hosts.keys():  # an unknown host may be one of these, at a new address
         take("remove", leaving, lambda member: _remove(member, file.name))
     done = {check.name for check in evidence.checks if check.verdict == "pass"}
-    hosts.remember(file, [], forget=[member.remote for member in leaving if label(member) in done])
+    hosts.forget(file, [member.remote.name for member in leaving if label(member) in done])
     if may_go_on():
-        _change_pods(file, plan, evidence)
+        _change_pods(file, plan, "add", evidence)
     tried = {check.name for check in evidence.checks}
-    untouched = [
-        name for name, step in plan.steps.items() if step.action not in ("keep", "unknown") and name not in tried
-    ]
+    untouched = [name for name, step in plan.steps.items() if step.action in CHANGING and name not in tried]
     for name, step in unknown.items():
         evidence.add_check(Check(name, "inconclusive", step.reasons[0]))
     changed = [check.name for check in evidence.checks if check.verdict == "pass"]
@@ -175,22 +176,22 @@ def _roll_out(member: Member, fleet: str) -> Check:
 
 def _remove(member: Member, fleet: str) -> Check:
     audit(fleet, member.remote.name, "down", before=member.seen.live and member.seen.live["release"])
-    stopped = member.remote.ask({"do": "down"})["stopped"] if member.seen.build else []
+    stopped = member.remote.ask({"do": "down"})["stopped"] if member.seen.build and member.serves_ours else []
     return Check(label(member), "pass", f"stopped {', '.join(stopped) or 'nothing'}")
 
 
-def _change_pods(file: TargetFile, plan: FleetPlan, evidence: Evidence) -> None:
-    if not any(step.action in ("add", "remove") for step in plan.pods.values()):
+def _change_pods(file: TargetFile, plan: FleetPlan, action: str, evidence: Evidence) -> None:
+    if not (steps := {name: step for name, step in plan.pods.items() if step.action == action}):
         return
-    with evidence.step("pods"), Pods.locked(file) as pods:
+    with evidence.step(f"{action} pods"), Pods.locked(file) as pods:
         name = "all pods"
         try:
             pods.refresh()
-            for name, step in plan.pods.items():
-                if step.action == "remove":
+            for name, step in steps.items():
+                if action == "remove":
                     pods.end([each for each in pods.live if each.name == name], step.reasons[0])
                     evidence.add_check(Check(name, "pass", f"ended: {step.reasons[0]}"))
-                elif step.action == "add":
+                else:
                     made = [
                         f"{each.name}: {each}" for each in pods.add(step.facts["count"], step.facts["usd_per_hour"])
                     ]
@@ -200,8 +201,8 @@ def _change_pods(file: TargetFile, plan: FleetPlan, evidence: Evidence) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = command.parser(__doc__, "target", "plan", "yes").parse_args(argv)
-    return command.run(lambda: reconcile_fleet(args.target, args.plan, yes=args.yes), args.json)
+    args = command.parser(__doc__, "target", "plan", "forget", "yes").parse_args(argv)
+    return command.run(lambda: reconcile_fleet(args.target, args.plan, args.forget, yes=args.yes), args.json)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ class Waved(Standing, command.Result):
         return "\n".join(lines + [f"Transcript: {self.transcript}"] * bool(self.transcript))
 
     def exit_status(self) -> int:
-        return super().exit_status() if self.transcript else int(self.pending > 0)
+        return 1 if self.pending and not self.transcript else super().exit_status()
 
 
 class Driver:
@@ -123,14 +123,9 @@ class Driver:
     def _stop_overdue_pods(self) -> None:
         if not Pods(self.file).overdue():
             return
-        if self.target.fleet.readonly:
-            raise SeatrialError("a pod is past its deadline and still billing, since fleet.readonly is true")
         with Pods.locked(self.file) as pods:
             for name in pods.stop_overdue():
                 self.tell(("pods", f"ended {name}, which was past its deadline"))
-            pods.save()
-            if pods.overdue():
-                raise SeatrialError("a pod that RunPod has not confirmed is past its deadline")
 
 
 def run_wave(target: str = "", address: str = "", *, check: bool = False) -> Waved:
@@ -141,6 +136,7 @@ def run_wave(target: str = "", address: str = "", *, check: bool = False) -> Wav
         with Store.opened(file.folder) as store:
             stands = standing(file.target, store)
         return Waved(**vars(stands), verdict=overall(stands.checks), results=file.folder / FILE)
+    file.claim()
     with (
         exclusive(file.folder / "wave.lock", f"Another wave of {file.name}"),
         Store.opened(file.folder, create=True) as store,

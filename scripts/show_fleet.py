@@ -17,7 +17,7 @@ from seatrial.verdict import Verdict, worst
 from seatrial.waves.standing import Standing, standing
 from seatrial.waves.store import Store
 
-VERDICTS: dict[str, Verdict] = {"keep": "pass", "unknown": "inconclusive"}
+VERDICTS: dict[str, Verdict] = {"keep": "pass", "unknown": "inconclusive", "unmet": "inconclusive"}
 
 
 @dataclass

@@ -58,6 +58,7 @@ HELP = {
     "plan": "Apply this saved plan, unless the fleet has moved since.",
     "address": "Run the trials on this Ray cluster, such as head:6379. Default: in processes here.",
     "of": "shape, board or target. Default: shape.",
+    "forget": "A host that has left the target and is gone for good. Nothing on it is stopped.",
     "qlora": "Load the base in four bits (NF4), in about a third of the memory.",
     "probes": "Questions with the words that a right answer has: JSON Lines or CSV of prompt and expect.",
     "regression": "General chats that must not suffer. Default: a small set that comes with Seatrial.",

@@ -101,7 +101,7 @@ def test_a_fleets_life(box, hosts):
     declare([a, b], readonly=True)
     assert "readonly" in box.run("fleet.apply", "--yes", code=1)["error"]
     b.name = "renamed"
-    b.entry["ssh_args"] = [*b.server.ssh_args, "-4"]  # the same box by another address is not removed
+    b.entry["env"]["SEATRIAL_HOME"] += "/"  # the same box by another address is not removed
     declare([a, b])
     assert "needs --yes" in box.run("fleet.apply", code=2)["error"]
     box.run("fleet.apply", "--yes")
@@ -158,3 +158,18 @@ def test_rollout_with_host_sends_the_shapes_files(box, hosts, monkeypatch):
     assert Path(result["transcript"]).is_relative_to(box.evidence / "hosts")
     assert (a.ask(), next(a.home.glob("sent/*/note.txt")).read_text()) == ("Paris.", "sent")
     assert box.run("status")["release"] is None
+
+
+def test_a_host_that_left_is_not_stopped_if_it_serves_anothers_release_and_can_be_forgotten(box, hosts):
+    a, b, _ = hosts
+    declare([a, b])
+    box.run("fleet.apply")
+    Path("mission.target.toml").rename("other.toml")
+    a.serve(context=2048)
+    Path("other.toml").write_text(Path("other.toml").read_text().partition("[fleet.hosts.b]")[0])
+    box.run("fleet.apply", "--target", "other.toml")
+    declare([])
+    b.server.terminate()
+    assert "--forget b" in box.text("fleet.plan", code=3)
+    box.run("fleet.apply", "--yes", "--forget", "b")
+    assert (a.ask(), actions(box)) == ("Paris.", {})

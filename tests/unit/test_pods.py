@@ -1,5 +1,6 @@
 import json
 import time
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,7 @@ from seatrial import paths
 from seatrial.errors import BadInput, CheckFailed
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import load_target
+from seatrial.scripts.expire_pods import expire_pods
 from seatrial.scripts.plan_fleet import plan_fleet
 from seatrial.scripts.reconcile_fleet import reconcile_fleet
 from seatrial.scripts.run_wave import run_wave
@@ -103,7 +105,7 @@ def test_pods_past_their_deadline_are_ended_and_not_replaced(runpod, later, run)
     assert len(runpod.ours()) == 2
     later(10.01)
     run()
-    assert (runpod.ours(), plan_fleet().has_changes) == ([], False)
+    assert (runpod.ours(), plan_fleet().pods["new pods"].action, plan_fleet().exit_status()) == ([], "unmet", 3)
     assert plan_fleet().spent_usd == pytest.approx(10, abs=0.1)
 
 
@@ -126,3 +128,34 @@ def test_a_wrong_key_leaves_the_pods_unknown(runpod, monkeypatch):
     plan = plan_fleet()
     assert (plan.exit_status(), plan.has_changes) == (3, False)
     assert "Check RUNPOD_API_KEY" in plan.text()
+
+
+def test_a_pod_that_one_list_misses_is_terminated_before_it_is_replaced(runpod):
+    runpod.declare(count=1)
+    reconcile_fleet()
+    runpod.unlisted.add("pod_1")
+    reconcile_fleet(yes=True)
+    assert runpod.ours() == ["pod_2"]
+
+
+def test_a_new_name_or_a_move_keeps_the_pods_and_a_copy_is_refused(runpod):
+    runpod.declare(count=1)
+    file = Path("mission.target.toml")
+    file.write_text(f'name = "one"\n{file.read_text()}')
+    reconcile_fleet()
+    Path("copy.toml").write_text(file.read_text())
+    with pytest.raises(BadInput, match="has that name"):
+        plan_fleet("copy.toml")
+    file.unlink()
+    reconcile_fleet("copy.toml")
+    Path("copy.toml").write_text(Path("copy.toml").read_text().replace('"one"', '"two"'))
+    assert (reconcile_fleet("copy.toml").verdict, runpod.made) == ("pass", 1)
+
+
+def test_expire_ends_overdue_pods_even_when_the_target_is_broken(runpod, later):
+    runpod.declare()
+    reconcile_fleet()
+    Path("mission.target.toml").write_text("oops")
+    assert expire_pods().ended == []
+    later(11)
+    assert (len(expire_pods().ended), runpod.ours()) == (2, [])

@@ -89,6 +89,12 @@ def test_purge_retries_quarantines_and_ends_trials(monkeypatch):
     assert "exited 1: [secret]" in result.queues["dies"].problems[0]
 
 
+def test_a_bound_on_a_figure_that_no_trial_prints_is_no_pass():
+    write_target(queue={"q": queue("out(loss=-5)")}, purge={"plausible": {"los": {"min": 0}}})
+    assert "Did you mean 'loss'" in run_wave().text()
+    assert run_wave(check=True).exit_status() == 3
+
+
 def test_a_killed_wave_leaves_no_trial_running_and_resumes():
     code = LOGGED + "if a[0] == '3' and not os.path.exists('go'): time.sleep(60)\nout(loss=1)"
     write_target(queue={"q": queue(code, "{seed}", seeds=[1, 2, 3, 4], max_pending=1)})
@@ -127,7 +133,7 @@ def test_durations_and_the_shipped_targets_load():
     assert load_target().target.purge.max_runtime == 5400
     root = Path(__file__).parents[2]
     assert [load_target(path).name for path in (root / "mission.target.toml", root / "examples/tune.target.toml")] == [
-        "example",
+        "mission",
         "tune",
     ]
 
@@ -153,6 +159,7 @@ PARETO = {"figures": {"loss": "lower", "cost": "lower"}, "min_points": 6}
         ({"target": 4}, FALLING, "pass"),
         ({"target": 4}, [trial(1, 3), trial(1, 7, seed=1)], "fail"),
         ({"target": 4}, [trial(1)], "fail"),
+        ({"target": 4}, [trial(1, 3), trial(1, seed=1)], "inconclusive"),
         ({"pareto": PARETO}, FALLING, "pass"),
         ({"pareto": PARETO}, [*FALLING, trial(9, 6, cost=2)], "fail"),
         ({"pareto": PARETO}, [trial(1, 1)], "inconclusive"),

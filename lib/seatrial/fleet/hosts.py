@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import BaseModel
+
 from seatrial.changes import differences
-from seatrial.errors import BadInput, CouldNotRun
-from seatrial.files import read_json, write_json
+from seatrial.errors import BadInput, CouldNotRun, suggest
+from seatrial.files import content_hash, read_json, write_json
 from seatrial.fleet import wheel
 from seatrial.fleet.audit import audit
 from seatrial.fleet.bundle import Bundle
@@ -18,7 +20,7 @@ from seatrial.fleet.remote import Remote, Seen
 from seatrial.fleet.targetfile import Host, TargetFile
 from seatrial.shapefile import load_as_written, load_shape
 
-Action = Literal["keep", "add", "change", "remove", "unknown"]
+Action = Literal["keep", "add", "change", "remove", "unknown", "unmet"]
 AT_ONCE = 64
 
 
@@ -41,19 +43,28 @@ class Member:
     remote: Remote
     bundle: Bundle | None  # none once it has left the target
     seen: Seen
+    marks: Sequence[str] = ()  # of one that has left: the bundles and releases that this target served on it
+
+    @property
+    def serves_ours(self) -> bool:
+        live = self.seen.live
+        return live is None or bool({live["release"], *Path(live["source"]).parts} & set(self.marks))
 
     @property
     def step(self) -> Step:
         seen, live, bundle = self.seen, self.seen.live, self.bundle
-        facts = {"address": self.remote.address, "release": live and live["release"], "seatrial": seen.build}
-        facts |= {"shape": bundle and bundle.hash, "runtime": self.remote.host.runtime}
+        facts = {
+            "settings": content_hash(self.remote.host.model_dump()),
+            "release": live and live["release"],
+        }
+        facts |= {"shape": bundle and bundle.hash, "seatrial": seen.build}
         if seen.unknown or (bundle is None and seen.has_state and not seen.build):
-            return Step(
-                "unknown", [seen.unknown or "it has left the target, and has no Seatrial to stop it with"], facts
-            )
+            remedy = [f"if it is gone for good, apply with --forget {self.remote.name}"] * (bundle is None)
+            return Step("unknown", [seen.unknown or "it has no Seatrial to stop it with", *remedy], facts)
         serving = f"{live['shape']} ({live['release']})" if live else "nothing"
         if bundle is None:
-            return Step("remove", [f"it has left the target, and serves {serving}"], facts)
+            fate = "" if self.serves_ours else ". That is not this target's, so it is left running"
+            return Step("remove", [f"it has left the target, and serves {serving}{fate}"], facts)
         reasons = [f"install Seatrial {wheel.build()}"] * (seen.build != wheel.build())
         if live is None:
             action: Action = "change" if seen.has_state and not seen.build else "add"
@@ -64,6 +75,16 @@ class Member:
             reasons = [f"roll out {bundle.source.name} over {serving}", *keys, *reasons]
         action = "change" if reasons or seen.drift else "keep"
         return Step(action, reasons or [serving], facts, seen.drift)
+
+
+class Remembered(BaseModel):
+    name: str
+    host: Host
+    box: str | None
+    marks: list[str]
+
+    def remote(self, file: TargetFile) -> Remote:
+        return Remote(self.name, self.host, file.target.fleet.timeout)
 
 
 def read_members(file: TargetFile) -> list[Member]:
@@ -78,27 +99,42 @@ def read_members(file: TargetFile) -> list[Member]:
     names = sorted(fleet.hosts, key=lambda name: name != fleet.canary)
     remotes = [Remote(name, fleet.hosts[name], fleet.timeout) for name in names]
     addresses = {remote.address for remote in remotes}
-    former = [remote for address, remote in _remembered(file).items() if address not in addresses]
+    former = [each for each in _remembered(file) if each.remote(file).address not in addresses]
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        seen = list(pool.map(Remote.look, remotes + former))
-    members = [Member(r, bundles[r.host.shape, r.host.arm], s) for r, s in zip(remotes, seen, strict=False)]
-    boxes: dict[str, str] = {}
+        seen = iter(list(pool.map(Remote.look, remotes + [each.remote(file) for each in former])))
+    members = [Member(remote, bundles[remote.host.shape, remote.host.arm], next(seen)) for remote in remotes]
+    boxes: dict[str | None, str] = {}
     for member in members:
-        if (
-            twin := boxes.setdefault(member.seen.box or member.remote.address, member.remote.name)
-        ) != member.remote.name:
-            raise BadInput(f"{file.path}: fleet.hosts.{member.remote.name}: it is the same box as {twin}. Keep one.")
-    return members + [
-        Member(r, None, s) for r, s in zip(former, seen[len(remotes) :], strict=True) if s.box not in boxes
-    ]
+        name = member.remote.name
+        if (twin := boxes.setdefault(member.seen.box or member.remote.address, name)) != name:
+            raise BadInput(f"{file.path}: fleet.hosts.{name}: it is the same box as {twin}. Keep one.")
+    left = [(Member(each.remote(file), None, next(seen), each.marks), each.box) for each in former]
+    return members + [member for member, box in left if (member.seen.box or box) not in boxes]
 
 
-def remember(file: TargetFile, remotes: Sequence[Remote], forget: Sequence[Remote] = ()) -> None:
-    """The hosts that this target has served on, so that one which leaves it can be stopped."""
-    known = _remembered(file) | {each.address: each for each in remotes}
-    kept = (each for each in known.values() if each not in forget)
-    hosts = [{"name": each.name, "host": each.host.model_dump(exclude_defaults=True)} for each in kept]
-    write_json(file.folder / "hosts.json", {"version": 1, "hosts": hosts})
+def remember(file: TargetFile, members: Sequence[Member]) -> None:
+    """The hosts that this target serves on, so that one which leaves it can be stopped."""
+    known = _remembered(file)
+    for member in members:
+        remote, bundle, live = member.remote, member.bundle, member.seen.live
+        if bundle:
+            same = [
+                each for each in known if each.box == member.seen.box or each.remote(file).address == remote.address
+            ]
+            marks = {bundle.hash, *(mark for each in same for mark in each.marks)}
+            marks |= {live["release"]} if live and bundle.is_live(live) else set()
+            known = [each for each in known if each not in same]
+            known.append(Remembered(name=remote.name, host=remote.host, box=member.seen.box, marks=sorted(marks)))
+    _store(file, known)
+
+
+def forget(file: TargetFile, names: Sequence[str]) -> None:
+    """Of the hosts that have left the target."""
+    kept = {Remote(name, host).address for name, host in file.target.fleet.hosts.items()}
+    left = [each for each in _remembered(file) if each.remote(file).address not in kept]
+    if wrong := set(names) - (known := {each.name for each in left}):
+        raise BadInput(f"--forget: {min(wrong)!r} is no host that has left the target. {suggest(min(wrong), known)}")
+    _store(file, [each for each in _remembered(file) if not (each in left and each.name in names)])
 
 
 def start_rollout(remote: Remote, seen: Seen, bundle: Bundle | None, fleet: str | None, waiver: list[Any]) -> str:
@@ -122,8 +158,10 @@ def finish_rollout(
     return record, copy
 
 
-def _remembered(file: TargetFile) -> dict[str, Remote]:
+def _remembered(file: TargetFile) -> list[Remembered]:
     path = file.folder / "hosts.json"
-    stored = read_json(path, 64)["hosts"] if path.exists() else []
-    remotes = (Remote(each["name"], Host.model_validate(each["host"]), file.target.fleet.timeout) for each in stored)
-    return {remote.address: remote for remote in remotes}
+    return [Remembered.model_validate(each) for each in read_json(path, 64)["hosts"]] if path.exists() else []
+
+
+def _store(file: TargetFile, hosts: list[Remembered]) -> None:
+    write_json(file.folder / "hosts.json", {"version": 1, "hosts": [each.model_dump() for each in hosts]})

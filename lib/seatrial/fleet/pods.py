@@ -26,7 +26,7 @@ from seatrial.secrets import required
 HOUR = 3600
 SETTLE_S = 600  # a pod that is not listed this long after it was asked for does not exist
 SHORTEST_S = 300  # no pod is made for less: it would not have started
-STOPPED = ("EXITED", "ERROR")
+STOPPED = ("EXITED", "ERROR", "MISSING")
 
 
 class Rental(BaseModel):
@@ -91,8 +91,10 @@ class Pods:
             )
             if pod := next(found, None):
                 _confirm(rental, pod)
-            elif rental.ended is None and (rental.status == "RUNNING" or now - rental.made > SETTLE_S):
-                rental.ended = now if rental.id else rental.made
+            elif rental.id and (rental.status == "RUNNING" or now - rental.made > SETTLE_S):
+                rental.status = "MISSING"  # a list may be wrong, so it counts until it has been terminated
+            elif rental.id is None and now - rental.made > SETTLE_S:
+                rental.ended = rental.made
 
     def plan(self) -> tuple[dict[str, Step], list[str]]:
         """Each pod's step, and why the plan cannot be applied."""
@@ -116,16 +118,20 @@ class Pods:
             steps["new pods"] = (
                 Step("add", [f"{what}, for {hours:.1f} hours"], facts)
                 if hours * HOUR >= SHORTEST_S
-                else Step("keep", [f"none: max_usd_total is spent or promised, so {what} cannot be paid for"], facts)
+                else Step("unmet", [f"none: max_usd_total is spent or promised, so {what} cannot be paid for"], facts)
             )
-        is_over = hourly > spec.max_usd_per_hour + 1e-9
+        only_ends = not wanted and len(kept) < len(self.live)
+        is_over = hourly > spec.max_usd_per_hour + 1e-9 and not only_ends
         return steps, [
             f"the pods would cost ${hourly:.2f} an hour, and the cap is ${spec.max_usd_per_hour:.2f}"
         ] * is_over
 
     def stop_overdue(self) -> list[str]:
-        if any(each.id is None for each in self.ledger.rentals):
+        if self.overdue() and self.file.target.fleet.readonly:
+            raise CheckFailed("A pod is past its deadline and still billing, since fleet.readonly is true.")
+        if any(each.id is None for each in self.overdue()):
             self.refresh()
+            self.save()
         return self.end([each for each in self.overdue() if each.id], "past its deadline")
 
     def end(self, rentals: list[Rental], reason: str) -> list[str]:
@@ -201,5 +207,5 @@ def _unwanted(rental: Rental, spec: RunPod | None, kept: int) -> str | None:
     if spec is None or kept >= spec.count:
         return "the target has no place for it"
     if rental.status in STOPPED:
-        return "it has stopped"
+        return "it has stopped, or RunPod no longer lists it"
     return "the target's pods are now different" if rental.spec != spec.pod_hash else None

@@ -21,6 +21,7 @@ from seatrial.fleet.targetfile import Host
 SSH_FAILED, ABSENT = 255, 97
 RECONNECTS = 4
 FIND_HOME = 'home="${SEATRIAL_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/seatrial}"'
+FIND_HOME += '; case "$home" in "~"/*) home="$HOME/${home#??}";; esac; home=$(realpath -m "$home")'
 FIND_PROGRAM = (
     'if [ -e "$home/venv/ready" ]; then set -- "$home/venv/bin/seatrial"; '
     "elif command -v seatrial >/dev/null; then set -- seatrial; "

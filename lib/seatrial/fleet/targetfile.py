@@ -13,13 +13,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, mod
 
 from seatrial import paths
 from seatrial.board import RuntimeName
-from seatrial.errors import BadKey, suggest
-from seatrial.files import content_hash
+from seatrial.errors import BadInput, BadKey, suggest
+from seatrial.files import content_hash, read_json, write_json
 from seatrial.secrets import SECRET_NAME, SECRET_VALUE
 from seatrial.shape import Amount, Count, Name, Setting, Text, Variable, Word
 from seatrial.tomlfile import Table, read_toml, validate
 
-DEFAULT_FILE = "mission.target.toml"
+DEFAULT_FILE, OWNER = "mission.target.toml", "target.json"
 MAX_HOSTS, MAX_PODS, MAX_TRIALS = 1000, 100, 100_000
 SEED = "seed"
 PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w-]*)\}\}|\{([A-Za-z_][\w-]*)\}")
@@ -234,6 +234,9 @@ class Target(Table):
                 if match[2] and match[2] not in known:
                     remedy = f"{suggest(match[2], known)} For the braces themselves, double them."
                     raise BadKey(f"queue.{name}.command", f"{match[0]} is no parameter. {remedy}")
+            for parameter in known:
+                if any(f"{{{parameter}:" in word for word in self.resolved(name).command or []):
+                    raise BadKey(f"queue.{name}.command", f"{{{parameter}}} takes no format. Write its values as text.")
         for name, gate in self.acceptance.items():
             self._check_gate(f"acceptance.{name}", gate)
         return self
@@ -253,17 +256,30 @@ class Target(Table):
 class TargetFile:
     path: Path
     target: Target
+    folder: Path  # of its state
 
     @property
     def name(self) -> str:
         return self.target.name or self.path.name.partition(".")[0]
 
-    @property
-    def folder(self) -> Path:
-        """Its state. With a `name`, that follows the file when it moves."""
-        return paths.home() / "fleets" / (self.target.name or f"{self.name}-{content_hash(str(self.path))}")
+    def claim(self) -> None:
+        """Before its state is first written."""
+        write_json(self.folder / OWNER, {"version": 1, "path": self.path})
 
 
 def load_target(path: str | Path = "") -> TargetFile:
+    """Its state stays with the path if the name changes, and with the name if the file moves."""
     found = paths.expand(str(path or DEFAULT_FILE)).resolve()
-    return TargetFile(found, validate(Target, read_toml(found), found))
+    target, owners = validate(Target, read_toml(found), found), state_owners()
+    named = paths.home() / "fleets" / (target.name or f"{found.name.partition('.')[0]}-{content_hash(str(found))}")
+    folder = next((each for each, owner in owners.items() if owner == found), named)
+    if (owner := owners.get(folder, found)) != found and owner.exists():
+        raise BadInput(
+            f"{found}: name: {owner} has that name, and with it the hosts, pods and results. Choose another."
+        )
+    return TargetFile(found, target, folder)
+
+
+def state_owners() -> dict[Path, Path]:
+    """Each fleet's folder, and its target file."""
+    return {path.parent: Path(read_json(path, 1)["path"]) for path in sorted(paths.home().glob(f"fleets/*/{OWNER}"))}

@@ -30,7 +30,7 @@ def _findings(gate: Acceptance, trials: Sequence[Trial]) -> Iterator[tuple[str, 
         )
     if gate.min_done_share:
         share = len(done) / len(trials) if trials else 0
-        detail = f"{len(done)} of {len(trials)} are done, and it asks for {gate.min_done_share:.0%}"
+        detail = f"{len(done)} of {len(trials)} are done, and it asks for {100 * gate.min_done_share:g}%"
         yield "done_share", Finding(passes_if(share >= gate.min_done_share), detail)
     for parameter, least in gate.coverage.items():
         counts = Counter(json.dumps(trial.params[parameter]) for trial in done)
@@ -50,6 +50,8 @@ def _target(target: float, trials: Sequence[Trial]) -> Finding:
     if not (configs := ranked(trials)):
         return Finding("fail", "there is no result")
     best, spec = configs[0], trials[0].spec
+    if not best.is_whole:
+        return Finding("inconclusive", "every config lost a seed, so their means are of the lucky ones")
     detail = f"the best {spec.metric} is {best.value:.6g}, a mean of {len(best.done)}, and the target is {target:g}"
     return Finding(passes_if((best.value - target) * sign(spec.better) <= 0), detail, {"value": best.value})
 

@@ -118,15 +118,19 @@ class Cluster:
         self.running[task.remote(trial.argv, env, cwd, trial.purge.max_runtime)] = trial
 
     def wait(self, timeout_s: float) -> list[Ended]:
-        ended = []
+        ended, faults = [], self._ray.exceptions
         for reference in self._ray.wait(list(self.running), timeout=timeout_s)[0]:
             try:
                 outcome = self._ray.get(reference)
                 if outcome["node"] not in self._names:
                     self.workers()
                 outcome["worker"] = self._names.get(outcome["node"], outcome["node"][:8])
-            except self._ray.exceptions.RayError as error:
+            except (faults.OutOfMemoryError, faults.WorkerCrashedError) as error:  # each time, so it may be the trial
                 outcome = {"error": f"Ray lost it: {type(error).__name__}", "last_line": "", "seconds": 0, "worker": ""}
+            except faults.RayError as error:
+                raise CouldNotRun(
+                    f"Ray has failed ({type(error).__name__}). The same command resumes the wave."
+                ) from None
             ended.append((self.running.pop(reference), outcome))
         return ended
 

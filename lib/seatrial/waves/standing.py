@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from seatrial.errors import suggest
 from seatrial.fleet.targetfile import Target
 from seatrial.tables import table
 from seatrial.verdict import Check, Verdict
@@ -83,6 +84,14 @@ def _checks(target: Target, trials: dict[str, list[Trial]], queues: dict[str, Qu
         if each.pending or name not in counted:
             verdict: Verdict = "inconclusive" if each.pending else "pass" if each.done and not each.failed else "fail"
             yield Check(f"queue.{name}", verdict, f"{each.done} done, {each.failed} failed, {each.pending} pending")
+    printed = {
+        figure for queue in trials.values() for trial in queue for each in trial.attempts for figure in each.figures
+    }
+    for figure in target.purge.plausible if printed else ():
+        if figure not in printed:
+            yield Check(
+                f"plausible.{figure}", "inconclusive", f"no trial printed it as a number. {suggest(figure, printed)}"
+            )
     for name, gate in target.acceptance.items():
         if trials[queue := target.queue_of(gate)] or not queues[queue].pending:
             yield from acceptance.judge(name, gate, trials[queue])

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from statistics import fmean
 from typing import Any, Literal
 
 from seatrial.files import content_hash
@@ -78,14 +77,15 @@ class Config:
 
     params: Params
     done: list[Trial]
+    is_whole: bool  # no seed of it failed
 
     def mean(self, figure: str) -> float | None:
         values = [(trial.result or {}).get(figure) for trial in self.done]
-        return None if None in values else fmean(value for value in values if value is not None)
+        return None if None in values else sum((value or 0) / len(values) for value in values)
 
     @property
     def value(self) -> float:
-        return fmean(trial.value for trial in self.done)
+        return sum(trial.value / len(self.done) for trial in self.done)
 
 
 def read_figures(last_line: str) -> dict[str, float]:
@@ -127,8 +127,8 @@ def ranked(trials: Sequence[Trial]) -> list[Config]:
     keyed: list[tuple[bool, float, int, Config]] = []
     for group in groups.values():
         if done := [trial for trial in group if trial.state == "done"]:
-            config = Config(_without_seed(done[0].params), done)
-            keyed.append((len(done) < len(group), config.value * sign(done[0].spec.better), len(keyed), config))
+            config = Config(_without_seed(done[0].params), done, len(done) == len(group))
+            keyed.append((not config.is_whole, config.value * sign(done[0].spec.better), len(keyed), config))
     return [config for *_, config in sorted(keyed)]
 
 
