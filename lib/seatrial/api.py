@@ -46,7 +46,9 @@ class Server:
 
     def models(self) -> list[ServedModel]:
         try:
-            return [_served(entry) for entry in self.get("/v1/models")["data"]]
+            entries = self.get("/v1/models")["data"]
+            by_id = {entry["id"]: entry for entry in entries}
+            return [_served(entry, by_id.get(entry.get("parent"), entry)) for entry in entries]
         except (KeyError, TypeError, AttributeError):
             raise CouldNotRun(f"{self.root}/v1/models is not an OpenAI model list. Check the URL.") from None
 
@@ -127,12 +129,13 @@ def _cause(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _served(entry: dict[str, Any]) -> ServedModel:
+def _served(entry: dict[str, Any], base: dict[str, Any]) -> ServedModel:
+    """vLLM lists an adapter without a context of its own."""
     return ServedModel(
         id=str(entry["id"]),
         root=entry.get("root"),
         engine=entry.get("owned_by"),
         task=entry.get("task"),
-        context=entry.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx"),
+        context=base.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx"),
         ready=entry.get("ready", True),
     )

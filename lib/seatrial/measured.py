@@ -17,7 +17,8 @@ from seatrial.runtimes import RUNTIMES
 
 def measure_memory(release: Release, name: str, journal: Journal) -> tuple[dict[str, float | None], dict[str, float]]:
     """A lane's pool and hold, and the memory table that its boot gives."""
-    boot = ENGINES[release.shape.lanes[name].engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES))
+    lane = release.shape.lanes[name]
+    boot = ENGINES[lane.engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES), lane)
     booted = journal.state.booted.get(name)
     holds_gib = booted.held_gib if booted else None
     if booted and release.board.gpu_access == "none":

@@ -97,6 +97,7 @@ def test_a_board_that_contradicts_the_shape_is_refused():
     [
         (Machine("NVIDIA Jetson AGX Orin Developer Kit", ("Orin (nvgpu)",)), "orin"),
         (Machine("NVIDIA Jetson AGX Thor Developer Kit", ("NVIDIA Thor",)), "thor"),
+        (Machine("NVIDIA Jetson Thor Developer Kit", ("NVIDIA Thor",)), "thor"),
         (Machine("NVIDIA Jetson Orin Nano Developer Kit", ("Orin (nvgpu)",)), "cpu"),
         (Machine("", ("NVIDIA GB10",)), "spark"),
         (Machine("", ("NVIDIA GeForce RTX 4090",)), "cuda"),

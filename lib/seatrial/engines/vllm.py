@@ -34,6 +34,7 @@ MANAGED_FLAGS = {
     "revision": "`revision`",
     "max-model-len": "`context`",
     "gpu-memory-utilization": "`memory_fraction`",
+    "device-memory-utilization": "`memory_fraction`",
     "served-model-name": "the lane's name",
     "host": "the runtime",
     "port": "`port`",
@@ -69,6 +70,7 @@ FAILURES = [
         r"Free memory on device .* is less than (desired|the engine's budget)",
         "Boot this lane earlier, lower its memory_fraction, or free memory on the box.",
     ),
+    Failure(r"Available memory on node .* is less than", "Lower memory_fraction or VLLM_CPU_KVCACHE_SPACE."),
     Failure(r"No available memory for the cache blocks", "The weights fill the lane. Raise memory_fraction."),
     Failure(
         r"To serve at least one request",
@@ -167,7 +169,8 @@ def cache(lane: Lane, on_gpu: bool) -> Cache:
         pinned = _size(lane.env.get("VLLM_CPU_KVCACHE_SPACE")) * GIB or pinned
     kv_type, model_type = kv_cache_type(lane), str(lane.arg("dtype") or "auto")
     chosen = model_type if kv_type == "auto" else kv_type
-    value_bytes = 1 if chosen.startswith("fp8") else 4 if chosen in ("float32", "float") else 2
+    is_quantized = re.match("fp8|int[48]|nvfp4|turboquant|ultraquant", chosen)  # those of four bits take less still
+    value_bytes = 1 if is_quantized else 4 if chosen in ("float32", "float") else 2
     return Cache(
         fraction=memory_fraction(lane) if on_gpu or not pinned else None,
         pinned_gib=pinned / GIB or None,
@@ -188,7 +191,7 @@ def _size(value: object) -> float:
     return float(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0))
 
 
-def read_boot(log: str) -> BootFacts:
+def read_boot(log: str, lane: Lane | None = None) -> BootFacts:
     memory, kv_gib = {}, None
     if older := last_numbers("is # GiB for weight, # GiB for peak activation, # GiB for non-torch memory", log):
         memory = {"consumed_gib": round(older[0] + older[2], 2), "activation_gib": older[1]}

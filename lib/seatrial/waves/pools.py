@@ -87,6 +87,14 @@ class Local:
         return [gpu for gpu in self._gpus if not any(gpu in held for _, held in self._held.values())]
 
 
+@contextmanager
+def _connected() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a lost connection comes as Ray's error, gRPC's, Python's, or a bare one
+        raise CouldNotRun(f"Ray has failed ({type(error).__name__}). The same command resumes the wave.") from None
+
+
 class Cluster:
     def __init__(self, address: str) -> None:
         extras.require("fleet", "ray")
@@ -105,6 +113,7 @@ class Cluster:
         self.running: dict[Any, Trial] = {}
         self._ray, self._task, self._names = ray, ray.remote(on_worker), dict[str, str]()
 
+    @_connected()
     def lacks(self, spec: Queue) -> str | None:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         fits = any(spec.cpus <= node.get("CPU", 0) and spec.gpus <= node.get("GPU", 0) for node in nodes)
@@ -113,10 +122,12 @@ class Cluster:
     def has_room(self, spec: Queue) -> bool:
         return True  # Ray decides
 
+    @_connected()
     def start(self, trial: Trial, env: dict[str, str], cwd: str) -> None:
         task = self._task.options(num_cpus=trial.spec.cpus, num_gpus=trial.spec.gpus, max_retries=LOST_RETRIES)
         self.running[task.remote(trial.argv, env, cwd, trial.purge.max_runtime)] = trial
 
+    @_connected()
     def wait(self, timeout_s: float) -> list[Ended]:
         ended, faults = [], self._ray.exceptions
         for reference in self._ray.wait(list(self.running), timeout=timeout_s)[0]:
@@ -127,13 +138,10 @@ class Cluster:
                 outcome["worker"] = self._names.get(outcome["node"], outcome["node"][:8])
             except (faults.OutOfMemoryError, faults.WorkerCrashedError) as error:  # each time, so it may be the trial
                 outcome = {"error": f"Ray lost it: {type(error).__name__}", "last_line": "", "seconds": 0, "worker": ""}
-            except faults.RayError as error:
-                raise CouldNotRun(
-                    f"Ray has failed ({type(error).__name__}). The same command resumes the wave."
-                ) from None
             ended.append((self.running.pop(reference), outcome))
         return ended
 
+    @_connected()
     def workers(self) -> set[str]:
         """A node that died in this wave, and the others unless there are too few trials to keep them busy."""
         alive = set()
