@@ -79,6 +79,5 @@ def data_hash(folder: Path) -> str:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(
-        " ".join(unicodedata.normalize("NFKC", text).casefold().split()).encode(errors="replace")
-    ).hexdigest()[:16]
+    words = unicodedata.normalize("NFKC", text).casefold().encode(errors="replace").split()
+    return hashlib.sha256(b" ".join(words)).hexdigest()[:16]

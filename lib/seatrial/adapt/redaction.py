@@ -61,7 +61,8 @@ CODE = r"(?:true|false|none|null)\b|[$=\[{<]|[a-z_.]{1,60}[(\[]|(?:self|os|args|
 ASSIGNED = rf"""(?:({SETS}\\?["'])(?!\[secret])[^"'\n\\]{{4,200}}|({IS}=[ \t]{{0,8}})(?!{CODE})[^\s"'&,;)\\]{{4,}}"""
 ASSIGNED += rf"""|({SETS})(?!{CODE})(?=[^\s"',;]{{0,200}}[\d!@#%^&+/])[^\s"',;)\\]{{6,}})"""
 RANDOM = rf"""({SETS}\\?["']?)(?!{CODE})(?=[\w+/=.-]{{0,200}}\d)[\w+/=.-]{{12,}}"""
-DOMAIN = r"(?:[\w-]{1,63}\.){1,8}[^\W\d_]{2,24}"
+AT_DOMAIN = re.compile(r"@(?<!\bgit@)(?!self\.)(?:[\w-]{1,63}\.){1,8}[^\W\d_]{2,24}")
+LOCAL_PART = re.compile(r"[\w.+%-]+")
 USER = r"(?![\w-]+\.(?:html?|php|aspx?)\b)[\w-]+(?:\.[\w-]+)*"
 
 
@@ -81,7 +82,6 @@ RULES = [
     _rule("secret", ("curl ",), r"""( (?:-u|--user) ["']?[^\s:]{1,100}:)(?![$\[])[^\s"']+""", r"\1[secret]"),
     *(_rule("secret", (name,), rf"(?i)({name}){ASSIGNED}", r"\1\2\3\4[secret]") for name in NAMES),
     *(_rule("secret", (name,), rf"(?i)({name}){RANDOM}", r"\1\2[secret]") for name in PLAIN_NAMES),
-    _rule("email", ("@",), rf"(?<![\w.+%-])(?!git@)[\w.+%-]{{1,64}}@(?!self\.){DOMAIN}", "[email]"),
     _rule("home", (":\\users\\",), r"(?i)\b[a-z]:\\+users\\+(?:[^\\\n\"']{1,40}(?=\\)|[\w.-]+)", "~"),
     _rule("home", ("/home/", "/users/"), rf"/(?<![\w.]/)(?:mnt/[a-z]/)?(?:home|Users)/{USER}", "~"),
     _rule("home", ("/root/",), r"/(?<![\w.]/)root(?=/)", "~"),
@@ -96,4 +96,15 @@ def redact(text: str, counts: Counter[str]) -> str:
                 text, found = rule.pattern.subn(rule.replacement, text)
                 counts[rule.kind] += found
                 break
-    return text
+    return _without_emails(text, counts)
+
+
+def _without_emails(text: str, counts: Counter[str]) -> str:
+    """From each @ backwards, which is much quicker than trying every word as an address's start."""
+    kept, start = [], 0
+    for domain in AT_DOMAIN.finditer(text):
+        if local := LOCAL_PART.match(text[max(start, domain.start() - 64) : domain.start()][::-1]):
+            kept.append(text[start : domain.start() - local.end()])
+            start = domain.end()
+    counts["email"] += len(kept)
+    return "[email]".join([*kept, text[start:]])
