@@ -1,5 +1,6 @@
 """Test sessions. `nox` runs those that CI runs; `nox -s bench` is on request."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,9 @@ PYTHONS = nox.project.python_versions(nox.project.load_toml("pyproject.toml"))
 
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
+
+# The tests start hundreds of interpreters, and without stored bytecode each one compiles every import again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def is_at_hand(version: str) -> bool:

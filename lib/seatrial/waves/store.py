@@ -37,7 +37,7 @@ class Store:
         path = folder / FILE
         try:
             with closing(
-                sqlite3.connect(path if create or path.exists() else ":memory:", 30, isolation_level=None)
+                sqlite3.connect(path if create or path.exists() else ":memory:", timeout=30, isolation_level=None)
             ) as db:
                 if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
                     raise NeedsPerson(f"{path} is from a newer Seatrial. Upgrade.")
