@@ -36,7 +36,7 @@ def is_json(path: Path) -> bool:
 
 def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
     """Each value of JSON Lines or of a JSON list, with its place for a message."""
-    if path.suffix.lower() == ".json" and not isinstance(_first_row(path), dict):
+    if _is_one_document(path):
         whole = _parsed(read_text(path, MAX_JSON_MIB), str(path))
         for number, value in enumerate(whole if isinstance(whole, list) else [whole], 1):
             yield f"{path}: item {number}", value
@@ -47,12 +47,23 @@ def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
         if len(line) > most:
             raise BadInput(f"{place}: longer than the limit of {most // MIB} MiB. Split it.")
         if line.strip():
-            yield place, _parsed(line, place)
+            yield place, _parsed(line.rstrip(), place)
+
+
+def _is_one_document(path: Path) -> bool:
+    if path.suffix.lower() == ".json":
+        return not isinstance(_first_row(path), dict)
+    return _first_line(path) == "["  # an indented list that was saved as .jsonl
+
+
+def _first_line(path: Path) -> str:
+    with closing(lines(path, MAX_ROW_MIB * MIB)) as each:
+        return next(filter(None, map(str.strip, each)), "")
 
 
 def _first_row(path: Path) -> Any:
-    with closing(lines(path, MAX_ROW_MIB * MIB)) as each, suppress(ValueError, RecursionError):
-        return json.loads(next((line for line in each if line.strip()), ""))
+    with suppress(ValueError, RecursionError):
+        return json.loads(_first_line(path))
     return None
 
 
@@ -60,6 +71,7 @@ def _parsed(text: str, place: str) -> Any:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise BadInput(f"{place}: not valid JSON: {error}.") from None
+        cause = str(error) if "\n" in text else str(error).replace("line 1 column", "column")
+        raise BadInput(f"{place}: not valid JSON: {cause}.") from None
     except RecursionError:
         raise BadInput(f"{place}: nested too deeply.") from None

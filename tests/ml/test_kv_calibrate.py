@@ -124,6 +124,7 @@ def test_a_model_that_cannot_be_calibrated_writes_nothing(tmp_path, kind, edit, 
         ("a.txt", PARAGRAPHS[3], "the same as --text"),
         ("a.txt", f"{PARAGRAPHS[3]}\n" * 2, "in the held-out text too"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2: it has neither"),
+        ("a.jsonl", '{"text": null}\n{"text": 7}', "line 2: its `text` is 7"),
         ("a.jsonl", '{"text": "a"}\n{"text"', "line 2: not valid JSON"),
     ],
 )

@@ -45,6 +45,7 @@ def test_every_wrapping_of_packs_gives_the_same_data():
     assert (first.read, first.exported) == (30, 30)
     assert export("packs.jsonl", packs).data == export("list.json", packs).data == first.data
     assert export("reply.json", batch([], pack_count=30, disk_export_path="batch.json")).data == first.data
+    assert export("list.jsonl", json.dumps(packs, indent=1)).data == first.data
     assert export("one.json", pack(1)).exported == 1
 
 
@@ -57,7 +58,7 @@ def test_every_wrapping_of_packs_gives_the_same_data():
         ("b.json", batch([pack(1)], pack_count=2), "pack_count is 2, and it holds 1"),
         ("p.jsonl", [pack(1, crs=0.5)], "No row to export.*low_crs"),
         ("p.jsonl", "", "No row to export"),
-        ("p.jsonl", json.dumps(pack(1)) + "\n\n{oops\n", "line 3: not valid JSON"),
+        ("p.jsonl", json.dumps(pack(1)) + "\n\n{oops\n", "line 3: not valid JSON: .*quotes: column 2 "),
         ("p.jsonl", [{"messages": [{"role": "narrator", "content": "x"}]}], "line 1: a turn has the role"),
         ("p.csv", "a,b\n1,2\n", "known header"),
     ],

@@ -98,8 +98,10 @@ class Corpus:
                     self._tokenizer.decode(self._opening)
                 )
             text = "\n\n".join(each["content"] for each in messages)
-        if not isinstance(text, str):
-            raise ValueError(f"it has neither `text` nor `messages`, only: {', '.join(row):.200}.")
+        if text is None and "text" not in row:
+            raise ValueError(f"it has neither `text` nor `messages`. Its keys are {list(row)!r:.200}.")
+        if not isinstance(text := "" if text is None else text, str):  # a table's empty cell is exported as null
+            raise ValueError(f"its `text` is {text!r:.60}, which is not text.")
         return text.encode(errors="replace").decode() + "\n\n"
 
     def _packed(self, passages: Iterable[str], most_tokens: int) -> Iterator[Window]:
