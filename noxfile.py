@@ -1,13 +1,16 @@
-"""Test sessions. `nox` runs those that CI runs; `nox -s bench` is on request."""
+"""Test sessions. `nox` runs those that CI runs; the drills and the benchmarks are on request."""
 
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import nox
 
 PYTHONS = nox.project.python_versions(nox.project.load_toml("pyproject.toml"))
+SHARED = ("--numprocesses=3", "--dist=worksteal")  # more workers than cores, since many tests wait for a server
+ON_TWO_CORES = ("--numprocesses=2", "--dist=worksteal")
 
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
@@ -25,13 +28,15 @@ OLDEST = PYTHONS[0]
 NEWEST = next((version for version in reversed(PYTHONS) if is_at_hand(version)), OLDEST)
 
 
-def install_with_torch(session: nox.Session, extras: str) -> None:
-    """A GPU board's torch is its maker's build, so there the system's is used. Elsewhere it is pinned."""
-    if shutil.which("nvidia-smi") or shutil.which("tegrastats"):
-        session.run(sys.executable, "-m", "venv", "--system-site-packages", session.virtualenv.location, external=True)
-    else:
-        session.install("--quiet", "torch==2.13.0")
-    session.install("--quiet", "--editable", f".[{extras}]")
+def python_with_torch(session: nox.Session, extras: str) -> str:
+    """One venv for every session that needs torch. A GPU board's is its maker's build. Elsewhere it is pinned."""
+    folder = Path(".nox", "torch")
+    python, has_gpu = str(folder / "bin" / "python"), shutil.which("nvidia-smi") or shutil.which("tegrastats")
+    install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+    if not folder.exists():
+        session.run(sys.executable, "-m", "venv", *["--system-site-packages"] * bool(has_gpu), folder)
+    session.run(*install, *([] if has_gpu else ["torch==2.13.0"]), "--editable", f".[{extras}]")
+    return str(Path.cwd() / python)
 
 
 @nox.session(python=False)
@@ -59,33 +64,39 @@ def evidence(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the unit tests on the oldest supported Python and the newest at hand."""
     session.install("--editable", ".[test]")
-    session.run("pytest", "tests/unit", "--numprocesses=2", *session.posargs)
+    session.run("pytest", "tests/unit", *SHARED, *session.posargs)
 
 
 @nox.session(python=False)
 def e2e(session: nox.Session) -> None:
     """Roll out on real llama.cpp and real Docker Compose."""
-    session.run(sys.executable, "-m", "pytest", "tests/e2e", "--numprocesses=3", "--dist=worksteal", *session.posargs)
+    session.run(sys.executable, "-m", "pytest", "tests/e2e", "-m", "not drill", *SHARED, *session.posargs)
 
 
-@nox.session(venv_backend="venv")
+@nox.session(python=False)
 def ml_tests(session: nox.Session) -> None:
     """Calibrate, train and gate, on tiny models and on SmolLM2."""
-    install_with_torch(session, "test,train")
-    session.run("pytest", "tests/ml", *session.posargs)
+    python = python_with_torch(session, "test,train")
+    session.run(python, "-m", "pytest", "tests/ml", *ON_TWO_CORES, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
-@nox.session(venv_backend="venv")
+@nox.session(python=False)
 def kernel_tests(session: nox.Session) -> None:
     """Run the kernels on the GPU, or else in Triton's interpreter, and compile them for each board."""
-    install_with_torch(session, "test,train,kernels")
-    session.run("pytest", "tests/kernel", "--numprocesses=2", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    python = python_with_torch(session, "test,train,kernels")
+    session.run(python, "-m", "pytest", "tests/kernel", *ON_TWO_CORES, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session(python=False)
 def package(session: nox.Session) -> None:
     """Install from the wheel and from git, and roll out in an empty folder."""
     session.run(sys.executable, "-m", "pytest", "tests/package", *session.posargs)
+
+
+@nox.session(default=False, python=False)
+def drills(session: nox.Session) -> None:
+    """Kill the driver at every step of a rollout on Compose, as `e2e` does on plain processes."""
+    session.run(sys.executable, "-m", "pytest", "tests/e2e", "-m", "drill", *ON_TWO_CORES, *session.posargs)
 
 
 @nox.session(default=False)
@@ -96,15 +107,13 @@ def bench(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "bench", *session.posargs, env=peer, external=True)
 
 
-@nox.session(default=False, venv_backend="venv")
+@nox.session(default=False, python=False)
 def ml_bench(session: nox.Session) -> None:
     """Measure calibration on real models, and record the figures in evidence/."""
-    install_with_torch(session, "train")
-    session.run("python", "-m", "bench", *(session.posargs or ["calibration"]))
+    session.run(python_with_torch(session, "train"), "-m", "bench", *(session.posargs or ["calibration"]))
 
 
-@nox.session(default=False, venv_backend="venv")
+@nox.session(default=False, python=False)
 def kernel_bench(session: nox.Session) -> None:
     """On a GPU: time the decode kernel against its targets, and record the sweep in evidence/."""
-    install_with_torch(session, "kernels")
-    session.run("python", "-m", "bench", "kernel")
+    session.run(python_with_torch(session, "kernels"), "-m", "bench", "kernel")

@@ -89,7 +89,8 @@ def run_sessions(target: Target, sessions: int, file_tokens: int = 1000) -> Agen
     # A fifth is held back, since the files are sized by a rule of thumb.
     file_tokens = min(file_tokens, int((context - reply_tokens - 500) * 0.8) // TURNS - TURN_TOKENS)
     if file_tokens < 0:
-        raise BadInput(f"{TURNS} turns do not fit a context of {context}. Set accept.agentic_sessions = 0.")
+        remedy = "Serve a longer one, or in a shape set accept.agentic_sessions = 0."
+        raise BadInput(f"{TURNS} turns do not fit a context of {context}. {remedy}")
 
     async def together() -> list[Session]:
         return await asyncio.gather(*(_session(target, window, file_tokens, reply_tokens) for _ in range(sessions)))

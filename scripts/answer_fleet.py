@@ -57,7 +57,7 @@ def _look() -> dict[str, Any]:
         with suppress(SeatrialError):  # its file may be gone, or edited since
             if load_shape(release.source, release.arm or "").hash == release.shape_hash:
                 written = load_as_written(Path(release.source), release.arm or "").written()
-        live = {"release": release.hash, "shape": release.name, "written": written}
+        live = {"release": release.hash, "shape": release.name, "written": written, "waived": status.waived}
         live |= {key: getattr(release, key) for key in ("arm", "shape_hash", "source", "runtime", "url")}
     problems = problems or ["it is not healthy"] * (status.verdict == "fail")
     return {

@@ -27,6 +27,11 @@ class Validation:
     state: Literal["validated", "waived", "unvalidated"]
     shape_hash: str
     record: str | None = None
+    failed_since: str | None = None  # the newest record of that hash, if it failed
+
+    @property
+    def note(self) -> str:
+        return (self.record or "") + f", but {self.failed_since} failed since" * bool(self.failed_since)
 
 
 @dataclass
@@ -39,9 +44,7 @@ class Audit(command.Result):
 
     def text(self) -> str:
         width = max(map(len, self.shapes), default=0)
-        lines = [
-            f"{name:<{width}}  {each.state:<11}  {each.record or ''}".rstrip() for name, each in self.shapes.items()
-        ]
+        lines = [f"{name:<{width}}  {each.state:<11}  {each.note}".rstrip() for name, each in self.shapes.items()]
         lines += [f"unfinished  {name}" for name in self.unfinished] + [f"FAIL  {each}" for each in self.problems]
         return "\n".join([*lines, f"{self.verdict}: {self.records} records checked."])
 
@@ -66,7 +69,7 @@ def audit(folder: Path, records: dict[str, dict[str, Any]], problems: list[str],
             problems.append(str(error))
     for name in require:
         if name not in shapes and name not in files:
-            raise BadInput(f"--require: no shape is named {name!r}. {suggest(name, shapes)}")
+            raise BadInput(f"--require: no shape is named {name!r}. {suggest(name, shapes)} A path works too.")
         if name in shapes and shapes[name].state != "validated":
             problems.append(f"{name} is {shapes[name].state}. Roll it out, and keep the evidence.")
     unfinished = [name for name, record in records.items() if record["verdict"] is None]
@@ -74,15 +77,22 @@ def audit(folder: Path, records: dict[str, dict[str, Any]], problems: list[str],
 
 
 def validation(shape_hash: str, records: dict[str, dict[str, Any]]) -> Validation:
-    passing = [
-        (all(check["verdict"] == "pass" for check in record["checks"]), record["started"], name)
+    ours = sorted(
+        (record["started"], name, record)
         for name, record in records.items()
-        if record["shape_hash"] == shape_hash and record["verdict"] == "pass" and record["kind"] in VALIDATING_KINDS
+        if record["shape_hash"] == shape_hash and record["kind"] in VALIDATING_KINDS
+    )
+    passing = [
+        (all(check["verdict"] == "pass" for check in record["checks"]), started, name)
+        for started, name, record in ours
+        if record["verdict"] == "pass"
     ]
     if not passing:
         return Validation("unvalidated", shape_hash)
-    is_whole, _, name = max(passing)
-    return Validation("validated" if is_whole else "waived", shape_hash, name)
+    (is_whole, _, name), (_, newest, last) = max(passing), ours[-1]
+    return Validation(
+        "validated" if is_whole else "waived", shape_hash, name, newest if last["verdict"] == "fail" else None
+    )
 
 
 def main(argv: list[str] | None = None) -> int:

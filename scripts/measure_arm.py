@@ -126,7 +126,8 @@ class Turns:
         trial, found, most = self.trial, self.progress.arms[arm], self.trial.settings.max_kl
         why = "the server gave too few log-probabilities"
         try:
-            found.tops = logprobs.read_tops(Server(trial.releases[arm].url), trial.lane)
+            with Elapsed("next-token probabilities"):
+                found.tops = logprobs.read_tops(Server(trial.releases[arm].url), trial.lane)
         except CouldNotRun as error:
             why = str(error)
         if arm == trial.incumbent:

@@ -25,6 +25,7 @@ from seatrial.shapefile import choose_shape
 from seatrial.verdict import Finding, Verdict
 
 MAX_LOG_MIB = 64
+NO_REMEDY = "No change to one lane makes it fit. Drop a lane, or free memory."
 
 
 @dataclass
@@ -48,12 +49,13 @@ class BudgetPlan(command.Result):
         lines += [] if self.left_gib is None else [f"  left: {self.left_gib:.2f} GiB"]
         lines += [f"Does not fit: {each}." for each in self.refusals]
         lines += [f"Warning, from an estimate: {each}." for each in self.warnings]
-        return "\n".join(lines + [f"It would fit with {each}" for each in self.remedies])
+        lines += [f"It would fit with {each}" for each in self.remedies]
+        return "\n".join(lines + [NO_REMEDY] * bool(self.refusals and not self.remedies))
 
     def finding(self) -> Finding:
         if not self.refusals:
             return Finding("pass", "nothing that was measured rules it out" if self.estimated else "it fits")
-        remedy = f"It would fit with {'; or '.join(self.remedies)}" if self.remedies else "Drop a lane, or free memory."
+        remedy = f"It would fit with {'; or '.join(self.remedies)}" if self.remedies else NO_REMEDY
         return Finding("fail", f"{'; '.join(self.refusals)}.\n{remedy}")
 
 

@@ -201,7 +201,7 @@ def _change_pods(file: TargetFile, plan: FleetPlan, action: str, evidence: Evide
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = command.parser(__doc__, "target", "plan", "forget", "yes").parse_args(argv)
+    args = command.parser(__doc__, "target", "plan", "forget", yes="Do not ask, and allow removals.").parse_args(argv)
     return command.run(lambda: reconcile_fleet(args.target, args.plan, args.forget, yes=args.yes), args.json)
 
 

@@ -16,7 +16,7 @@ from seatrial.console import Elapsed, plain
 from seatrial.errors import BadInput, SeatrialError
 from seatrial.evidence import Evidence
 from seatrial.fleet.pods import Pods
-from seatrial.fleet.targetfile import PLACEHOLDER, TargetFile, load_target
+from seatrial.fleet.targetfile import PLACEHOLDER, SEED, TargetFile, load_target
 from seatrial.secrets import required
 from seatrial.signals import Signals
 from seatrial.state import exclusive
@@ -166,11 +166,15 @@ def _review(file: TargetFile, pool: pools.Pool, *, is_local: bool) -> list[str]:
         warnings += [f"no node has the {lacking} for {name} yet, so it waits for one"] * bool(lacking)
         used = {found[2] for found in PLACEHOLDER.finditer(" ".join(spec.command or []))}
         warnings += [f"the command of {name} has no {{{each}}}" for each in spec.parameters if each not in used]
+        if spec.battery_of and (first := file.target.queue[spec.battery_of]).command == spec.command:
+            again = [seed for seed in spec.seeds or () if seed in (first.seeds or first.grid.get(SEED) or ())]
+            warnings += [f"{name} repeats the seeds {again} that chose its configs, and their luck"] * bool(again)
     return warnings
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = command.parser(__doc__, "target", "address", "check").parse_args(argv)
+    parser = command.parser(__doc__, "target", "address", check="Run nothing, and exit 1 if a trial is pending.")
+    args = parser.parse_args(argv)
     return command.run(lambda: run_wave(args.target, args.address, check=args.check), args.json)
 
 

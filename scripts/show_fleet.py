@@ -18,6 +18,11 @@ from seatrial.waves.standing import Standing, standing
 from seatrial.waves.store import Store
 
 VERDICTS: dict[str, Verdict] = {"keep": "pass", "unknown": "inconclusive", "unmet": "inconclusive"}
+OUTCOMES = {
+    "pass": "The fleet matches its target.",
+    "fail": "The fleet differs from its target, or a gate has failed.",
+    "inconclusive": "A host, a pod or a gate is still open.",
+}
 
 
 @dataclass
@@ -34,7 +39,7 @@ class FleetStatus(command.Result):
         if self.wave:
             lines += [self.wave.summary(), *map(str, self.wave.checks)]
             lines += ["{time:.19}Z  {kind}: {text}".format(**event) for event in self.wave.events]
-        return "\n".join([*lines, f"{self.verdict}."])
+        return "\n".join([*lines, f"{self.verdict}: {OUTCOMES[self.verdict]}"])
 
 
 def show_fleet(target: str = "") -> FleetStatus:

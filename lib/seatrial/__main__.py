@@ -1,6 +1,7 @@
 """The `seatrial` command: the tasks of tasks.py, usable from any folder."""
 
 import sys
+from collections.abc import Sequence
 
 from invoke import Collection, Program
 from invoke.exceptions import Exit, ParseError
@@ -9,8 +10,14 @@ from seatrial import __version__, tasks
 from seatrial.command import report_error
 from seatrial.errors import BadInput
 
+# Invoke's flags for the shell commands that it runs. No task runs one.
+UNUSED_FLAGS = ("command-timeout", "config", "dry", "echo", "hide", "prompt-for-sudo-password", "pty", "warn-only")
+
 
 class Seatrial(Program):
+    def print_columns(self, tuples: Sequence[tuple[str, str | None]]) -> None:
+        super().print_columns([row for row in tuples if not row[0].rpartition("--")[2].startswith(UNUSED_FLAGS)])
+
     def parse_tasks(self) -> None:
         try:
             super().parse_tasks()

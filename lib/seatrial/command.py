@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import json
 import math
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,7 +29,7 @@ HELP = {
     "yes": "Do not ask before stopping live lanes.",
     "detach": "Run in the background. `seatrial follow` shows it.",
     "release": "A hash from `seatrial status`. Default: the release before the live one.",
-    "waive": "A check that may fail, or the start of its name. May be repeated.",
+    "waive": "A check that may fail, or its first parts, such as chat.needle. May be repeated.",
     "reason": "Why the check is waived.",
     "approver": "Who approved the waiver. Default: you.",
     "arms": "The incumbent, then each challenger, such as nvfp4,w4a16.",
@@ -87,16 +88,19 @@ class Parser(argparse.ArgumentParser):
         sys.exit(report_error(f"{message}. See --help.", BadInput.exit_code, "--json" in sys.argv))
 
 
-def parser(doc: str | None, *shared_flags: str) -> argparse.ArgumentParser:
-    """A script's parser, with --json and those flags of HELP that it names."""
+def parser(doc: str | None, *shared_flags: str, **own_help: str) -> argparse.ArgumentParser:
+    """A script's parser, with --json, those flags of HELP that it names, and those that it describes its own way."""
+    if doc and sys.modules["__main__"].__spec__:  # run with -m, and perhaps with no clone at hand
+        doc = re.sub(r"python scripts/(\w+)\.py", r"python -m seatrial.scripts.\1", doc)
     made = Parser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for flag in (*shared_flags, "json"):
+    helps = HELP | own_help
+    for flag in (*shared_flags, *own_help, "json"):
         if flag in SWITCHES:
-            made.add_argument(f"--{flag}", action="store_true", help=HELP[flag])
+            made.add_argument(f"--{flag}", action="store_true", help=helps[flag])
         elif flag in REPEATED:
-            made.add_argument(f"--{flag}", action="append", default=[], help=HELP[flag])
+            made.add_argument(f"--{flag}", action="append", default=[], help=helps[flag])
         else:
-            made.add_argument(f"--{flag}", default="", help=HELP[flag])
+            made.add_argument(f"--{flag}", default="", help=helps[flag])
     return made
 
 

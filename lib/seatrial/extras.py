@@ -9,4 +9,4 @@ from seatrial.errors import CouldNotRun
 
 def require(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
-        raise CouldNotRun(f"This needs {', '.join(missing)}. In Seatrial's clone, run `pip install '.[{extra}]'`.")
+        raise CouldNotRun(f"This needs {', '.join(missing)}. In Seatrial's clone, run `pip install -e '.[{extra}]'`.")

@@ -1,4 +1,4 @@
-"""How far two models' next-token probabilities differ on fixed prompts. It shows quantization damage in seconds."""
+"""How far two models' next-token probabilities differ on fixed prompts. It shows quantization damage cheaply."""
 
 from __future__ import annotations
 

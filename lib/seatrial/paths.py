@@ -14,6 +14,11 @@ def home() -> Path:
     return _from_environment("SEATRIAL_HOME") or platformdirs.user_state_path("seatrial")
 
 
+def sent() -> Path:
+    """The shapes that a fleet sent to this box."""
+    return home() / "sent"
+
+
 def cache() -> Path:
     return _from_environment("SEATRIAL_CACHE") or platformdirs.user_cache_path("seatrial")
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from invoke import Argument, Collection, Exit, Task
+from invoke import Argument, Collection, Context, Exit, Task
 
 from seatrial import command
 from seatrial.errors import BadInput
@@ -39,15 +40,36 @@ def pipeline(function: Callable[..., command.Result]) -> Task[Any]:
     """
 
     @functools.wraps(function)
-    def body(*args: Any, **flags: Any) -> None:
-        if code := command.run(lambda: function(*args, **flags), flags.get("json", False)):
+    def body(c: Context, /, *args: Any, **flags: Any) -> None:
+        sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)  # Invoke turns it off, which slows each start
+
+        def job() -> command.Result:
+            _refuse_unkept_promises(c)
+            return function(c, *args, **flags)
+
+        if code := command.run(job, flags.get("json", False)):
             raise Exit(code=code)
 
-    names = list(inspect.signature(function).parameters)[1:]
-    own = dict(re.findall(r"^\s*--([\w-]+): (.+)$", function.__doc__ or "", re.MULTILINE))
-    helps = {name: (command.HELP | own)[name.replace("_", "-")] for name in names}
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    texts = command.HELP | dict(re.findall(r"^\s*--([\w-]+): (.+)$", function.__doc__ or "", re.MULTILINE))
+    helps = {each.name: _help(each, texts[each.name.replace("_", "-")]) for each in parameters}
     body.__doc__ = re.split(r"\s+--[\w-]+: ", function.__doc__ or "")[0]
     return Pipeline(body, help=helps, iterable=list(command.REPEATED), auto_shortflags=False)
+
+
+def _refuse_unkept_promises(c: Context) -> None:
+    """These flags of Invoke govern its own shell commands, and no task runs one. Ignored, they would mislead."""
+    if c.config.run.dry:
+        raise BadInput("There is no --dry, and nothing was done. `plan` and `fleet.plan` show what would change.")
+    if c.config.timeouts.command:
+        raise BadInput("There is no --command-timeout, and nothing was done. A shape holds its own time limits.")
+
+
+def _help(parameter: inspect.Parameter, text: str) -> str:
+    """Invoke shows a flag as a switch unless it takes one text or one whole number, and shows no default."""
+    kind = type(parameter.default)
+    takes = "Takes a number. " if kind is float else "Takes a value. " if parameter.name in command.REPEATED else ""
+    return takes + text + (f" Default: {parameter.default:g}." if kind in (int, float) and parameter.default else "")
 
 
 def collection(names: Mapping[str, Any], *groups: str) -> Collection:

@@ -23,6 +23,7 @@ def context_served(box):
     return requests.get(f"{box.url}/capabilities").json()["lanes"]["chat"]["context"]
 
 
+@pytest.mark.parametrize("either_box", ["box", pytest.param("compose_box", marks=pytest.mark.drill)], indirect=True)
 @pytest.mark.parametrize("passes", [True, False], ids=["good", "bad"])
 def test_after_a_kill_at_any_step_one_command_leaves_a_release_serving(either_box, passes):
     """The good release changes the lane and the gateway. The bad one fails a check, so its restore is killed too."""
@@ -56,7 +57,8 @@ def test_after_a_kill_at_any_step_one_command_leaves_a_release_serving(either_bo
         assert taken == ["boot chat", "accept", "stop chat", "boot chat", "prove"]
 
 
-def test_a_first_rollout_that_dies_is_finished_or_cleaned_up(box):
+def test_a_first_rollout_that_dies_is_finished_or_cleaned_up(either_box):
+    box = either_box
     shape = box.shape()
     assert killed_after("start", shape)
     assert box.run("status", code=1)["drift"] == ["chat: it belongs to no live release"]
@@ -66,7 +68,8 @@ def test_a_first_rollout_that_dies_is_finished_or_cleaned_up(box):
     assert context_served(box) == 1024
 
 
-def test_a_refused_rollout_still_recovers_the_box(box):
+def test_a_refused_rollout_still_recovers_the_box(either_box):
+    box = either_box
     box.roll_out()
     assert killed_after("start", box.shape({"chat": box.fake_lane(context=2048)}))
     box.roll_out({"chat": box.fake_lane(memory={"resident_gib": 10**6})}, code=1)

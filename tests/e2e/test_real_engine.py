@@ -15,7 +15,8 @@ from seatrial.geometry import Geometry, read_geometry
 from tests.support.box import IMAGE, failed
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAT = {"engine": "llamacpp", "model": SMOL, "quantization": "q8_0", "context": 1024}
+ONE_THREAD = {"args": {"threads": 1}}  # llama.cpp's threads spin while they wait, and other tests share the cores
+CHAT = ONE_THREAD | {"engine": "llamacpp", "model": SMOL, "quantization": "q8_0", "context": 1024}
 CHAT |= {"accept": {"needle_tokens": [400], "reply_tokens": 32}}
 EMBED = {"engine": "llamacpp", "task": "embed", "model": "sentence-transformers/all-MiniLM-L6-v2", "context": 512}
 

@@ -18,6 +18,7 @@ from seatrial.scripts.check_evidence import check_evidence
 from seatrial.state import load_state
 from tests.support.box import failed, unavailable
 from tests.support.servers import free_port, wait_until
+from tests.support.targets import write_target
 
 
 def steps(result):
@@ -125,6 +126,8 @@ def test_a_broken_limit_fails_and_a_waiver_is_recorded(box):
     assert restored["live"] == old["release"]
     assert "The answers of chat are waived" in restored["outcome"]
     assert "chat.known_answer.1" in box.run("status")["waived"]
+    write_target(fleet={"hosts": {"here": {"shape": str(box.shape(lanes, limits=limits))}}})
+    assert "limits.memory waived" in box.text("fleet.status")
     box.roll_out()
     assert box.run("rollback")["live"] == old["release"]
 

@@ -23,6 +23,7 @@ TOLERANCE = 0.01  # total variation, on every prompt
 
 def lane(model, **keys):
     accept = {"needle_tokens": [], "known_answers": [{"prompt": "Say red 8", "expect": "red"}]}
+    keys["args"] = {"threads": 1, **keys.get("args", {})}  # other tests share the cores
     return {"chat": {"engine": "llamacpp", "model": str(model), "context": 256, "accept": accept, **keys}}
 
 

@@ -11,6 +11,7 @@ from seatrial.ab.downtime import estimate
 from seatrial.ab.trial import Workload, plan_trial
 from seatrial.api import Server
 from seatrial.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.fleet.bundle import Bundle, unpack
 from seatrial.probes.target import Target
 from seatrial.scripts.measure_arm import measure_arm
 from seatrial.shapefile import load_shape
@@ -74,6 +75,12 @@ def test_a_built_in_shape_is_copied_with_its_files_and_never_over_another():
         plan_edit(source, "w4a16")
 
 
+def test_the_copy_that_a_fleet_sent_is_not_edited():
+    sent = unpack(Bundle.of(load_shape("cpu-small")).packed())
+    with pytest.raises(BadInput, match="a copy that a fleet sent"):
+        plan_edit(load_shape(sent), "q4")
+
+
 @pytest.mark.parametrize(
     ("arms", "keys", "cause"),
     [
@@ -96,10 +103,11 @@ def test_downtime_is_estimated_from_a_rollout_and_then_from_the_run_itself():
     steps = [{"name": "boot associate", "seconds": 360}, {"name": "accept", "seconds": 500}]
     rollout = {"shape": "orin-associate", "steps": steps, "checks": [needle]}
     costs = estimate(trial, trial.releases["nvfp4"], [rollout], [{"model": "other", "cells": 7}])
-    assert (costs.switch_s, costs.gates_s, costs.restore_s) == (360, 500, 360)
+    assert (costs.switch_s, costs.gates_s, costs.restore_s) == (360, 500 + 4000 * 90 / 128_000, 360)
     assert costs.measure_s == pytest.approx(90 * (128_000 + 6 * 512) / 128_000 + 8 * 128 / 32)
-    now = rollout | {"steps": [{"name": "round 1 of nvfp4", "seconds": 200}], "work": vars(trial.work)}
-    assert estimate(trial, None, [rollout, now], []).rounds_s(4, 2, 2) == 4 * 360 + 2 * 500 + 8 * 200
+    steps = [{"name": "accept nvfp4", "seconds": 510}, {"name": "round 1 of nvfp4", "seconds": 200}]
+    now = rollout | {"steps": steps, "work": vars(trial.work)}
+    assert estimate(trial, None, [rollout, now], []).rounds_s(4, 2, 2) == 4 * 360 + 2 * 510 + 8 * 200
 
 
 def one_round(engine, sessions=0):

@@ -45,6 +45,13 @@ def test_a_pass_validates_that_exact_shape_until_it_is_edited():
     assert check_evidence(require=["mine"]).verdict == "fail"
 
 
+def test_a_failure_after_the_pass_is_named():
+    run()
+    assert "failed since" not in check_evidence().text()
+    later = run("fail")
+    assert f"but {later.record.name} failed since" in check_evidence().text()
+
+
 def test_a_pass_by_waiver_and_an_unfinished_run_validate_nothing():
     Evidence("rollout", "mine", render_release(load_shape(SHAPE))).add_check(Check("chat.health", "pass", "ready"))
     assert (state(), len(check_evidence().unfinished), check_evidence().verdict) == ("unvalidated", 1, "pass")

@@ -1,4 +1,5 @@
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,15 @@ def test_listing_tasks_loads_no_heavy_library():
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-def test_each_script_runs_alone(script):
+def test_each_script_gives_its_usage(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script.name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(script), run_name="__main__")
+    assert f"python scripts/{script.name}" in capsys.readouterr().out
+
+
+def test_a_script_runs_by_its_path():
+    script = paths.packaged("scripts/run_rollout.py")
     assert f"python scripts/{script.name}" in subprocess.check_output([sys.executable, script, "--help"], text=True)
 
 
@@ -52,3 +61,18 @@ def test_bash_completes_tasks_and_flags(typed, completed):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = subprocess.check_output(["bash", "-c", script + '; echo "${COMPREPLY[@]}"', typed], env=env, text=True)
     assert sorted(printed.split()) == completed.split()
+
+
+@pytest.mark.parametrize("flag", ["--dry", "-T5"])
+def test_a_flag_of_invoke_that_would_be_ignored_is_refused_and_is_not_offered(box, flag):
+    assert "nothing was done" in box.run(flag, "rollout", "--shape", box.shape(), code=2)["error"]
+    assert not paths.home().exists()
+    assert "--dry" not in box.text("--help")
+
+
+def test_help_shows_what_takes_a_value_and_a_command_that_works_without_a_clone(box):
+    assert "Takes a number. The highest learning rate. Default: 0.0002." in " ".join(
+        box.text("adapt", "--help").split()
+    )
+    printed = subprocess.check_output([sys.executable, "-m", "seatrial.scripts.show_status", "--help"], text=True)
+    assert "python -m seatrial.scripts.show_status --json" in printed

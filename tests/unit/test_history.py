@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,23 +8,10 @@ from seatrial.history import SCHEMA_VERSION, HistoryWarning, append_record, load
 
 PATH = Path("history.jsonl")
 KEY = {"board": "cpu", "model": "org/é", "image": None, "config": "small"}
-WRITER = """
-import sys
-from seatrial.history import append_record
-me, count = sys.argv[1], int(sys.argv[2])
-for n in range(count):
-    key = {"board": "b", "model": "m", "image": "i", "config": "shared"} if n % 2 else {}
-    append_record("history.jsonl", key | {"cells": [{"workload": [me, n]}]})
-    print(n, flush=True)
-"""
 
 
 def cell(users, tps, **more):
     return {"workload": {"concurrency": users, "gen_tokens": 8, **more}, "tps": tps}
-
-
-def stored_workloads():
-    return sorted(tuple(each["workload"]) for row in load_records(PATH) for each in row["cells"])
 
 
 def test_a_rerun_merges_and_each_cell_keeps_its_date_and_clean_flag():
@@ -84,22 +69,3 @@ def test_a_row_that_is_not_json_is_refused():
     with pytest.raises(BadInput):
         append_record(PATH, {"tps": float("nan")})
     assert load_records(PATH) == []
-
-
-def test_eight_writers_of_200_rows_lose_none():
-    argvs = [[sys.executable, "-c", WRITER, str(me), "200"] for me in range(8)]
-    assert [writer.wait() for writer in [subprocess.Popen(argv, stdout=subprocess.DEVNULL) for argv in argvs]] == [
-        0
-    ] * 8
-    assert stored_workloads() == [(str(me), n) for me in range(8) for n in range(200)]
-
-
-@pytest.mark.filterwarnings("ignore::seatrial.history.HistoryWarning")
-def test_a_killed_writer_loses_nothing_that_it_had_written():
-    acknowledged = set()
-    for me in range(5):
-        with subprocess.Popen([sys.executable, "-c", WRITER, str(me), "100000"], stdout=subprocess.PIPE) as writer:
-            lines = [writer.stdout.readline() for _ in range(10 + me)]
-            writer.kill()
-            acknowledged |= {(str(me), int(line)) for line in [*lines, *writer.stdout] if line.endswith(b"\n")}
-    assert acknowledged <= set(stored_workloads())

@@ -1,8 +1,6 @@
 """The loop in a scratch repository."""
 
 import json
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,45 +8,16 @@ import pytest
 
 from seatrial.errors import BadInput, CheckFailed, CouldNotRun
 from seatrial.scripts import score_experiment as scoring
-from seatrial.scripts.render_report import render_report
 from seatrial.scripts.run_agent import run_agent
 from seatrial.scripts.score_experiment import Claim, score_experiment, stack_experiments, start_run
 from seatrial.scripts.show_research import show_research
 from seatrial.sweep import measure
-
-KERNEL = Path("research/cpu/attention.py")
-FAST = """
-import numpy as np
-
-def decode_attention(q, k, v):
-    scores = q.reshape(len(k), -1, q.shape[-1]) @ k.transpose(0, 2, 1) / q.shape[-1] ** 0.5
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return (weights @ v / weights.sum(axis=-1, keepdims=True)).reshape(q.shape)
-"""
-
-
-def git(*args):
-    return subprocess.check_output(["git", *args], text=True).strip()
-
-
-def commit(text, message="Try"):
-    KERNEL.write_text(text)
-    git("commit", "-qam", message)
-    return git("rev-parse", "HEAD")
+from tests.support.research import FAST, KERNEL, commit, git, make_repository
 
 
 @pytest.fixture(autouse=True)
 def repository(tmp_path, monkeypatch):
-    source = Path(__file__).parents[2] / "research"
-    shutil.copytree(source, tmp_path / "research", ignore=shutil.ignore_patterns("__pycache__", "runs"))
-    for role in ("AUTHOR", "COMMITTER"):
-        monkeypatch.setenv(f"GIT_{role}_NAME", "tester")
-        monkeypatch.setenv(f"GIT_{role}_EMAIL", "tester@example.com")
-    monkeypatch.setenv("GIT_CONFIG_GLOBAL", "/dev/null")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    git("init", "-q", "--initial-branch=main")
-    git("add", "research")
-    git("commit", "-qm", "Start")
+    make_repository(tmp_path, monkeypatch)
 
 
 @pytest.fixture
@@ -66,37 +35,6 @@ def scripted(monkeypatch):
     speeds += [1, 1]
     start_run("t", "cpu")
     return speeds
-
-
-def test_a_real_kernel_through_baseline_keep_discard_and_crash(box, monkeypatch):
-    # The changes are tenfold, so a busy machine must not make them `noisy`.
-    monkeypatch.setattr("seatrial.ledger.MAX_REFERENCE_MOVE", 1000)
-    monkeypatch.setattr(measure, "MAX_SPREAD", 1000)
-    slow = KERNEL.read_text()
-    assert start_run("real", "cpu").row.status == "baseline"
-    assert git("branch", "--show-current") == "ar/real"
-
-    best = commit(FAST)
-    kept = score_experiment(Claim("<b>Share K</b>", "a model", ["a paper"])).row
-    assert (kept.status, kept.commit, len(kept.sweeps)) == ("keep", best, 2)
-    for text, status, reason in [
-        (slow, "discard", "overall"),
-        (FAST.replace("** 0.5", "** 0.4"), "discard", "away from the reference's"),
-        (FAST.replace("import numpy as np", ""), "crash", "NameError"),
-    ]:
-        commit(text)
-        result = score_experiment(Claim())
-        assert (result.row.status, result.exit_status(), result.best) == (status, 1, best)
-        assert reason in result.row.reason
-        git("reset", "-q", "--hard", best)
-    git("clean", "-qfdx", "research")
-
-    shown = box.run("research.export")
-    assert [row["status"] for row in shown["rows"]] == ["baseline", "keep", "discard", "discard", "crash"]
-    assert [shown["rows"][1][key] for key in ("author", "sources")] == ["a model", ["a paper"]]
-    assert "+    scores = q.reshape" in Path("research/runs/real/best.patch").read_text()
-    for page in (Path("research/runs/real/progress.html"), render_report().page):
-        assert "&lt;b&gt;Share K" in page.read_text() and "<polyline" in page.read_text()
 
 
 def test_a_keep_must_hold_in_a_second_sweep(scripted):

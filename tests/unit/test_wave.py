@@ -95,6 +95,19 @@ def test_a_bound_on_a_figure_that_no_trial_prints_is_no_pass():
     assert run_wave(check=True).exit_status() == 3
 
 
+def test_a_result_that_lacks_a_bounded_figure_is_no_pass_unless_its_queue_never_prints_it():
+    some = queue("out(loss=1, mem=5) if a == ['1'] else out(loss=0)", "{x}", grid={"x": [1, 2]})
+    write_target(queue={"some": some, "other": queue("out(loss=1)")}, purge={"plausible": {"mem": {"max": 10}}})
+    result = run_wave()
+    assert (result.verdict, result.checks[-1].detail) == ("inconclusive", "1 of the results lack it, and are unchecked")
+
+
+def test_a_battery_on_its_queues_own_seeds_is_warned_of(capsys):
+    write_target(queue={"q": queue("out(loss=1)", "{seed}", seeds=[1]), "b": {"battery_of": "q", "seeds": [1, 2]}})
+    run_wave()
+    assert "b repeats the seeds [1] that chose" in capsys.readouterr().err
+
+
 def test_a_killed_wave_leaves_no_trial_running_and_resumes():
     code = LOGGED + "if a[0] == '3' and not os.path.exists('go'): time.sleep(60)\nout(loss=1)"
     write_target(queue={"q": queue(code, "{seed}", seeds=[1, 2, 3, 4], max_pending=1)})
@@ -165,6 +178,8 @@ PARETO = {"figures": {"loss": "lower", "cost": "lower"}, "min_points": 6}
         ({"pareto": PARETO}, [trial(1, 1)], "inconclusive"),
         ({"slope": {"over": "x", "max": 0}}, FALLING, "pass"),
         ({"slope": {"over": "x", "min": 0}}, FALLING, "fail"),
+        ({"slope": {"over": "x", "max": 0}}, [*FALLING, trial(7)], "inconclusive"),
+        ({"slope": {"over": "x", "max": 0}}, [*FALLING, *FALLING, trial(6)], "pass"),
         ({"slope": {"over": "x", "max": 0}}, [trial(x, 1) for x in range(6)], "fail"),
         ({"slope": {"over": "x", "max": 0}}, [trial(x, x % 2) for x in range(1, 7)], "inconclusive"),
         ({"min_runs": 1}, [*FALLING, Trial("t", "q", FALLING[0].spec, {}, Purge())], "inconclusive"),

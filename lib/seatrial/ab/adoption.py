@@ -42,6 +42,11 @@ class Edit:
 
 def plan_edit(source: ShapeFile, arm: str) -> Edit:
     """Writes nothing. `arm` may be a lane's own name, which changes no key."""
+    if source.path.is_relative_to(paths.sent()):
+        raise BadInput(
+            f"--adopt would edit {source.path}, a copy that a fleet sent and would put back. "
+            "Pass --shape with your own file, or leave out --adopt."
+        )
     text, notes = read_text(source.path, MAX_MIB), list[str]()
     if arm in source.shape.arms:
         edited, notes = _adopted(text.replace("\r\n", "\n"), arm)

@@ -18,6 +18,7 @@ Record = Mapping[str, Any]
 
 MARGIN = 1.5  # on the time that is held back for the restore
 PROOF_S = 3
+COMPARED_TOKENS = 4000  # in the prompts of `logprobs`, which an arm's gates have and a rollout's checks lack
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Costs:
 def estimate(trial: Trial, live: Release | None, records: Iterable[Record], history: Iterable[Record]) -> Costs:
     """Each step costs what it did in the newest record that has it. Pass the run in progress last."""
     steps: dict[tuple[str, str], float] = {}
+    untimed_tokens = COMPARED_TOKENS
     cells = [
         cell
         for row in history
@@ -57,6 +59,8 @@ def estimate(trial: Trial, live: Release | None, records: Iterable[Record], hist
                 timed.setdefault(name, []).append(step["seconds"])
         steps |= {(record["shape"], name): fmean(seconds) for name, seconds in timed.items()}
         if record["shape"] == trial.source.name:
+            if "accept" in timed:
+                untimed_tokens = 0 if "work" in record else COMPARED_TOKENS
             cells += [check["figures"] for check in record["checks"] if check["name"].startswith(f"{trial.lane}.")]
 
     def boot_s(release: Release, after: Release) -> float | None:
@@ -69,22 +73,26 @@ def estimate(trial: Trial, live: Release | None, records: Iterable[Record], hist
     gates = ["accept", *(["accuracy"] if trial.settings.max_accuracy_loss else [])]
     gates_s = [steps.get((first.name, name)) for name in gates]
     restores = [boot_s(live, each) if live else 0 for each in trial.releases.values()]
+    cells = [cell for cell in cells if isinstance(cell, dict)]
+    near = _nearest_needle(cells, trial.work.depth)
+    comparing_s = untimed_tokens * near["ttft_s"] / near["prompt_tokens"] if near else 0
     return Costs(
         switch_s=boot_s(second, first),
-        gates_s=None if None in gates_s else sum(filter(None, gates_s)),
-        measure_s=steps.get((first.name, "round")) or _from_speeds(trial, cells),
+        gates_s=None if None in gates_s else sum(filter(None, gates_s)) + comparing_s,
+        measure_s=steps.get((first.name, "round")) or (_from_speeds(trial, near, cells) if near else None),
         restore_s=None if None in restores else max(each or 0 for each in restores),
     )
 
 
-def _from_speeds(trial: Trial, cells: list[Any]) -> float | None:
-    """From the needle nearest in size, as if requests took turns and prefill were linear."""
-    work, cells = trial.work, [cell for cell in cells if isinstance(cell, dict)]
+def _nearest_needle(cells: list[Record], depth: int) -> Record | None:
     keys = ("prompt_tokens", "ttft_s", "decode_tps")
     needles = [cell for cell in cells if all(isinstance(cell.get(key), int | float) and cell[key] > 0 for key in keys)]
-    if not needles:
-        return None
-    near = min(reversed(needles), key=lambda cell: abs(math.log(cell["prompt_tokens"] / work.depth)))
+    return min(reversed(needles), key=lambda cell: abs(math.log(cell["prompt_tokens"] / depth)), default=None)
+
+
+def _from_speeds(trial: Trial, near: Record, cells: list[Record]) -> float:
+    """From a needle, as if requests took turns and prefill were linear."""
+    work = trial.work
     prompts = work.depth + work.concurrency * (LOAD_REQUESTS + 1) * work.prompt_tokens
     replies = (1 + REPEATS + work.concurrency * LOAD_REQUESTS) * work.gen_tokens
     agentic = [cell["agentic_wall_s"] for cell in cells if work.sessions and cell.get("agentic_wall_s")]

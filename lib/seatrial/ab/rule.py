@@ -49,7 +49,7 @@ class Rule:
         gain = f"{self.min_gain * 100:g}%"
         return (
             f"Rule: {self.arms[0]} stays, unless {' or '.join(self.arms[1:])} passes every gate, gains at least {gain} "
-            f"on {' or '.join(self.deciding)} with an interval that excludes no gain, and is not shown {gain} worse "
+            f"on {' or '.join(self.deciding)} with an interval above zero, and is not shown {gain} worse "
             f"on a deciding metric. At most {self.rounds} rounds. The intervals allow for each challenger, each "
             f"deciding metric and stopping early: the chance of adopting an equal arm is {FALSE_ADOPTION:.0%} at most."
         )
@@ -211,6 +211,7 @@ def _rounds_needed(gains: Mapping[str, Gain], min_gain: float, tail: float) -> i
     return None
 
 
+@functools.cache
 def _reach(rounds: int, tail: float) -> float:
     """Half an interval, in standard deviations of one round."""
     return -float(stdtrit(rounds - 1, tail)) / math.sqrt(rounds)

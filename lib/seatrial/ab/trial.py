@@ -52,7 +52,7 @@ class Workload:
         agentic = f"; {self.sessions} agentic sessions" if self.sessions else ""
         return (
             f"Each round: a cold prompt of {self.depth} tokens, then {REPEATS} decodes of {self.gen_tokens} on it; "
-            f"{self.concurrency} users with prompts of {self.prompt_tokens}{agentic}."
+            f"prompts of {self.prompt_tokens}, {self.concurrency} at a time{agentic}."
         )
 
 

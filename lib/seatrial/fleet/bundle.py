@@ -55,7 +55,7 @@ class Bundle:
 
 def unpack(packed: dict[str, Any]) -> Path:
     """The shape's path. A file that is there already is left alone: a live lane may be running on it."""
-    folder = paths.home() / "sent" / packed["hash"]
+    folder = paths.sent() / packed["hash"]
     for name, is_program, text in packed["files"]:
         path, content = folder / name, base64.b64decode(text)
         if not (path.exists() and path.read_bytes() == content):

@@ -62,6 +62,7 @@ class Member:
             remedy = [f"if it is gone for good, apply with --forget {self.remote.name}"] * (bundle is None)
             return Step("unknown", [seen.unknown or "it has no Seatrial to stop it with", *remedy], facts)
         serving = f"{live['shape']} ({live['release']})" if live else "nothing"
+        serving += f", with {', '.join(live['waived'])} waived" if live and live.get("waived") else ""
         if bundle is None:
             fate = "" if self.serves_ours else ". That is not this target's, so it is left running"
             return Step("remove", [f"it has left the target, and serves {serving}{fate}"], facts)

@@ -270,6 +270,8 @@ class TargetFile:
 def load_target(path: str | Path = "") -> TargetFile:
     """Its state stays with the path if the name changes, and with the name if the file moves."""
     found = paths.expand(str(path or DEFAULT_FILE)).resolve()
+    if not (path or found.exists()):
+        raise BadInput(f"There is no {DEFAULT_FILE} here. Write one as docs/fleet.md shows, or pass --target.")
     target, owners = validate(Target, read_toml(found), found), state_owners()
     named = paths.home() / "fleets" / (target.name or f"{found.name.partition('.')[0]}-{content_hash(str(found))}")
     folder = next((each for each, owner in owners.items() if owner == found), named)

@@ -43,7 +43,7 @@ def _findings(gate: Acceptance, trials: Sequence[Trial]) -> Iterator[tuple[str, 
     if gate.pareto:
         yield "pareto", _pareto(gate.pareto, ranked(trials))
     if gate.slope:
-        yield "slope", _slope(gate.slope, done)
+        yield "slope", _slope(gate.slope, trials, done)
 
 
 def _target(target: float, trials: Sequence[Trial]) -> Finding:
@@ -73,7 +73,7 @@ def _pareto(rule: Pareto, configs: Sequence[Config]) -> Finding:
     return Finding(passes_if(len(front) >= rule.min_points), detail, {"front": [points[each] for each in front]})
 
 
-def _slope(rule: Slope, done: Sequence[Trial]) -> Finding:
+def _slope(rule: Slope, trials: Sequence[Trial], done: Sequence[Trial]) -> Finding:
     from scipy import stats
 
     xs = [trial.params[rule.over] for trial in done]
@@ -81,6 +81,10 @@ def _slope(rule: Slope, done: Sequence[Trial]) -> Finding:
         return Finding("inconclusive", f"a value of {rule.over} is not a number{' above zero' * rule.log}")
     if len(xs) < 4 or len(set(xs)) < 2:
         return Finding("inconclusive", f"a slope needs four results, at two or more values of {rule.over}")
+    kept, planned = Counter(map(json.dumps, xs)), Counter(json.dumps(trial.params[rule.over]) for trial in trials)
+    if thin := [value for value, count in planned.items() if kept[value] * 2 <= count]:
+        counts = f"{rule.over}={thin[0]} has {kept[thin[0]]} results of {planned[thin[0]]}"
+        return Finding("inconclusive", f"{counts}, so the slope would be that of the survivors")
     line = stats.linregress([math.log2(x) if rule.log else x for x in xs], [trial.value for trial in done])
     slope, (least, most) = float(line.slope), rule.bounds
     half = 0 if len({trial.value for trial in done}) == 1 else float(line.stderr * stats.t.ppf(0.975, len(xs) - 2))

@@ -84,14 +84,20 @@ def _checks(target: Target, trials: dict[str, list[Trial]], queues: dict[str, Qu
         if each.pending or name not in counted:
             verdict: Verdict = "inconclusive" if each.pending else "pass" if each.done and not each.failed else "fail"
             yield Check(f"queue.{name}", verdict, f"{each.done} done, {each.failed} failed, {each.pending} pending")
-    printed = {
-        figure for queue in trials.values() for trial in queue for each in trial.attempts for figure in each.figures
-    }
-    for figure in target.purge.plausible if printed else ():
-        if figure not in printed:
-            yield Check(
-                f"plausible.{figure}", "inconclusive", f"no trial printed it as a number. {suggest(figure, printed)}"
-            )
+    yield from _unbounded(target, trials)
     for name, gate in target.acceptance.items():
         if trials[queue := target.queue_of(gate)] or not queues[queue].pending:
             yield from acceptance.judge(name, gate, trials[queue])
+
+
+def _unbounded(target: Target, trials: dict[str, list[Trial]]) -> Iterator[Check]:
+    """A bound says nothing of a result that lacks its figure. A queue that never prints it has no use for it."""
+    printed = {name: {f for t in queue for each in t.attempts for f in each.figures} for name, queue in trials.items()}
+    anywhere = set().union(*printed.values())
+    for figure in target.purge.plausible if anywhere else ():
+        results = [trial.result for name, queue in trials.items() if figure in printed[name] for trial in queue]
+        if figure not in anywhere:
+            detail = f"no trial printed it as a number. {suggest(figure, anywhere)}"
+            yield Check(f"plausible.{figure}", "inconclusive", detail)
+        elif lacking := sum(result is not None and figure not in result for result in results):
+            yield Check(f"plausible.{figure}", "inconclusive", f"{lacking} of the results lack it, and are unchecked")
