@@ -5,6 +5,7 @@ A gain is a ratio less one, turned so that more is better: 30% is 1.3 times the 
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 import statistics
@@ -205,13 +206,14 @@ def _rounds_needed(gains: Mapping[str, Gain], min_gain: float, tail: float) -> i
         half = (math.log1p(now.high or 0) - mean) / _reach(now.rounds, tail) * _reach(count, tail)
         return Gain(True, count, gain=now.gain, low=_as_gain(mean - half), high=_as_gain(mean + half))
 
-    for count in range(done + 1, MAX_ROUNDS + 1):
-        if _by_intervals({metric: after(count, now) for metric, now in gains.items()}, min_gain)[0] != "inconclusive":
-            return count
-    return None
+    def decides(count: int) -> bool:
+        narrowed = {metric: after(count, now) for metric, now in gains.items()}
+        return _by_intervals(narrowed, min_gain)[0] != "inconclusive"
+
+    needed = bisect.bisect_left(range(MAX_ROUNDS + 1), True, done + 1, key=decides)  # intervals only narrow
+    return needed if needed <= MAX_ROUNDS else None
 
 
-@functools.cache
 def _reach(rounds: int, tail: float) -> float:
     """Half an interval, in standard deviations of one round."""
     return -float(stdtrit(rounds - 1, tail)) / math.sqrt(rounds)

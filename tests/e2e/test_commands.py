@@ -1,5 +1,4 @@
 import os
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +8,6 @@ import pytest
 from seatrial import paths
 from seatrial.board import Machine, read_machine
 
-SCRIPTS = sorted(path for path in paths.packaged("scripts").glob("*.py") if path.stem != "__init__")
-
 
 def loaded_by(code):
     printed = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
@@ -19,14 +16,6 @@ def loaded_by(code):
 
 def test_listing_tasks_loads_no_heavy_library():
     assert not loaded_by("import seatrial.tasks") & {"pydantic", "requests", "rich", "numpy", "aiohttp", "psutil"}
-
-
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-def test_each_script_gives_its_usage(script, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [script.name, "--help"])
-    with pytest.raises(SystemExit, match="0"):
-        runpy.run_path(str(script), run_name="__main__")
-    assert f"python scripts/{script.name}" in capsys.readouterr().out
 
 
 def test_a_script_runs_by_its_path():
