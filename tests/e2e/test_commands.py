@@ -7,11 +7,7 @@ import pytest
 
 from seatrial import paths
 from seatrial.board import Machine, read_machine
-
-
-def loaded_by(code):
-    printed = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
-    return {name.partition(".")[0] for name in printed.split()}
+from tests.support.imports import loaded_by
 
 
 def test_listing_tasks_loads_no_heavy_library():

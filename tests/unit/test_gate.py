@@ -7,8 +7,8 @@ from seatrial import gate
 from seatrial.gate import CleanWindow, PreflightError, server_counters, server_load, spec_delta, wait_for_idle
 from seatrial.metrics import parse_metrics
 from seatrial.probes.stream import Client
+from tests.support.imports import loaded_by
 from tests.support.servers import fake_engine, free_port
-from tests.unit.test_commands import loaded_by
 
 DATA = Path(__file__).parents[1] / "data"
 BODY = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
