@@ -35,7 +35,10 @@ def python_with_torch(session: nox.Session, extras: str) -> str:
     install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
     if not folder.exists():
         session.run(sys.executable, "-m", "venv", *["--system-site-packages"] * bool(has_gpu), folder)
-    session.run(*install, *([] if has_gpu else ["torch==2.13.0"]), "--editable", f".[{extras}]")
+    if not has_gpu:  # uv is quicker, but would not see the system's torch
+        session.run(*install, "torch==2.13.0")
+        install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
+    session.run(*install, "--editable", f".[{extras}]")
     return str(Path.cwd() / python)
 
 
@@ -95,7 +98,7 @@ def package(session: nox.Session) -> None:
 
 @nox.session(default=False, python=False)
 def drills(session: nox.Session) -> None:
-    """Kill the driver at every step of a rollout on Compose, as `e2e` does on plain processes."""
+    """Run on Compose the long tests that `e2e` runs on processes, such as a kill at every step."""
     session.run(sys.executable, "-m", "pytest", "tests/e2e", "-m", "drill", *ON_TWO_CORES, *session.posargs)
 
 

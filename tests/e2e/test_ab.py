@@ -12,7 +12,7 @@ from seatrial.scripts.ab_judge import ab_judge
 from seatrial.scripts.check_evidence import check_evidence
 from seatrial.state import load_state
 from tests.support import fake_tool
-from tests.support.box import failed
+from tests.support.box import compose_as_a_drill, failed
 from tests.support.servers import wait_until
 
 SLOW, FAST = {"token_s": 0.016}, {"token_s": 0.004}
@@ -37,6 +37,7 @@ def assert_serves(box, release):
     assert box.ask() == "Paris."
 
 
+@compose_as_a_drill
 def test_arms_alternate_until_it_is_clear_and_the_live_release_comes_back(either_box):
     box = either_box
     old = live(box, shape(box, slow=SLOW, fast=FAST | {"likeliest": 0.4}, wrong=FAST | {"answer": "Lyon"}))

@@ -8,6 +8,7 @@ import pytest
 import requests
 
 from seatrial.state import load_state
+from tests.support.box import compose_as_a_drill
 
 DYING_DRIVER = Path(__file__).parents[1] / "support" / "dying_driver.py"
 
@@ -23,7 +24,7 @@ def context_served(box):
     return requests.get(f"{box.url}/capabilities").json()["lanes"]["chat"]["context"]
 
 
-@pytest.mark.parametrize("either_box", ["box", pytest.param("compose_box", marks=pytest.mark.drill)], indirect=True)
+@compose_as_a_drill
 @pytest.mark.parametrize("passes", [True, False], ids=["good", "bad"])
 def test_after_a_kill_at_any_step_one_command_leaves_a_release_serving(either_box, passes):
     """The good release changes the lane and the gateway. The bad one fails a check, so its restore is killed too."""

@@ -15,7 +15,7 @@ from tests.support.servers import gateway, serving
 
 @pytest.fixture(scope="module")
 def lane(real_model):
-    argv = ["--model", real_model, "--alias", "chat", "--ctx-size", 2048, "--parallel", 2, "--threads", 1]
+    argv = ["--model", real_model, "--alias", "chat", "--ctx-size", 1024, "--parallel", 2, "--threads", 1]
     with serving(embedded.program("llama-server"), *argv, "--metrics", "--log-disable") as started:
         yield started
 
@@ -59,9 +59,9 @@ def test_a_real_foreign_request_is_seen(url):
 
 def test_the_whole_window_fits_when_sized_by_usage_alone(lane, monkeypatch):
     monkeypatch.setattr(Target, "_tokenized", lambda self, text: None)
-    cell = needle_probe.probe_cell(Target.at(lane.url), needle_probe.Work(1024 - 16, gen_tokens=16))
+    cell = needle_probe.probe_cell(Target.at(lane.url), needle_probe.Work(512 - 16, gen_tokens=16))
     assert (cell.completion_tokens, cell.cold) == (16, True)
-    assert cell.prompt_tokens == pytest.approx(1008, rel=0.005)
+    assert cell.prompt_tokens == pytest.approx(496, abs=3)
 
 
 def test_history_names_the_live_lane(box, real_model, capsys):

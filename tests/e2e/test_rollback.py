@@ -16,7 +16,7 @@ import requests
 from seatrial import paths
 from seatrial.scripts.check_evidence import check_evidence
 from seatrial.state import load_state
-from tests.support.box import failed, unavailable
+from tests.support.box import compose_as_a_drill, failed, unavailable
 from tests.support.servers import free_port, wait_until
 from tests.support.targets import write_target
 
@@ -43,6 +43,7 @@ def slow_rollout(box, **options):
     ("script", "check"),
     [({"die_in_boot": "RuntimeError: no"}, "retry chat"), ({"die_on_decode": True}, "chat.known_answer.1")],
 )
+@compose_as_a_drill
 def test_a_lane_that_dies_in_boot_or_after_health_is_rolled_back(either_box, script, check):
     box = either_box
     old = box.roll_out()
@@ -127,7 +128,7 @@ def test_a_broken_limit_fails_and_a_waiver_is_recorded(box):
     assert "The answers of chat are waived" in restored["outcome"]
     assert "chat.known_answer.1" in box.run("status")["waived"]
     write_target(fleet={"hosts": {"here": {"shape": str(box.shape(lanes, limits=limits))}}})
-    assert "limits.memory waived" in box.text("fleet.status")
+    assert "limits.memory waived" in box.text("fleet.plan")
     box.roll_out()
     assert box.run("rollback")["live"] == old["release"]
 
