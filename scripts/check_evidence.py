@@ -89,10 +89,10 @@ def validation(shape_hash: str, records: dict[str, dict[str, Any]]) -> Validatio
     ]
     if not passing:
         return Validation("unvalidated", shape_hash)
-    (is_whole, _, name), (_, newest, last) = max(passing), ours[-1]
-    return Validation(
-        "validated" if is_whole else "waived", shape_hash, name, newest if last["verdict"] == "fail" else None
-    )
+    is_whole, _, name = max(passing)
+    _, newest, record = ours[-1]
+    failed_since = newest if record["verdict"] == "fail" else None
+    return Validation("validated" if is_whole else "waived", shape_hash, name, failed_since)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -128,9 +128,8 @@ def _require_clean(repository: Repository, run: Run) -> None:
     harness = [".", *(f":(exclude){each}" for each in (*editable, *OUTPUTS))]
     changed = repository.differing(run.header.base, paths=harness)
     changed += repository.differing(run.header.base, "HEAD", paths=harness)
-    near = {
-        PurePosixPath(each).parent for each in (*editable, run.header.setup.sweep)
-    }  # a kernel may read any file there
+    # A kernel may read any file in these folders.
+    near = {PurePosixPath(each).parent for each in (*editable, run.header.setup.sweep)}
     new = map(PurePosixPath, repository.untracked([*harness, ":(exclude)*.pyc"]))
     if changed := changed + [str(path) for path in new if path.suffix in CODE or near & set(path.parents)]:
         remedy = "Put it back, move it away, or start another run." if run.rows else "Commit it first."

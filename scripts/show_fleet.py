@@ -12,12 +12,12 @@ from seatrial import command
 from seatrial.fleet.hosts import Step, read_members
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import load_target
-from seatrial.scripts.plan_fleet import make_plan
+from seatrial.scripts.plan_fleet import OPEN, make_plan
 from seatrial.verdict import Verdict, worst
 from seatrial.waves.standing import Standing, standing
 from seatrial.waves.store import Store
 
-VERDICTS: dict[str, Verdict] = {"keep": "pass", "unknown": "inconclusive", "unmet": "inconclusive"}
+VERDICTS: dict[str, Verdict] = {"keep": "pass", **dict.fromkeys(OPEN, "inconclusive")}
 OUTCOMES = {
     "pass": "The fleet matches its target.",
     "fail": "The fleet differs from its target, or a gate has failed.",

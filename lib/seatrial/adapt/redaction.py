@@ -31,7 +31,7 @@ TOKENS = {
     "rpa_": r"\w{20,}",
     "eyJ": r"[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
 }
-NAMES: tuple[str, ...] = (
+NAMES = (
     "password",
     "passwd",
     "passphrase",
@@ -42,8 +42,6 @@ NAMES: tuple[str, ...] = (
     "api key",
     "api-key",
     "api_key",
-)
-NAMES += (
     "accesskey",
     "access_key",
     "secretkey",

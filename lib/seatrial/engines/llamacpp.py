@@ -127,9 +127,8 @@ def read_boot(log: str, lane: Lane | None = None) -> BootFacts:
     buffers = [float(size) for size in re.findall(r"buffer size = +(\d+\.\d+) MiB", log)]  # in a verbose log
     mib = sum(last_numbers(r"projected to use # MiB of \w+ memory", log)) or sum(buffers)
     slots, window = last_numbers("n_slots = #", log), last_numbers("(?:new slot, n_ctx|n_ctx_slot) = #", log)
-    is_shared = re.search(r"kv_unified\s*= '?true", log) or (
-        lane and lane.arg("kv-unified", "kvu")
-    )  # some logs omit it
+    # Some logs do not say that the slots share one cache, and then the lane's flag does.
+    is_shared = re.search(r"kv_unified\s*= '?true", log) or (lane and lane.arg("kv-unified", "kvu"))
     tokens = round(window[0] * (1 if is_shared else slots[0])) if slots and window else None
     return BootFacts({"resident_gib": round(mib / 1024, 2)} if mib else {}, kv_tokens=tokens)
 

@@ -132,10 +132,11 @@ def remember(file: TargetFile, members: Sequence[Member]) -> None:
 def forget(file: TargetFile, names: Sequence[str]) -> None:
     """Of the hosts that have left the target."""
     kept = {Remote(name, host).address for name, host in file.target.fleet.hosts.items()}
-    left = [each for each in _remembered(file) if each.remote(file).address not in kept]
+    remembered = _remembered(file)
+    left = [each for each in remembered if each.remote(file).address not in kept]
     if wrong := set(names) - (known := {each.name for each in left}):
         raise BadInput(f"--forget: {min(wrong)!r} is no host that has left the target. {suggest(min(wrong), known)}")
-    _store(file, [each for each in _remembered(file) if not (each in left and each.name in names)])
+    _store(file, [each for each in remembered if not (each in left and each.name in names)])
 
 
 def start_rollout(remote: Remote, seen: Seen, bundle: Bundle | None, fleet: str | None, waiver: list[Any]) -> str:

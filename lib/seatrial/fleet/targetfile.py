@@ -229,13 +229,14 @@ class Target(Table):
         for name, queue in self.queue.items():
             if queue.battery_of and queue.battery_of not in plain:
                 raise BadKey(f"queue.{name}.battery_of", f"it must name a queue. {suggest(queue.battery_of, plain)}")
-            known = ["trial", *self.resolved(name).parameters]
-            for match in PLACEHOLDER.finditer(" ".join(self.resolved(name).command or [])):
+            resolved = self.resolved(name)
+            known = ["trial", *resolved.parameters]
+            for match in PLACEHOLDER.finditer(" ".join(resolved.command or [])):
                 if match[2] and match[2] not in known:
                     remedy = f"{suggest(match[2], known)} For the braces themselves, double them."
                     raise BadKey(f"queue.{name}.command", f"{match[0]} is no parameter. {remedy}")
             for parameter in known:
-                if any(f"{{{parameter}:" in word for word in self.resolved(name).command or []):
+                if any(f"{{{parameter}:" in word for word in resolved.command or []):
                     raise BadKey(f"queue.{name}.command", f"{{{parameter}}} takes no format. Write its values as text.")
         for name, gate in self.acceptance.items():
             self._check_gate(f"acceptance.{name}", gate)
