@@ -9,10 +9,10 @@ import math
 import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NoReturn, TypeVar
 
-from seatrial.console import say, show
+from seatrial.console import say, show, stdout_diverted
 from seatrial.errors import INTERRUPTED, BadInput, CouldNotRun, SeatrialError
 from seatrial.verdict import EXIT_CODES
 
@@ -134,7 +134,8 @@ def listed(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 def run(job: Callable[[], Result], as_json: bool) -> int:
     """Print the job's result or its expected error, and return the exit code."""
     try:
-        result = job()
+        with stdout_diverted() if as_json else nullcontext():
+            result = job()
     except SeatrialError as error:
         return report_error(str(error), error.exit_code, as_json)
     except OSError as error:

@@ -7,6 +7,8 @@ import re
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from typing import TextIO
 
@@ -26,6 +28,19 @@ def say(text: str) -> None:
 
 def show(text: str) -> None:
     _write(sys.stdout, plain(text))
+
+
+@contextmanager
+def stdout_diverted() -> Iterator[None]:
+    """Sends to stderr what a library, its native code or a child prints, as Ray does when a node dies."""
+    kept = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 class Elapsed:

@@ -62,7 +62,7 @@ def test_a_wave_survives_a_dead_node_and_a_dead_driver_with_one_result_for_each_
     first = queue(TRIAL, "{x}", "{seed}", grid={"x": list(range(6))}, seeds=[0], max_pending=2)
     queues = {"q": first, "again": {"battery_of": "q", "top": 6, "seeds": [1], "max_pending": 1}}
     write_target(queue=queues, purge={"max_attempts": 1}, health={"silent_after": "2s"})
-    driver = box.start("wave", "--address", cluster.address)
+    driver = box.start("wave", "--address", cluster.address, "--json")
     try:
         wait_until(lambda: len(started()) == 2, 180)
         Path("allowed").write_text("4")
@@ -76,7 +76,8 @@ def test_a_wave_survives_a_dead_node_and_a_dead_driver_with_one_result_for_each_
         assert sorted([started()[4], started()[5]]) == [1, 2]  # Ray ran the dead node's trial again
     finally:
         driver.kill()
-        driver.communicate()
+        printed, _ = driver.communicate()
+    assert printed == ""  # Ray prints its news of the dead node, which must not come before the JSON
     before = started()
     Path("allowed").write_text("99")
     result = box.run("wave", "--address", cluster.address)
