@@ -102,6 +102,18 @@ def drills(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "pytest", "tests/e2e", "-m", "drill", *ON_TWO_CORES, *session.posargs)
 
 
+@nox.session(default=False, python=False)
+def oldest_triton(session: nox.Session) -> None:
+    """Run `kernel_tests` on Triton 3.6, with the newer Triton's ptxas, which knows sm_110."""
+    python, folder = python_with_torch(session, "test,train,kernels"), Path(".nox", "oldest_triton").absolute()
+    pins = ("triton==3.6.0", "numpy<2.4")
+    session.run(python, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", folder, *pins)
+    ask = "import triton; print(triton.knobs.nvidia.ptxas_blackwell.path)"
+    ptxas = subprocess.check_output([python, "-c", ask], text=True).strip()
+    env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(folder), "TRITON_PTXAS_BLACKWELL_PATH": ptxas}
+    session.run(python, "-m", "pytest", "tests/kernel", *ON_TWO_CORES, *session.posargs, env=env)
+
+
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
     """Measure Seatrial against its targets and its peer, and record the figures in evidence/."""

@@ -17,6 +17,8 @@ from .cache import BITS, Cache
 MAX_QUERY_TOKENS = 4
 LEAST_SPLIT_TOKENS = 256  # a shorter stretch costs more to merge than it gains
 PROGRAMS_PER_SM = 2
+# Triton 3.6's compiler stops with "Illegal shared layout" on 64 rows of e2m3 for sm_90.
+MOST_E2M3_ROWS = 32 if triton.__version__.startswith("3.6.") else 64
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -39,7 +41,8 @@ def decode_attention(
     if page_table.dim() != 2 or len(page_table) != batch or lengths.shape != (batch,):
         raise ValueError(f"page_table needs a row, and lengths a number, for each of the {batch} sequences")
     group, bits = heads // cache.heads, BITS[cache.format]
-    rows = min(max(triton.next_power_of_2(group * tokens), 16), 32 if dim == 256 else 64)
+    most_rows = 32 if dim == 256 else MOST_E2M3_ROWS if bits == 6 else 64
+    rows = min(max(triton.next_power_of_2(group * tokens), 16), most_rows)
     blocks = cache.heads * triton.cdiv(group * tokens, rows)
     room = page_table.shape[1] * cache.page_size  # known without asking the GPU for the lengths
     filling = PROGRAMS_PER_SM * _processors(q.device) // max(batch * blocks, 1)

@@ -26,4 +26,7 @@ DEVICE = choose_device()
 
 
 def pytest_report_header():
-    return f"kernel mode: {'GPU, ' + torch.cuda.get_device_name() if DEVICE == 'cuda' else 'interpreter (no GPU)'}"
+    import triton  # only once the mode is chosen
+
+    mode = f"GPU, {torch.cuda.get_device_name()}" if DEVICE == "cuda" else "interpreter (no GPU)"
+    return f"kernel mode: {mode}, Triton {triton.__version__}"
