@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from datetime import timedelta
 from typing import TextIO
 
@@ -33,12 +34,17 @@ def show(text: str) -> None:
 @contextmanager
 def stdout_diverted() -> Iterator[None]:
     """Sends to stderr what a library, its native code or a child prints, as Ray does when a node dies."""
-    kept = os.dup(1)
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # the caller closed that stream
+        os.set_inheritable(spare, True)
+    kept = os.dup2(1, spare, inheritable=False)
     try:
         os.dup2(2, 1)
         with redirect_stdout(sys.stderr):
             yield
     finally:
+        ctypes.CDLL(None).fflush(None)  # what is still buffered would follow the JSON
+        with suppress(OSError, AttributeError):  # closed, or None
+            sys.stdout.flush()
         os.dup2(kept, 1)
         os.close(kept)
 
@@ -71,7 +77,9 @@ def confirm(question: str) -> None:
         raise BadInput("Not confirmed, so nothing was changed. --yes skips the question.")
 
 
-def _write(stream: TextIO, text: str) -> None:
+def _write(stream: TextIO | None, text: str) -> None:
+    if stream is None:  # closed from the start, and print would use stdout
+        return
     try:
         print(text, file=stream, flush=True)
     except OSError:

@@ -43,7 +43,7 @@ def judge(
     gain, without_best = _gain(ordered), _gain(ordered[:-1] or ordered)
     slower = sum(_gain([each]) < -noise for each in ordered)
     reason = f"{gain:+.1%} overall, {without_best:+.1%} without its best L, and {slower} L slower than the noise"
-    reason += f"; not counted where {aside}" if moved else ""
+    reason += f"; lengths were set aside where {aside}" if moved else ""
 
     def clears(needed: float) -> bool:
         return gain > needed and without_best > needed / 2 and slower <= 1

@@ -20,7 +20,8 @@ class Number(Argument):
         try:
             super().set_value(value, cast)
         except ValueError:  # Invoke would show a traceback
-            raise Exit(f"error: --{self.names[0]}: {value!r} is not a valid number.", BadInput.exit_code) from None
+            message = f"--{self.names[0]}: {value!r} is not a valid number."
+            raise Exit(code=command.report_error(message, BadInput.exit_code, "--json" in sys.argv)) from None
 
 
 class Pipeline(Task[Any]):

@@ -16,6 +16,7 @@ from subprocess import PIPE
 from typing import Any
 
 from seatrial.errors import CouldNotRun
+from seatrial.signals import Signals
 
 
 def run(
@@ -105,4 +106,5 @@ def lines(argv: Sequence[str]) -> Generator[str, None, None]:
 
 def attach(argv: Sequence[str], cwd: Path | None = None) -> int:
     """Run on this terminal until the command ends or the user interrupts it."""
-    return subprocess.run(argv, check=False, cwd=cwd).returncode
+    with Signals():  # so that SIGTERM ends the command too
+        return subprocess.run(argv, check=False, cwd=cwd).returncode

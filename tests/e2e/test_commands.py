@@ -36,6 +36,7 @@ def test_another_board_is_refused_but_can_be_planned(box):
 )
 def test_bad_input_exits_2(box, argv):
     assert box.text(*argv, code=2) == ""
+    assert box.run(*argv, code=2)["exit_code"] == 2
 
 
 @pytest.mark.parametrize(("typed", "completed"), [("fleet.a", "fleet.answer fleet.apply"), ("rollout --sh", "--shape")])

@@ -1,50 +1,55 @@
 import json
 import os
+import subprocess
 import sys
-from dataclasses import dataclass
 
+import psutil
 import pytest
 
+from tests.support.servers import wait_until
+
+NOISY = """
+import ctypes, os, sys
+from seatrial import command, errors, runner
+held = sys.stdout
+def job():
+    print("library"), print("handler", file=held), os.write(1, b"raw\\n"), ctypes.CDLL(None).puts(b"buffered")
+    runner.attach(["echo", "child"])
+    {ending}
+sys.exit(command.run(job, as_json=True))
+"""
+FOLLOWING = """
+import sys
 from seatrial import command, runner
-from seatrial.errors import CouldNotRun
+sys.exit(command.run(lambda: runner.attach(["sh", "-c", "echo line; exec sleep 60"]), as_json=False))
+"""
 
 
-@dataclass
-class Counted(command.Result):
-    done: int
-
-    def text(self):
-        return f"{self.done} done"
+def run_noisy(ending, closing=""):
+    argv = ["sh", "-c", f'exec "$@" {closing}', "sh", sys.executable, "-c", NOISY.format(ending=ending)]
+    return subprocess.run(argv, env=os.environ | {"PYTHONUNBUFFERED": ""}, capture_output=True, text=True)
 
 
-NOISES = {
-    "a library": lambda: print("noise"),
-    "native code": lambda: os.write(1, b"noise\n"),
-    "a child": lambda: runner.attach([sys.executable, "-c", "print('noise')"]),
-}
+def test_json_is_alone_on_stdout_whatever_else_prints():
+    done = run_noisy("return command.Result()")
+    assert (done.returncode, done.stdout) == (0, "{}\n")
+    assert sorted(done.stderr.split()) == ["buffered", "child", "handler", "library", "raw"]
 
 
-def noisy(source, error=None):
-    def job():
-        NOISES[source]()
-        if error:
-            raise error
-        return Counted(3)
-
-    return job
+@pytest.mark.parametrize("closing", ["", "2>&-", "<&- 2>&-"])
+def test_an_error_is_alone_on_stdout_too(closing):
+    done = run_noisy("raise errors.BadInput('No.')", closing)
+    assert (done.returncode, json.loads(done.stdout)["error"]) == (2, "No.")
 
 
-@pytest.mark.parametrize("source", NOISES)
-@pytest.mark.parametrize(("error", "key"), [(None, "done"), (CouldNotRun("No."), "error")])
-def test_json_is_alone_on_stdout_whatever_else_prints(capfd, source, error, key):
-    command.run(noisy(source, error), as_json=True)
-    os.write(1, b"later")
-    out, err = capfd.readouterr()
-    assert out.endswith("later")
-    assert key in json.loads(out.removesuffix("later"))
-    assert "noise" in err
+def test_a_closed_stdout_stops_no_run():
+    assert run_noisy("return command.Result()", ">&-").returncode == 0
 
 
-def test_without_json_a_followed_log_stays_on_stdout(capfd):
-    command.run(noisy("a child"), as_json=False)
-    assert capfd.readouterr().out == "noise\n3 done\n"
+def test_without_json_a_followed_log_stays_on_stdout_and_sigterm_ends_its_follower():
+    with subprocess.Popen([sys.executable, "-c", FOLLOWING], stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "line\n"
+        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+        process.terminate()
+        process.communicate(timeout=30)  # a follower that lived on would hold the pipe open
+    assert process.returncode == 130
