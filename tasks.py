@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from invoke import Context
 
-from seatrial.command import Result
-from seatrial.pipeline import collection, pipeline
+from seatrial.cli.command import Result
+from seatrial.cli.pipeline import collection, pipeline
 
 
 @pipeline
@@ -22,8 +22,8 @@ def plan(
     json: bool = False,
 ) -> Result:
     """Show what a rollout would change. Works for any board, from any machine."""
+    from seatrial.render.shapefile import choose_shape
     from seatrial.scripts.plan_rollout import plan_rollout
-    from seatrial.shapefile import choose_shape
 
     return plan_rollout(choose_shape(board, shape, arm), runtime, check=check)
 
@@ -44,9 +44,9 @@ def rollout(
     json: bool = False,
 ) -> Result:
     """Budget, fetch, boot and accept a shape, or put back the release that was live."""
+    from seatrial.render.shapefile import choose_shape
     from seatrial.scripts.roll_out_host import roll_out_host
     from seatrial.scripts.run_rollout import Request, detach_rollout, run_rollout
-    from seatrial.shapefile import choose_shape
 
     if host:
         return roll_out_host(host, board, shape, arm, runtime, waive or [], reason, approver, yes=yes, detach=detach)
@@ -66,7 +66,7 @@ def rollback(
     json: bool = False,
 ) -> Result:
     """Roll out the release before the live one, or undo a run that died."""
-    from seatrial.box import first_rollout_died
+    from seatrial.box.live import first_rollout_died
     from seatrial.scripts.run_rollout import Request, detach_rollout, run_rollout
     from seatrial.scripts.stop_release import stop_release
 
@@ -201,8 +201,8 @@ def doctor(
     c: Context, board: str = "", shape: str = "", arm: str = "", runtime: str = "", json: bool = False
 ) -> Result:
     """Check that this box can roll out a shape."""
+    from seatrial.render.shapefile import choose_shape
     from seatrial.scripts.check_box import check_box
-    from seatrial.shapefile import choose_shape
 
     return check_box(choose_shape(board, shape, arm), runtime)
 

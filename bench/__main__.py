@@ -2,8 +2,8 @@ import importlib
 import sys
 from dataclasses import replace
 
-from seatrial import command
-from seatrial.evidence import Evidence
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence
 
 SUITES = ["overhead", "client", "decisions", "corpus", "fleet"]  # those that need torch are run by name: see ml_bench
 

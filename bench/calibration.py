@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from bench.measure import at_most, cost_of
-from seatrial import paths
+from seatrial.base import paths
 from seatrial.scripts.kv_calibrate import kv_calibrate
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}

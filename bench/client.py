@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.measure import at_most, cost_of
 from bench.paced_server import TTFT_S
-from seatrial import hub
+from seatrial.models import hub
 from tests.support.servers import fake_engine, serving
 
 

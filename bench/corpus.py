@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from bench.measure import at_most, cost_of
-from seatrial import paths
+from seatrial.base import paths
 
 
 def exporting_100000_packs():

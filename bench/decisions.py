@@ -8,9 +8,9 @@ from statistics import fmean
 from unittest.mock import patch
 
 from bench.measure import at_least, at_most, wall_s
-from seatrial.evidence import Evidence
-from seatrial.files import utc_now
-from seatrial.verdict import Check
+from seatrial.base.files import utc_now
+from seatrial.base.verdict import Check
+from seatrial.evidence.writer import Evidence
 from tests.support.simulation import shares
 
 RUNS = 4000

@@ -5,10 +5,10 @@ import os
 import subprocess
 
 from bench.overlay import SETTINGS
-from seatrial import paths
-from seatrial.render import render_release
-from seatrial.shapefile import known_shapes, load_shape
-from seatrial.verdict import Check, passes_if
+from seatrial.base import paths
+from seatrial.base.verdict import Check, passes_if
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import known_shapes, load_shape
 
 PARSER = """
 import json, sys, vllm

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial.verdict import Check, passes_if
+from seatrial.base.verdict import Check, passes_if
 
 
 def at_most(name, value, target, unit, **figures):

@@ -13,7 +13,7 @@ from statistics import median
 import requests
 
 from bench.measure import at_most, peak_mib, wall_s
-from seatrial import paths
+from seatrial.base import paths
 from seatrial.scripts.gateway import MAX_BODY_BYTES
 from tests.support.servers import fake_engine, free_port, gateway
 

@@ -10,9 +10,9 @@ from unittest.mock import patch
 
 from bench.calibration import MODELS
 from bench.measure import at_least
-from seatrial.kv.scales import read_scales
+from seatrial.base.verdict import Check, passes_if
+from seatrial.models.scales import read_scales
 from seatrial.scripts.kv_calibrate import Options, kv_calibrate
-from seatrial.verdict import Check, passes_if
 
 READER = """
 import json, sys, vllm

@@ -14,11 +14,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from seatrial import command, sheets
 from seatrial.ab.rule import MAX_ROUNDS, PLANNED_ROUNDS, Better, Judgement, Rule, Sample, judge
-from seatrial.errors import BadInput, suggest
-from seatrial.tables import table
-from seatrial.verdict import Finding, Verdict
+from seatrial.base import sheets
+from seatrial.base.errors import BadInput, suggest
+from seatrial.base.tables import table
+from seatrial.base.verdict import Finding, Verdict
+from seatrial.cli import command
 
 COLUMNS = ("arm", "round", "metric", "value", "better")
 DIRECTIONS: dict[str, Better] = {"higher": "higher", "lower": "lower"}

@@ -13,27 +13,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 
-from seatrial import box_checks, command, lane_checks
-from seatrial.adapt.lanes import adapter_probes
-from seatrial.api import Refused, ServedModel, Server
-from seatrial.box import read_box
-from seatrial.console import Elapsed
-from seatrial.errors import BadInput, CouldNotRun, suggest
-from seatrial.evidence import Evidence, Recorded
-from seatrial.kv import lanes as kv_lanes
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput, CouldNotRun, suggest
+from seatrial.base.signals import Signals
+from seatrial.base.verdict import Check, Finding
+from seatrial.base.waivers import read_waivers
+from seatrial.box.live import read_box
+from seatrial.box.sampler import Sampler
+from seatrial.box.state import locked, operator
+from seatrial.checks import box_checks, lane_checks, scales_checks
+from seatrial.checks.adapter_checks import adapter_probes
+from seatrial.cli import command
+from seatrial.client.api import Refused, ServedModel, Server
+from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.probes.target import Target
-from seatrial.release import Release
+from seatrial.render.shapefile import load_shape
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
-from seatrial.sampler import Sampler
 from seatrial.scripts.agentic_probe import run_sessions
 from seatrial.scripts.needle_probe import Work, probe_cell
-from seatrial.shape import Accept, Shape
-from seatrial.shapefile import load_shape
-from seatrial.signals import Signals
-from seatrial.state import locked, operator
-from seatrial.verdict import Check, Finding
-from seatrial.waivers import read_waivers
+from seatrial.spec.release import Release
+from seatrial.spec.shape import Accept, Shape
 
 Probe = Callable[[], Finding]
 Probes = dict[str, Probe]  # by name, in order. Listing them asks nothing of the server
@@ -104,7 +104,7 @@ def release_probes(release: Release, before: dict[str, Observed], sampler: Sampl
     """The lanes' checks, between proof that it is the release that runs and proof that it held up."""
     subjects = _of_shape(Server(release.url), release.shape)
     scales: Probes = {
-        f"{name}.kv_scales": partial(kv_lanes.scales_in_use, release, name, before.get(name))
+        f"{name}.kv_scales": partial(scales_checks.scales_in_use, release, name, before.get(name))
         for name in release.overlays
     }
     quick = answering_probes(release, before) | scales | adapter_probes(release)

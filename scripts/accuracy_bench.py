@@ -19,27 +19,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import command, paths, preflight, runner
-from seatrial.accuracy import Suite, keep_newest, load_results, read_database
-from seatrial.boot import bring_up
-from seatrial.box import read_box
-from seatrial.console import Elapsed, confirm, say
-from seatrial.errors import BadInput, CheckFailed, CouldNotRun
-from seatrial.evidence import Evidence, Recorded
-from seatrial.files import utc_now
-from seatrial.journal import Journal
+from seatrial.base import paths, runner
+from seatrial.base.console import Elapsed, confirm, say
+from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.base.files import utc_now
+from seatrial.base.secrets import API_KEY, api_key
+from seatrial.base.signals import Signals
+from seatrial.base.tables import table
+from seatrial.box import preflight
+from seatrial.box.boot import bring_up
+from seatrial.box.journal import Journal
+from seatrial.box.live import read_box
+from seatrial.box.state import locked
+from seatrial.cli import command
+from seatrial.evidence.provenance import Scrubber
+from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.probes import probing
+from seatrial.probes.accuracy import Suite, keep_newest, load_results, read_database
 from seatrial.probes.target import Target
-from seatrial.provenance import Scrubber
-from seatrial.render import render_release
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import live_or_chosen_shape
 from seatrial.scripts.boot_release import give_back
 from seatrial.scripts.plan_rollout import plan_release
 from seatrial.scripts.run_rollout import prepare_trial
-from seatrial.secrets import API_KEY, api_key
-from seatrial.shapefile import live_or_chosen_shape
-from seatrial.signals import Signals
-from seatrial.state import locked
-from seatrial.tables import table
 
 TOOL = "tool-eval-bench"
 OURS = ("--base-url", "--model", "--api-key", "--provider")

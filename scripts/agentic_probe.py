@@ -17,17 +17,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import command
-from seatrial.console import Elapsed
-from seatrial.errors import BadInput
-from seatrial.evidence import Evidence, Recorded
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput
+from seatrial.base.verdict import Finding
+from seatrial.checks.lane_checks import READ_FILE, tool, tool_calls
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.gate import CleanWindow, wait_for_idle
-from seatrial.lane_checks import READ_FILE, tool, tool_calls
 from seatrial.probes import probing, prose, stream
 from seatrial.probes.reply import read_reply
 from seatrial.probes.sizing import SENTENCE_TOKENS
 from seatrial.probes.target import Target
-from seatrial.verdict import Finding
 
 TURNS = 12
 FACTS = {1: "harbour", 5: "orchard", 9: "mill"}  # by the turn whose file holds each

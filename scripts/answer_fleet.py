@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import command
-from seatrial.errors import BadInput, SeatrialError
+from seatrial.base.errors import BadInput, SeatrialError
+from seatrial.box.state import load_state
+from seatrial.cli import command
 from seatrial.fleet.bundle import unpack
 from seatrial.fleet.wheel import build
+from seatrial.render.shapefile import choose_shape, load_as_written, load_shape
+from seatrial.render.store import load_release
 from seatrial.scripts.follow_run import follow_run
 from seatrial.scripts.show_status import show_status
 from seatrial.scripts.stop_release import stop_release
-from seatrial.shapefile import choose_shape, load_as_written, load_shape
-from seatrial.state import load_state
-from seatrial.store import load_release
 
 
 @dataclass

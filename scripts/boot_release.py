@@ -14,20 +14,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from seatrial import command
-from seatrial.boot import bring_up, make_room, stop, take_down
-from seatrial.box import Box, observe, read_box
-from seatrial.changes import changed_files
-from seatrial.errors import INTERRUPTED, CheckFailed, CouldNotRun, NeedsPerson, Rejected, SeatrialError
-from seatrial.evidence import Evidence, Recorded
-from seatrial.journal import Journal, free_reserve
-from seatrial.preflight import require_secrets
-from seatrial.release import Release
+from seatrial.base.errors import INTERRUPTED, CheckFailed, CouldNotRun, NeedsPerson, Rejected, SeatrialError
+from seatrial.base.secrets import pinned
+from seatrial.base.signals import Signals
+from seatrial.base.verdict import Check, Verdict
+from seatrial.box.boot import bring_up, make_room, stop, take_down
+from seatrial.box.changes import changed_files
+from seatrial.box.journal import Journal, free_reserve
+from seatrial.box.live import Box, observe, read_box
+from seatrial.box.preflight import require_secrets
+from seatrial.box.state import locked
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.scripts.accept_lanes import answering_probes, run_probes
-from seatrial.secrets import pinned
-from seatrial.signals import Signals
-from seatrial.state import locked
-from seatrial.verdict import Check, Verdict
+from seatrial.spec.release import Release
 
 DOCKER_WAIT_S = 120
 WITHOUT_AN_ANSWER = ("release", "health", "context")

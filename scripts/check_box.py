@@ -13,16 +13,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from seatrial import command, paths, preflight
-from seatrial.board import detect_board, read_machine
-from seatrial.box import read_box
-from seatrial.errors import CheckFailed, SeatrialError
-from seatrial.files import GIB
-from seatrial.release import Release
-from seatrial.render import render_release
+from seatrial.base import paths
+from seatrial.base.errors import CheckFailed, SeatrialError
+from seatrial.base.files import GIB
+from seatrial.base.verdict import Check, Verdict, overall
+from seatrial.box import preflight
+from seatrial.box.live import read_box
+from seatrial.cli import command
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import ShapeFile, choose_shape
 from seatrial.runtimes import RUNTIMES
-from seatrial.shapefile import ShapeFile, choose_shape
-from seatrial.verdict import Check, Verdict, overall
+from seatrial.spec.board import detect_board, read_machine
+from seatrial.spec.release import Release
 
 MIN_FREE_GIB = 0.1
 

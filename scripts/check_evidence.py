@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from seatrial import command, paths
-from seatrial.errors import BadInput, suggest
-from seatrial.records import read_records
-from seatrial.shapefile import known_shapes, load_shape
-from seatrial.verdict import Verdict, passes_if
+from seatrial.base import paths
+from seatrial.base.errors import BadInput, suggest
+from seatrial.base.verdict import Verdict, passes_if
+from seatrial.cli import command
+from seatrial.evidence.reader import read_records
+from seatrial.render.shapefile import known_shapes, load_shape
 
 VALIDATING_KINDS = ("rollout", "rollback", "accept")
 

@@ -13,15 +13,18 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seatrial import chat, command, extras, paths, rows
-from seatrial.adapt import data, folder, gate_rule, inputs
+from seatrial.adapt import data, gate_rule, inputs
 from seatrial.adapt.data import Row
-from seatrial.checkpoint import Checkpoint
-from seatrial.console import Elapsed
-from seatrial.errors import BadInput
-from seatrial.evidence import Evidence, Recorded
-from seatrial.files import file_hash, read_json, utc_now, write_whole
-from seatrial.verdict import Check, overall
+from seatrial.base import extras, paths, rows
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput
+from seatrial.base.files import file_hash, read_json, utc_now, write_whole
+from seatrial.base.verdict import Check, overall
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
+from seatrial.models import adapter_folder as folder
+from seatrial.models import chat
+from seatrial.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from seatrial.adapt.scoring import Paired
@@ -68,8 +71,8 @@ def eval_gate(base: str, adapter: Path, rows: Path, options: Options | None = No
     checkpoint = Checkpoint.find(base, options.revision)
     hashes: dict[str, Any] = {"base": checkpoint.fingerprint, "adapter": candidate.hash, "data": data_hash}
 
-    from seatrial import causal_lm
     from seatrial.adapt import labels, network, scoring
+    from seatrial.models import causal_lm
 
     device, trust = causal_lm.choose_device(options.device), {"trust_remote_code": options.trust_remote_code}
     labeller = labels.Labeller(

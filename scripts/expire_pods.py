@@ -8,11 +8,11 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 
-from seatrial import command
-from seatrial.errors import BadInput, SeatrialError
+from seatrial.base.errors import BadInput, SeatrialError
+from seatrial.base.verdict import Verdict
+from seatrial.cli import command
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import Target, TargetFile, load_target, state_owners
-from seatrial.verdict import Verdict
 
 
 @dataclass

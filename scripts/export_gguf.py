@@ -13,14 +13,16 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial import command, embedded, runner
-from seatrial.adapt.folder import AdapterFolder
-from seatrial.adapt.gguf_lora import write_lora
-from seatrial.checkpoint import Checkpoint
+from seatrial.base import runner
+from seatrial.base.errors import BadInput
+from seatrial.base.files import MIB, replacing
+from seatrial.cli import command
+from seatrial.engines import llamacpp_programs
 from seatrial.engines.llamacpp import QUANTIZATIONS
-from seatrial.errors import BadInput
-from seatrial.files import MIB, replacing
-from seatrial.gguf_writer import write_gguf
+from seatrial.models.adapter_folder import AdapterFolder
+from seatrial.models.checkpoint import Checkpoint
+from seatrial.models.gguf_lora import write_lora
+from seatrial.models.gguf_writer import write_gguf
 
 UNQUANTIZED = "f16"
 
@@ -52,7 +54,7 @@ def export_adapter(adapter: Path, model: Path, out: Path) -> Exported:
 
 
 def _quantized(model: Path, out: Path, quantization: str) -> None:
-    quantizer, whole = embedded.program("llama-quantize"), out.with_suffix(f".{UNQUANTIZED}")
+    quantizer, whole = llamacpp_programs.program("llama-quantize"), out.with_suffix(f".{UNQUANTIZED}")
     try:
         write_gguf(model, whole)
         runner.run([quantizer, whole, out, quantization.upper()], timeout_s=None)

@@ -16,14 +16,15 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
 
-from seatrial import chat, command
 from seatrial.adapt import data, inputs
 from seatrial.adapt.data import HELD_OUT, MANIFEST, TRAIN, Row
 from seatrial.adapt.gate_rule import MIN_SOURCES
 from seatrial.adapt.redaction import redact
-from seatrial.console import Elapsed
-from seatrial.errors import BadInput
-from seatrial.files import file_hash, read_json, replacing, utc_now, write_json
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput
+from seatrial.base.files import file_hash, read_json, replacing, utc_now, write_json
+from seatrial.cli import command
+from seatrial.models import chat
 
 FORMAT = "seatrial.corpus"
 

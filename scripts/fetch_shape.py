@@ -11,22 +11,24 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial import command, hub, paths
-from seatrial.adapt.lanes import prepare_adapter
-from seatrial.box import read_box
-from seatrial.console import say
+from seatrial.base import paths
+from seatrial.base.console import say
+from seatrial.base.files import replacing, write_json
+from seatrial.base.memory_cap import capped_memory
+from seatrial.box.live import read_box
+from seatrial.box.preflight import require_files
+from seatrial.checks import scales_checks
+from seatrial.checks.adapter_checks import prepare_adapter
+from seatrial.cli import command
 from seatrial.engines import ENGINES
-from seatrial.files import replacing, write_json
-from seatrial.kv import lanes
-from seatrial.memory_cap import capped_memory
-from seatrial.preflight import require_files
-from seatrial.release import Release
-from seatrial.render import render_release
+from seatrial.models import hub
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import ShapeFile, choose_shape
+from seatrial.render.store import store_release
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
-from seatrial.shape import Lane
-from seatrial.shapefile import ShapeFile, choose_shape
-from seatrial.store import store_release
+from seatrial.spec.release import Release
+from seatrial.spec.shape import Lane
 
 
 @dataclass
@@ -54,7 +56,7 @@ def fetch_release(release: Release, observed: list[Observed]) -> Fetched:
     with capped_memory() if any(seen.running for seen in observed) else nullcontext():
         models = {name: _fetch_lane(release.shape.lanes[name], release.models[name]) for name in release.lanes}
         for name in release.overlays:
-            models[name].append(lanes.prepare_overlay(release, name))
+            models[name].append(scales_checks.prepare_overlay(release, name))
         for name in release.adapters:
             models[name].append(prepare_adapter(release, name))
     return Fetched(programs, models)
@@ -85,7 +87,7 @@ def _from_repository(lane: Lane, gguf: Path) -> str:
         return _convert(lane, folder, gguf)
     names = hub.list_files(lane.model, lane.revision)
     if not any(name.endswith(".gguf") for name in names):
-        from seatrial.gguf_writer import check_convertible
+        from seatrial.models.gguf_writer import check_convertible
 
         check_convertible(hub.download(lane.model, lane.revision, ["config.json"]))
         return _convert(lane, hub.fetch_snapshot(lane.model, lane.revision), gguf)

@@ -13,11 +13,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial import command
-from seatrial.console import say
-from seatrial.errors import BadInput, CouldNotRun
-from seatrial.state import load_state, lock_holder
-from seatrial.verdict import Verdict
+from seatrial.base.console import say
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.verdict import Verdict
+from seatrial.box.state import load_state, lock_holder
+from seatrial.cli import command
 
 
 @dataclass

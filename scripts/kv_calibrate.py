@@ -15,16 +15,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seatrial import command, extras, paths
-from seatrial.checkpoint import Checkpoint
-from seatrial.console import Elapsed
-from seatrial.errors import BadInput
-from seatrial.evidence import Evidence, Recorded
-from seatrial.files import write_whole
-from seatrial.kv import overlay
-from seatrial.kv.scales import FILE, MJOLNIR_FILE, Layer, Mjolnir, Scales, read_either
-from seatrial.tables import table
-from seatrial.verdict import Check, overall, passes_if
+from seatrial.base import extras, paths
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput
+from seatrial.base.files import write_whole
+from seatrial.base.tables import table
+from seatrial.base.verdict import Check, overall, passes_if
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
+from seatrial.models import overlay
+from seatrial.models.checkpoint import Checkpoint
+from seatrial.models.scales import FILE, MJOLNIR_FILE, Layer, Mjolnir, Scales, read_either
 
 if TYPE_CHECKING:
     from seatrial.kv.corpus import Window
@@ -77,8 +78,8 @@ def kv_calibrate(
     _require_usable(out, measured, served, given)
     context, fingerprint = _context(measured, options.context), served.fingerprint
 
-    from seatrial import causal_lm
     from seatrial.kv import calibration, corpus, formats, scoring
+    from seatrial.models import causal_lm
 
     device, trust = causal_lm.choose_device(options.device), {"trust_remote_code": options.trust_remote_code}
     text = text or paths.packaged("sample_text.txt")

@@ -14,19 +14,19 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from seatrial import command
-from seatrial.console import Elapsed
-from seatrial.errors import BadInput
-from seatrial.evidence import Evidence, Recorded
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput
+from seatrial.base.secrets import API_KEY
+from seatrial.base.tables import shown, table
+from seatrial.base.verdict import Finding
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.gate import CleanWindow, wait_for_idle
 from seatrial.probes import probing, stream
 from seatrial.probes.load_figures import LatencyTarget, Percentiles, client_bottleneck, drafted, in_ms, knee, total
 from seatrial.probes.sizing import Size, fit, is_shortened
 from seatrial.probes.target import Target
 from seatrial.probes.traffic import MAX_IN_FLIGHT, Sender, Traffic
-from seatrial.secrets import API_KEY
-from seatrial.tables import shown, table
-from seatrial.verdict import Finding
 
 MAX_REQUESTS = 1_000_000
 WARM_UP_TOKENS = 16

@@ -13,29 +13,30 @@ from dataclasses import asdict, dataclass
 from statistics import geometric_mean
 from typing import Any
 
-from seatrial import command, logprobs
 from seatrial.ab.progress import Progress
 from seatrial.ab.rule import Sample
 from seatrial.ab.trial import BETTER, LOAD_REQUESTS, REPEATS, Trial, Workload, samples_csv
-from seatrial.accuracy import TOOL_SUITE, paired_gate
-from seatrial.api import Refused, Server
-from seatrial.boot import bring_up, make_room
-from seatrial.console import Elapsed, say
-from seatrial.errors import CheckFailed, CouldNotRun, Rejected
-from seatrial.files import write_whole
+from seatrial.base.console import Elapsed, say
+from seatrial.base.errors import CheckFailed, CouldNotRun, Rejected
+from seatrial.base.files import write_whole
+from seatrial.base.tables import shown
+from seatrial.base.verdict import Check, Finding, passes_if
+from seatrial.box.boot import bring_up, make_room
+from seatrial.box.journal import Journal
+from seatrial.box.measured import measure_memory
+from seatrial.box.sampler import Sampler
+from seatrial.cli import command
+from seatrial.client import logprobs
+from seatrial.client.api import Refused, Server
 from seatrial.gate import wait_for_idle
-from seatrial.journal import Journal
-from seatrial.measured import measure_memory
 from seatrial.probes import probing
+from seatrial.probes.accuracy import TOOL_SUITE, paired_gate
 from seatrial.probes.sizing import is_off
 from seatrial.probes.target import Target
-from seatrial.sampler import Sampler
 from seatrial.scripts import load_bench, needle_probe
 from seatrial.scripts.accept_lanes import holding_probes, release_probes, run_probes
 from seatrial.scripts.accuracy_bench import run_tool
 from seatrial.scripts.agentic_probe import run_sessions
-from seatrial.tables import shown
-from seatrial.verdict import Check, Finding, passes_if
 
 TRIES = 3
 

@@ -13,13 +13,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from seatrial import command
-from seatrial.errors import BadInput
-from seatrial.evidence import Evidence, Recorded
+from seatrial.base.errors import BadInput
+from seatrial.base.tables import table
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.sweep.measure import Timings, measure, sharing_servers
 from seatrial.sweep.ncu import read_launches
 from seatrial.sweep.plan import Timer, load_sweep
-from seatrial.tables import table
 
 
 @dataclass

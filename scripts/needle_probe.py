@@ -17,19 +17,19 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from seatrial import command
-from seatrial.console import Elapsed
-from seatrial.errors import BadInput
-from seatrial.evidence import Evidence, Recorded
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput
+from seatrial.base.tables import shown, table
+from seatrial.base.verdict import Finding, Verdict
+from seatrial.checks.lane_checks import without_thinking
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.gate import CleanWindow, wait_for_idle
-from seatrial.lane_checks import without_thinking
 from seatrial.probes import probing
 from seatrial.probes.needles import VARIANTS, Needles, hide
 from seatrial.probes.reply import Reply
 from seatrial.probes.sizing import Size, fit, is_off, is_shortened
 from seatrial.probes.target import Target
-from seatrial.tables import shown, table
-from seatrial.verdict import Finding, Verdict
 
 THINKING_TOKENS = 4096  # the longest reply of a model that thinks first, window allowing
 MULTI_VALUE_TOKENS = 48

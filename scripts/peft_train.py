@@ -18,15 +18,17 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seatrial import command, extras
-from seatrial.adapt import data, folder
-from seatrial.checkpoint import Checkpoint
-from seatrial.console import say
-from seatrial.errors import BadInput
-from seatrial.evidence import Evidence, Recorded
-from seatrial.files import locked_folder, read_json, write_json
-from seatrial.tables import clock
-from seatrial.verdict import Check, passes_if
+from seatrial.adapt import data
+from seatrial.base import extras
+from seatrial.base.console import say
+from seatrial.base.errors import BadInput
+from seatrial.base.files import locked_folder, read_json, write_json
+from seatrial.base.tables import clock
+from seatrial.base.verdict import Check, passes_if
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
+from seatrial.models import adapter_folder as folder
+from seatrial.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from seatrial.adapt.training import Trainer
@@ -76,8 +78,8 @@ class Trained(Recorded):
 
 def show_labels(base: str, rows: Path, settings: Settings, options: Options) -> Labels:
     extras.require("train", "torch", "transformers")
-    from seatrial import causal_lm
     from seatrial.adapt.labels import Labeller
+    from seatrial.models import causal_lm
 
     checkpoint = Checkpoint.find(base, options.revision)
     tokenizer = causal_lm.load_tokenizer(checkpoint, trust_remote_code=options.trust_remote_code)
@@ -102,8 +104,8 @@ def peft_train(
 
     import accelerate
 
-    from seatrial import causal_lm
     from seatrial.adapt import labels, network, training
+    from seatrial.models import causal_lm
 
     device = causal_lm.choose_device(options.device)
     world, trust = accelerate.PartialState(cpu=device.type == "cpu"), {"trust_remote_code": options.trust_remote_code}

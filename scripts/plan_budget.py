@@ -10,19 +10,19 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from seatrial import command
-from seatrial.box import read_box
-from seatrial.budget import Demand, LaneBudget, predict, remedies
-from seatrial.budget_inputs import read_demands, read_pool
+from seatrial.base.errors import BadInput, suggest
+from seatrial.base.files import GIB, read_text
+from seatrial.base.verdict import Finding, Verdict
+from seatrial.box.budget import Demand, LaneBudget, predict, remedies
+from seatrial.box.budget_inputs import read_demands, read_pool
+from seatrial.box.live import read_box
+from seatrial.cli import command
 from seatrial.engines import ENGINES
 from seatrial.engines.common import BootFacts
-from seatrial.errors import BadInput, suggest
-from seatrial.files import GIB, read_text
-from seatrial.release import Release
-from seatrial.render import render_release
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import choose_shape
 from seatrial.runtimes.observed import Observed
-from seatrial.shapefile import choose_shape
-from seatrial.verdict import Finding, Verdict
+from seatrial.spec.release import Release
 
 MAX_LOG_MIB = 64
 NO_REMEDY = "No change to one lane makes it fit. Drop a lane, or free memory."

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import command
-from seatrial.changes import differences
-from seatrial.errors import BadInput, CheckFailed, CouldNotRun
-from seatrial.files import read_json, write_json
+from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.base.files import read_json, write_json
+from seatrial.base.verdict import Verdict
+from seatrial.box.changes import differences
+from seatrial.cli import command
 from seatrial.fleet.hosts import Member, Step, read_members
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import TargetFile, load_target
-from seatrial.verdict import Verdict
 
 CHANGING, OPEN = ("add", "change", "remove"), ("unknown", "unmet")
 

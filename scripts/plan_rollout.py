@@ -10,18 +10,18 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from seatrial import command
-from seatrial.adapt import lanes as adapter_lanes
-from seatrial.box import Box, read_box
-from seatrial.changes import Change, plan_changes, shape_differences
-from seatrial.kv.lanes import unscaled_caches
-from seatrial.preflight import require_key_if_exposed
-from seatrial.release import Release
-from seatrial.render import render_release
+from seatrial.base.verdict import Check, Verdict
+from seatrial.box.changes import Change, plan_changes, shape_differences
+from seatrial.box.live import Box, read_box
+from seatrial.box.preflight import require_key_if_exposed
+from seatrial.box.state import lock_holder
+from seatrial.checks import adapter_checks
+from seatrial.checks.scales_checks import unscaled_caches
+from seatrial.cli import command
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import ShapeFile, choose_shape
 from seatrial.scripts.plan_budget import BudgetPlan, plan_budget
-from seatrial.shapefile import ShapeFile, choose_shape
-from seatrial.state import lock_holder
-from seatrial.verdict import Check, Verdict
+from seatrial.spec.release import Release
 
 
 @dataclass
@@ -75,7 +75,7 @@ def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -
     release = render_release(source, runtime)
     require_key_if_exposed(release)
     plan = plan_release(release, read_box(release.runtime))
-    plan.check, plan.refusals = check, adapter_lanes.refusals(release, is_fetched=False)
+    plan.check, plan.refusals = check, adapter_checks.refusals(release, is_fetched=False)
     plan.verdict = "fail" if plan.refusals else plan.verdict
     return plan
 

@@ -14,19 +14,19 @@ from pathlib import Path
 from queue import Queue
 from typing import Any
 
-from seatrial import command
-from seatrial.console import Elapsed, confirm, say
-from seatrial.errors import BadInput, CheckFailed, SeatrialError
-from seatrial.evidence import Evidence
+from seatrial.base.console import Elapsed, confirm, say
+from seatrial.base.errors import BadInput, CheckFailed, SeatrialError
+from seatrial.base.signals import Signals
+from seatrial.base.verdict import EXIT_CODES, Check, Verdict
+from seatrial.box.state import exclusive
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence
 from seatrial.fleet import hosts
 from seatrial.fleet.audit import audit
 from seatrial.fleet.hosts import Member
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import TargetFile, load_target
 from seatrial.scripts.plan_fleet import CHANGING, OPEN, FleetPlan, label, make_plan, read_saved, require_unmoved
-from seatrial.signals import Signals
-from seatrial.state import exclusive
-from seatrial.verdict import EXIT_CODES, Check, Verdict
 
 
 @dataclass

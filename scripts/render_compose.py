@@ -13,12 +13,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial import command, paths
-from seatrial.compose import compose_yaml
-from seatrial.preflight import require_key_if_exposed
-from seatrial.render import render_release
-from seatrial.shapefile import ShapeFile, choose_shape
-from seatrial.store import COMPOSE_FILE, write_compose_folder
+from seatrial.base import paths
+from seatrial.box.preflight import require_key_if_exposed
+from seatrial.cli import command
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import ShapeFile, choose_shape
+from seatrial.render.store import COMPOSE_FILE, write_compose_folder
+from seatrial.runtimes.compose_file import compose_yaml
 
 
 @dataclass

@@ -14,16 +14,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import command, paths
-from seatrial.accuracy import load_results
-from seatrial.errors import BadInput
-from seatrial.files import read_text, write_whole
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
+from seatrial.base.files import read_text, write_whole
+from seatrial.base.verdict import Verdict, passes_if
+from seatrial.cli import command
+from seatrial.evidence.reader import read_records
 from seatrial.history import load_records
-from seatrial.records import read_records
+from seatrial.probes.accuracy import load_results
 from seatrial.report import figures, panels, templates
 from seatrial.research.runs import Run, run_folders
 from seatrial.scripts.check_evidence import audit
-from seatrial.verdict import Verdict, passes_if
 from seatrial.waves import trials
 
 MAX_DOC_MIB = 16

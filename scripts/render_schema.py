@@ -12,12 +12,12 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from seatrial import command
-from seatrial.board import Board
-from seatrial.errors import BadInput, suggest
+from seatrial.base.errors import BadInput, suggest
+from seatrial.base.tomlfile import Table
+from seatrial.cli import command
 from seatrial.fleet.targetfile import Target
-from seatrial.shape import Shape
-from seatrial.tomlfile import Table
+from seatrial.spec.board import Board
+from seatrial.spec.shape import Shape
 
 FORMATS: dict[str, type[Table]] = {"shape": Shape, "board": Board, "target": Target}
 

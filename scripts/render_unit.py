@@ -14,7 +14,8 @@ import os
 import sys
 from dataclasses import dataclass
 
-from seatrial import command, paths
+from seatrial.base import paths
+from seatrial.cli import command
 from seatrial.runtimes.process import INHERITED
 
 UNIT = """\

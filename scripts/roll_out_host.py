@@ -10,18 +10,18 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from seatrial import command
-from seatrial.console import confirm, say
-from seatrial.errors import BadInput, CouldNotRun
-from seatrial.evidence import Recorded
+from seatrial.base.console import confirm, say
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.verdict import Check
+from seatrial.box.state import operator
+from seatrial.cli import command
+from seatrial.evidence.writer import Recorded
 from seatrial.fleet import hosts
 from seatrial.fleet.bundle import Bundle
 from seatrial.fleet.remote import Remote
 from seatrial.fleet.targetfile import Host
-from seatrial.render import runtime_named
-from seatrial.shapefile import choose_shape
-from seatrial.state import operator
-from seatrial.verdict import Check
+from seatrial.render.renderer import runtime_named
+from seatrial.render.shapefile import choose_shape
 
 
 @dataclass

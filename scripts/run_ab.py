@@ -13,22 +13,30 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from seatrial import command, paths, preflight
 from seatrial.ab.adoption import Edit, plan_edit
 from seatrial.ab.downtime import Costs, Deadline, estimate, held_back_s
 from seatrial.ab.progress import Progress, load_progress
 from seatrial.ab.rule import BALANCED_ROUNDS, LEAST_ROUNDS, Judgement, judge, next_round
 from seatrial.ab.trial import Trial, plan_trial
-from seatrial.box import Box, read_box
-from seatrial.console import confirm, say
-from seatrial.detach import Detached, detach
-from seatrial.errors import BadInput, CouldNotRun, Rejected
-from seatrial.evidence import Evidence, Recorded
+from seatrial.base import paths
+from seatrial.base.console import confirm, say
+from seatrial.base.errors import BadInput, CouldNotRun, Rejected
+from seatrial.base.signals import Signals
+from seatrial.base.tables import clock, table
+from seatrial.base.verdict import Check
+from seatrial.base.waivers import Waiver, as_flags, read_waivers
+from seatrial.box import preflight
+from seatrial.box.journal import Journal
+from seatrial.box.live import Box, read_box
+from seatrial.box.sampler import Sampler
+from seatrial.box.state import locked, operator
+from seatrial.cli import command
+from seatrial.evidence.reader import read_records
+from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.history import load_records
-from seatrial.journal import Journal
-from seatrial.records import read_records
-from seatrial.render import render_release
-from seatrial.sampler import Sampler
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import live_or_chosen_shape, load_shape
+from seatrial.rollout.detach import Detached, detach
 from seatrial.scripts.ab_judge import conclusion, gains_table
 from seatrial.scripts.accept_lanes import release_probes
 from seatrial.scripts.accuracy_bench import require_tool
@@ -36,12 +44,6 @@ from seatrial.scripts.boot_release import give_back
 from seatrial.scripts.measure_arm import Turns
 from seatrial.scripts.plan_rollout import plan_release
 from seatrial.scripts.run_rollout import RESTORABLE, Request, Rollout, drive, prepare_trial
-from seatrial.shapefile import live_or_chosen_shape, load_shape
-from seatrial.signals import Signals
-from seatrial.state import locked, operator
-from seatrial.tables import clock, table
-from seatrial.verdict import Check
-from seatrial.waivers import Waiver, as_flags, read_waivers
 
 
 @dataclass

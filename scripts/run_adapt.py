@@ -17,19 +17,23 @@ from typing import Any
 
 import tomlkit
 
-from seatrial import __version__, command, extras, paths, preflight, runner
-from seatrial.adapt import data, folder, gate_rule, inputs
-from seatrial.box import read_box
-from seatrial.checkpoint import Checkpoint
-from seatrial.errors import BadInput, CouldNotRun, SeatrialError, suggest
-from seatrial.evidence import Evidence, Recorded
-from seatrial.files import content_hash, file_hash, locked_folder, read_json, write_json, write_whole
-from seatrial.render import render_release
+from seatrial import __version__
+from seatrial.adapt import data, gate_rule, inputs
+from seatrial.base import extras, paths, runner
+from seatrial.base.errors import BadInput, CouldNotRun, SeatrialError, suggest
+from seatrial.base.files import content_hash, file_hash, locked_folder, read_json, write_json, write_whole
+from seatrial.base.signals import Signals
+from seatrial.base.verdict import Check
+from seatrial.box import preflight
+from seatrial.box.live import read_box
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
+from seatrial.models import adapter_folder as folder
+from seatrial.models.checkpoint import Checkpoint
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import ShapeFile, live_or_chosen_shape, load_shape
 from seatrial.scripts import eval_gate, export_leg_corpus, peft_train
 from seatrial.scripts.run_rollout import Request, run_rollout
-from seatrial.shapefile import ShapeFile, live_or_chosen_shape, load_shape
-from seatrial.signals import Signals
-from seatrial.verdict import Check
 
 SUFFIX, STAGES = "-adapted", "stages.json"
 Summary = dict[str, Any]

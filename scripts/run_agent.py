@@ -12,9 +12,10 @@ import shlex
 import shutil
 import sys
 
-from seatrial import command, runner
-from seatrial.errors import BadInput, CouldNotRun
-from seatrial.files import read_text
+from seatrial.base import runner
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.files import read_text
+from seatrial.cli import command
 from seatrial.research.repository import Repository
 from seatrial.research.runs import Run
 from seatrial.research.settings import FILE, load_settings

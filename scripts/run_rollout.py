@@ -13,33 +13,34 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from seatrial import command, preflight
-from seatrial.adapt import lanes as adapter_lanes
-from seatrial.boot import bring_up, make_room
-from seatrial.box import Box, read_box, rollback_target
-from seatrial.console import confirm, say
-from seatrial.detach import Detached, detach
-from seatrial.errors import BadInput, Rejected, SeatrialError
-from seatrial.evidence import Evidence, Recorded
-from seatrial.journal import Journal, free_reserve
-from seatrial.measured import record_memory
-from seatrial.release import Release
-from seatrial.render import render_release
+from seatrial.base.console import confirm, say
+from seatrial.base.errors import BadInput, Rejected, SeatrialError
+from seatrial.base.secrets import API_KEY, api_key, secrets_file
+from seatrial.base.signals import Signals
+from seatrial.base.verdict import Check, Finding
+from seatrial.base.waivers import Waiver, as_flags, read_waivers
+from seatrial.box import preflight
+from seatrial.box.boot import bring_up, make_room
+from seatrial.box.journal import Journal, free_reserve
+from seatrial.box.live import Box, read_box, rollback_target
+from seatrial.box.measured import record_memory
+from seatrial.box.sampler import Sampler
+from seatrial.box.state import load_state, locked, operator
+from seatrial.checks import adapter_checks
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence, Recorded
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import ShapeFile, choose_shape
+from seatrial.render.store import load_release, store_release
+from seatrial.rollout.detach import Detached, detach
 from seatrial.runtimes import RUNTIMES
-from seatrial.sampler import Sampler
 from seatrial.scripts.accept_lanes import record_box, release_probes, run_probes
 from seatrial.scripts.boot_release import give_back
 from seatrial.scripts.fetch_shape import fetch_release
 from seatrial.scripts.plan_budget import BudgetPlan, plan_budget
 from seatrial.scripts.plan_rollout import Plan, plan_release
-from seatrial.secrets import API_KEY, api_key, secrets_file
-from seatrial.shape import GATEWAY
-from seatrial.shapefile import ShapeFile, choose_shape
-from seatrial.signals import Signals
-from seatrial.state import load_state, locked, operator
-from seatrial.store import load_release, store_release
-from seatrial.verdict import Check, Finding
-from seatrial.waivers import Waiver, as_flags, read_waivers
+from seatrial.spec.release import Release
+from seatrial.spec.shape import GATEWAY
 
 RESTORABLE = "restorable"
 
@@ -145,7 +146,7 @@ def prepare_trial(release: Release, kept: dict[str, bytes], box: Box, journal: J
     if plan.verdict == "fail":
         return plan.budget.finding()
     _fetch(release, kept, box, plan, journal)
-    for check in map(journal.evidence.with_waivers, adapter_lanes.refusals(release)):
+    for check in map(journal.evidence.with_waivers, adapter_checks.refusals(release)):
         if not check.waived:
             raise BadInput(f"{release.title}: {check.name}: {check.detail}.")
     plan = plan_release(release, box)
@@ -159,7 +160,7 @@ def _prepare(request: Request, box: Box, plan: Plan, journal: Journal) -> Budget
     if plan.verdict == "fail" and not any(waiver.covers("budget") for waiver in request.waivers):
         _require(plan.budget.finding().named("budget"), evidence)  # before any download
     _fetch(release, request.kept, box, plan, journal)
-    if refused := [check for check in adapter_lanes.refusals(release) if not evidence.with_waivers(check).waived]:
+    if refused := [check for check in adapter_checks.refusals(release) if not evidence.with_waivers(check).waived]:
         raise Rejected(", ".join(evidence.add_check(check).name for check in refused))
     with evidence.step("budget"):  # again, now that the models' own files can be read
         budget = plan_budget(release, box.observed)

@@ -11,16 +11,16 @@ from collections import Counter, deque
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from seatrial import command
-from seatrial.console import Elapsed, plain
-from seatrial.errors import BadInput, SeatrialError
-from seatrial.evidence import Evidence
+from seatrial.base.console import Elapsed, plain
+from seatrial.base.errors import BadInput, SeatrialError
+from seatrial.base.secrets import required
+from seatrial.base.signals import Signals
+from seatrial.base.verdict import Verdict, overall
+from seatrial.box.state import exclusive
+from seatrial.cli import command
+from seatrial.evidence.writer import Evidence
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import PLACEHOLDER, SEED, TargetFile, load_target
-from seatrial.secrets import required
-from seatrial.signals import Signals
-from seatrial.state import exclusive
-from seatrial.verdict import Verdict, overall
 from seatrial.waves import pools
 from seatrial.waves.health import Event, Watch
 from seatrial.waves.standing import Standing, standing

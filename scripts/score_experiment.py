@@ -15,20 +15,21 @@ from dataclasses import asdict, dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from seatrial import command, runner
-from seatrial.board import detect_board, read_machine
-from seatrial.console import Elapsed, say
-from seatrial.errors import BadInput, CheckFailed, CouldNotRun
-from seatrial.files import locked_folder, utc_now
+from seatrial.base import runner
+from seatrial.base.console import Elapsed, say
+from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.base.files import locked_folder, utc_now
+from seatrial.base.verdict import Verdict
+from seatrial.cli import command
+from seatrial.evidence.provenance import Scrubber
 from seatrial.ledger import Status, judge
-from seatrial.provenance import Scrubber
 from seatrial.research.repository import Repository
 from seatrial.research.runs import BRANCH, EXPORTS, PARKED, Header, Row, Run, folder_of
 from seatrial.research.settings import setup_for
 from seatrial.scripts.ncu_sweep import timings_table
+from seatrial.spec.board import detect_board, read_machine
 from seatrial.sweep.measure import FRESH_CODE, TRIES, measure, sharing_servers
 from seatrial.sweep.plan import load_sweep
-from seatrial.verdict import Verdict
 
 VERDICTS: dict[Status, Verdict] = {"baseline": "pass", "keep": "pass", "parked": "pass", "noisy": "inconclusive"}
 NOISY = "Evaluate it again when the box is quiet. If the box has changed for good, start a new run."

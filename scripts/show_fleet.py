@@ -8,12 +8,12 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 
-from seatrial import command
+from seatrial.base.verdict import Verdict, worst
+from seatrial.cli import command
 from seatrial.fleet.hosts import Step, read_members
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import load_target
 from seatrial.scripts.plan_fleet import OPEN, make_plan
-from seatrial.verdict import Verdict, worst
 from seatrial.waves.standing import Standing, standing
 from seatrial.waves.store import Store
 

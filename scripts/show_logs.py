@@ -8,9 +8,10 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 
-from seatrial import command, runner
-from seatrial.box import read_box
-from seatrial.errors import BadInput, suggest
+from seatrial.base import runner
+from seatrial.base.errors import BadInput, suggest
+from seatrial.box.live import read_box
+from seatrial.cli import command
 from seatrial.runtimes import RUNTIMES
 
 

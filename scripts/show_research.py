@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import command
-from seatrial.files import write_whole
+from seatrial.base.files import write_whole
+from seatrial.base.tables import table
+from seatrial.cli import command
 from seatrial.report import panels, templates
 from seatrial.research.repository import Repository
 from seatrial.research.runs import EXPORTS, HEADER, LEDGER, Run
-from seatrial.tables import table
 
 BAR = 20
 

@@ -9,15 +9,15 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from seatrial import command
-from seatrial.box import Box, read_box
-from seatrial.changes import changed_files, drift
-from seatrial.errors import NeedsPerson
+from seatrial.base.errors import NeedsPerson
+from seatrial.base.verdict import Verdict, passes_if
+from seatrial.box.changes import changed_files, drift
+from seatrial.box.live import Box, read_box
+from seatrial.box.state import lock_holder
+from seatrial.cli import command
+from seatrial.render.store import load_release
 from seatrial.runtimes.observed import Observed
-from seatrial.shape import GATEWAY
-from seatrial.state import lock_holder
-from seatrial.store import load_release
-from seatrial.verdict import Verdict, passes_if
+from seatrial.spec.shape import GATEWAY
 
 EARLIER = 5
 

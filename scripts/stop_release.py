@@ -8,11 +8,11 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 
-from seatrial import command
-from seatrial.console import confirm
-from seatrial.errors import NeedsPerson
+from seatrial.base.console import confirm
+from seatrial.base.errors import NeedsPerson
+from seatrial.box.state import State, load_state, locked
+from seatrial.cli import command
 from seatrial.runtimes import RUNTIMES, observe_all
-from seatrial.state import State, load_state, locked
 
 
 @dataclass

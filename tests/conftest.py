@@ -4,12 +4,12 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from seatrial import paths, runner
-from seatrial.errors import CouldNotRun
-from seatrial.render import render_release
+from seatrial.base import paths, runner
+from seatrial.base.errors import CouldNotRun
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import load_shape
 from seatrial.runtimes import compose
 from seatrial.scripts.fetch_shape import fetch_shape
-from seatrial.shapefile import load_shape
 from tests.support.box import ScratchBox, unavailable
 from tests.support.image import ensure_image
 from tests.support.servers import fake_engine

@@ -7,8 +7,8 @@ from invoke import Collection, Program
 from invoke.exceptions import Exit, ParseError
 
 from seatrial import __version__, tasks
-from seatrial.command import report_error
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
+from seatrial.cli.command import report_error
 
 # Invoke's flags for the shell commands that it runs. No task runs one.
 UNUSED_FLAGS = ("command-timeout", "config", "dry", "echo", "hide", "prompt-for-sudo-password", "pty", "warn-only")

@@ -15,10 +15,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from seatrial.console import Elapsed
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import CouldNotRun
+from seatrial.client.metrics import Metrics, read_metrics
 from seatrial.engines import ENGINES
-from seatrial.errors import CouldNotRun
-from seatrial.metrics import Metrics, read_metrics
 
 DEFAULT_POLL_S = 2
 DEFAULT_CONFIRM = 6

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from seatrial.errors import BadInput
-from seatrial.files import MIB, locked_folder, utc_now, write_whole
+from seatrial.base.errors import BadInput
+from seatrial.base.files import MIB, locked_folder, utc_now, write_whole
 
 SCHEMA_VERSION = 1
 KEY = ("board", "model", "image", "config")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from seatrial.box.state import load_state
 from seatrial.scripts.ab_judge import ab_judge
 from seatrial.scripts.check_evidence import check_evidence
-from seatrial.state import load_state
 from tests.support import fake_tool
 from tests.support.box import compose_as_a_drill, failed
 from tests.support.servers import wait_until

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from seatrial import paths
-from seatrial.board import Machine, read_machine
+from seatrial.base import paths
+from seatrial.spec.board import Machine, read_machine
 from tests.support.imports import loaded_by
 
 

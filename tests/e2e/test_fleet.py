@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from seatrial import paths
-from seatrial.records import read_records
+from seatrial.base import paths
+from seatrial.evidence.reader import read_records
 from tests.support.box import ScratchBox
 from tests.support.servers import wait_until
 from tests.support.sshd import sshd

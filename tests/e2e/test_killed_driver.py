@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from seatrial.state import load_state
+from seatrial.box.state import load_state
 from tests.support.box import compose_as_a_drill
 
 DYING_DRIVER = Path(__file__).parents[1] / "support" / "dying_driver.py"

@@ -2,8 +2,9 @@
 
 import shutil
 
-from seatrial import hub, paths
-from seatrial.checkpoint import Checkpoint
+from seatrial.base import paths
+from seatrial.models import hub
+from seatrial.models.checkpoint import Checkpoint
 from tests.support.box import failed
 from tests.support.checkpoints import checkpoint, scales_for
 

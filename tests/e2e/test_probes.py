@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from seatrial import embedded, paths
+from seatrial.base import paths
+from seatrial.engines import llamacpp_programs
 from seatrial.gate import CleanWindow
 from seatrial.history import load_records
 from seatrial.probes.target import Target
@@ -16,7 +17,7 @@ from tests.support.servers import gateway, serving
 @pytest.fixture(scope="module")
 def lane(real_model):
     argv = ["--model", real_model, "--alias", "chat", "--ctx-size", 1024, "--parallel", 2, "--threads", 1]
-    with serving(embedded.program("llama-server"), *argv, "--metrics", "--log-disable") as started:
+    with serving(llamacpp_programs.program("llama-server"), *argv, "--metrics", "--log-disable") as started:
         yield started
 
 

@@ -10,8 +10,10 @@ import psutil
 import pytest
 import requests
 
-from seatrial import embedded, hub, paths
-from seatrial.geometry import Geometry, read_geometry
+from seatrial.base import paths
+from seatrial.engines import llamacpp_programs
+from seatrial.models import hub
+from seatrial.models.geometry import Geometry, read_geometry
 from tests.support.box import IMAGE, failed
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,7 +56,7 @@ def test_the_cpu_board_serves_passes_and_stops(box):
 
 
 def test_two_lanes_boot_in_order_through_compose(compose_box):
-    engine = str(embedded.install())
+    engine = str(llamacpp_programs.install())
     contained = {"image": IMAGE, "command": ["/engine/bin/llama-server"]}
     contained["mounts"] = [{"source": engine, "target": "/engine"}]
     lanes = {"chat": CHAT | contained, "embed": EMBED | contained}

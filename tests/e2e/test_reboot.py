@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial import runner
+from seatrial.base import runner
 from tests.support.box import unavailable
 from tests.support.image import ensure_image
 from tests.support.servers import wait_until

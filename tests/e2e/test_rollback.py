@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import requests
 
-from seatrial import paths
+from seatrial.base import paths
+from seatrial.box.state import load_state
 from seatrial.scripts.check_evidence import check_evidence
-from seatrial.state import load_state
 from tests.support.box import compose_as_a_drill, failed, unavailable
 from tests.support.servers import free_port, wait_until
 from tests.support.targets import write_target

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import requests
 
-from seatrial import paths
-from seatrial.api import is_healthy
+from seatrial.base import paths
+from seatrial.client.api import is_healthy
+from seatrial.render.shapefile import load_shape
+from seatrial.render.store import release_folder
 from seatrial.runtimes import process
 from seatrial.scripts.fetch_shape import fetch_shape
 from seatrial.scripts.render_compose import render_compose
-from seatrial.shapefile import load_shape
-from seatrial.store import release_folder
 from tests.support.box import failed
 from tests.support.servers import free_port, wait_until
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from seatrial.board import read_machine
+from seatrial.spec.board import read_machine
 
 
 def choose_device():

@@ -8,9 +8,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from research.kernel.attention import decode_attention
 from research.kernel.cache import Cache
-from seatrial import causal_lm
-from seatrial.checkpoint import Checkpoint
-from seatrial.errors import CouldNotRun
+from seatrial.base.errors import CouldNotRun
+from seatrial.models import causal_lm
+from seatrial.models.checkpoint import Checkpoint
 from seatrial.scripts.kv_calibrate import Options, kv_calibrate
 from seatrial.sweep.worker import load, relative_error
 from tests.kernel.conftest import DEVICE

@@ -8,11 +8,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from seatrial import causal_lm, logprobs, paths
-from seatrial.adapt import gguf_lora
-from seatrial.adapt.folder import WEIGHTS
-from seatrial.api import Server
-from seatrial.checkpoint import Checkpoint
+from seatrial.base import paths
+from seatrial.client import logprobs
+from seatrial.client.api import Server
+from seatrial.models import causal_lm, gguf_lora
+from seatrial.models.adapter_folder import WEIGHTS
+from seatrial.models.checkpoint import Checkpoint
 from seatrial.scripts.eval_gate import Options, eval_gate
 from seatrial.scripts.export_gguf import export_adapter
 from tests.ml import toy

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from seatrial import causal_lm
-from seatrial.adapt.folder import AdapterFolder, read_gate
-from seatrial.checkpoint import Checkpoint
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
+from seatrial.models import causal_lm
+from seatrial.models.adapter_folder import AdapterFolder, read_gate
+from seatrial.models.checkpoint import Checkpoint
 from seatrial.scripts.eval_gate import Options, eval_gate
 from seatrial.scripts.peft_train import peft_train
 from tests.ml import tiny, toy

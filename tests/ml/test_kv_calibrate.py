@@ -6,13 +6,15 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from seatrial import causal_lm, e2m3, paths
-from seatrial.checkpoint import Checkpoint
-from seatrial.errors import BadInput
+from seatrial import e2m3
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
 from seatrial.kv.corpus import Corpus, Window, reaching
 from seatrial.kv.formats import round_e2m3
-from seatrial.kv.overlay import SCALES_SHARD
-from seatrial.kv.scales import read_scales
+from seatrial.models import causal_lm
+from seatrial.models.checkpoint import Checkpoint
+from seatrial.models.overlay import SCALES_SHARD
+from seatrial.models.scales import read_scales
 from seatrial.scripts.kv_calibrate import Options, kv_calibrate, main
 from seatrial.scripts.render_report import render_report
 from tests.ml import tiny

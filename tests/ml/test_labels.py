@@ -5,7 +5,7 @@ import pytest
 from seatrial.adapt import network
 from seatrial.adapt.data import Row
 from seatrial.adapt.labels import Labeller
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
 from tests.ml import tiny, toy
 
 HEADER = "<|start_header_id|>{}<|end_header_id|>\n\n"

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from seatrial.adapt.folder import WEIGHTS
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
+from seatrial.models.adapter_folder import WEIGHTS
 from seatrial.scripts.peft_train import Options, Settings, main, peft_train
 from tests.ml import tiny, toy
 from tests.ml.conftest import SETTINGS, write_data

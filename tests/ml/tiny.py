@@ -4,7 +4,7 @@ import tokenizers
 import torch
 import transformers as tf
 
-from seatrial import paths
+from seatrial.base import paths
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -5,8 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from seatrial.checkpoint import Checkpoint
-from seatrial.kv.scales import Layer, Scales, Side
+from seatrial.models.checkpoint import Checkpoint
+from seatrial.models.scales import Layer, Scales, Side
 
 
 def checkpoint(folder, seed=0, extra=None, module="model.layers.{}.self_attn", **config):

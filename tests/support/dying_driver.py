@@ -8,8 +8,8 @@ import signal
 import sys
 
 from seatrial.__main__ import main
+from seatrial.box.state import State
 from seatrial.runtimes import RUNTIMES
-from seatrial.state import State
 
 when = sys.argv.pop(1)
 left = 1 if when == "start" else int(when)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import requests
 
-from seatrial.api import is_healthy
+from seatrial.client.api import is_healthy
 
 FAKE_ENGINE = Path(__file__).with_name("fake_engine.py")
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from seatrial.ab.rule import Rule, Sample, judge, next_round
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
+from seatrial.base.verdict import Finding
 from seatrial.scripts.ab_judge import ab_judge, main, read_samples
-from seatrial.verdict import Finding
 from tests.support.simulation import shares
 
 HEADER = "arm,round,metric,value,better\n"

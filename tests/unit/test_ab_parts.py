@@ -5,16 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from seatrial import logprobs, paths
 from seatrial.ab.adoption import plan_edit
 from seatrial.ab.downtime import estimate
 from seatrial.ab.trial import Workload, plan_trial
-from seatrial.api import Server
-from seatrial.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.base import paths
+from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.client import logprobs
+from seatrial.client.api import Server
 from seatrial.fleet.bundle import Bundle, unpack
 from seatrial.probes.target import Target
+from seatrial.render.shapefile import load_shape
 from seatrial.scripts.measure_arm import measure_arm
-from seatrial.shapefile import load_shape
 
 MINE = """\
 schema = 1

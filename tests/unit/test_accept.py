@@ -2,13 +2,13 @@ import json
 
 import pytest
 
+from seatrial.base.errors import BadInput
 from seatrial.engines import ENGINES
 from seatrial.engines.common import diagnose
-from seatrial.errors import BadInput
 from seatrial.probes.target import Target
+from seatrial.render.shapefile import load_shape
 from seatrial.scripts import agentic_probe
 from seatrial.scripts.accept_lanes import accept_lanes
-from seatrial.shapefile import load_shape
 from tests.support.servers import free_port
 
 

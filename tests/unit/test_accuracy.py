@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from seatrial import paths
-from seatrial.accuracy import keep_newest, load_results, paired_gate, read_database
-from seatrial.errors import BadInput, CouldNotRun
+from seatrial.base import paths
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.probes.accuracy import keep_newest, load_results, paired_gate, read_database
 from seatrial.probes.target import Target
 from seatrial.scripts.accuracy_bench import accuracy_bench, import_database, main, require_tool
 from tests.support import fake_tool

@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from seatrial.adapt import gate_rule
-from seatrial.errors import BadInput
-from seatrial.render import render_release
-from seatrial.shapefile import load_shape
+from seatrial.base.errors import BadInput
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import load_shape
 
 
 def test_noise_passes_no_more_often_than_the_interval_allows():

@@ -7,15 +7,16 @@ import gguf
 import pytest
 import tomlkit
 
-from seatrial import budget_inputs, paths
-from seatrial.budget import Pool, evictions
-from seatrial.budget_inputs import parse_meminfo, read_demands, read_pool
-from seatrial.errors import BadInput
-from seatrial.geometry import Geometry, from_config, read_geometry
-from seatrial.render import render_release
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
+from seatrial.box import budget_inputs
+from seatrial.box.budget import Pool, evictions
+from seatrial.box.budget_inputs import parse_meminfo, read_demands, read_pool
+from seatrial.models.geometry import Geometry, from_config, read_geometry
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import load_shape
 from seatrial.runtimes.observed import Observed
 from seatrial.scripts.plan_budget import learn, main, plan_budget
-from seatrial.shapefile import load_shape
 
 DATA = Path(__file__).parents[1] / "data"
 SMOL = {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576}

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from seatrial import paths
-from seatrial.evidence import Evidence
-from seatrial.render import render_release
+from seatrial.base import paths
+from seatrial.base.verdict import Check
+from seatrial.base.waivers import Waiver
+from seatrial.evidence.writer import Evidence
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import load_shape
 from seatrial.scripts.check_evidence import check_evidence
-from seatrial.shapefile import load_shape
-from seatrial.verdict import Check
-from seatrial.waivers import Waiver
 
 SHAPE = Path("shapes/mine.toml")
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from seatrial.api import Server
+from seatrial.base.errors import BadKey
+from seatrial.client.api import Server
 from seatrial.engines import llamacpp, vllm
 from seatrial.engines.common import diagnose
-from seatrial.errors import BadKey
-from seatrial.shape import Lane
+from seatrial.spec.shape import Lane
 
 
 def lane(engine, **args):

@@ -3,10 +3,10 @@ import json
 import re
 from pathlib import Path
 
-from seatrial import paths
-from seatrial.evidence import Evidence
-from seatrial.provenance import Scrubber
-from seatrial.verdict import Check
+from seatrial.base import paths
+from seatrial.base.verdict import Check
+from seatrial.evidence.provenance import Scrubber
+from seatrial.evidence.writer import Evidence
 
 
 def test_it_is_on_disk_as_it_goes_and_sealed_at_the_end():

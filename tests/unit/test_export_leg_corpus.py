@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seatrial.adapt.redaction import redact
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
 from seatrial.scripts.export_leg_corpus import Options, export_leg_corpus, main, parts
 
 

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from seatrial import hub
-from seatrial.errors import BadInput
-from seatrial.render import render_release
+from seatrial.base.errors import BadInput
+from seatrial.models import hub
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import load_shape
 from seatrial.scripts import fetch_shape
 from seatrial.scripts.export_gguf import export_gguf
-from seatrial.shapefile import load_shape
 
 SPLIT = ["big/m-F16-00001-of-00002.gguf", "big/m-F16-00002-of-00002.gguf"]
 REPOSITORY = ["README.md", "m-Q4_0.gguf", "m-Q4_K_M.gguf", "m-IQ4_0.gguf", "mmproj-Q4_0.gguf", *SPLIT]

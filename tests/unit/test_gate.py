@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from seatrial import gate
+from seatrial.client.metrics import parse_metrics
 from seatrial.gate import CleanWindow, PreflightError, server_counters, server_load, spec_delta, wait_for_idle
-from seatrial.metrics import parse_metrics
 from seatrial.probes.stream import Client
 from tests.support.imports import loaded_by
 from tests.support.servers import fake_engine, free_port

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
 from seatrial.history import SCHEMA_VERSION, HistoryWarning, append_record, load_records
 
 PATH = Path("history.jsonl")

@@ -1,10 +1,10 @@
 import pytest
 
-from seatrial import lane_checks
-from seatrial.api import Server, root_url
-from seatrial.errors import BadInput
-from seatrial.shape import KnownAnswer
-from seatrial.verdict import worst
+from seatrial.base.errors import BadInput
+from seatrial.base.verdict import worst
+from seatrial.checks import lane_checks
+from seatrial.client.api import Server, root_url
+from seatrial.spec.shape import KnownAnswer
 from tests.support.servers import fake_engine
 
 

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from seatrial import paths
+from seatrial.base import paths
 from seatrial.history import load_records
 from seatrial.probes.load_figures import client_bottleneck, in_ms, knee
 from seatrial.probes.stream import Client

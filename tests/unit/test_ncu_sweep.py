@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
 from seatrial.gate import CleanWindow
 from seatrial.scripts.ncu_sweep import import_profile, main, ncu_sweep
 from seatrial.sweep import measure

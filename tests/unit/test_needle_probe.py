@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from seatrial import paths
+from seatrial.base import paths
 from seatrial.gate import CleanWindow
 from seatrial.history import load_records
 from seatrial.probes.needles import Needles, hide

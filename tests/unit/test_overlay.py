@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from seatrial.checkpoint import Checkpoint
-from seatrial.errors import BadInput
-from seatrial.kv.overlay import SCALES_SHARD, SCHEME, verify_overlay, vllm_layer_names, write_overlay
-from seatrial.kv.scales import Mjolnir, read_either, read_scales
-from seatrial.render import render_release
+from seatrial.base.errors import BadInput
+from seatrial.models.checkpoint import Checkpoint
+from seatrial.models.overlay import SCALES_SHARD, SCHEME, verify_overlay, vllm_layer_names, write_overlay
+from seatrial.models.scales import Mjolnir, read_either, read_scales
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import load_shape
 from seatrial.scripts.plan_rollout import plan_rollout
-from seatrial.shapefile import load_shape
 from tests.support.checkpoints import checkpoint, scales_for
 
 

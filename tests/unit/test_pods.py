@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from seatrial import paths
-from seatrial.errors import BadInput, CheckFailed
+from seatrial.base import paths
+from seatrial.base.errors import BadInput, CheckFailed
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import load_target
 from seatrial.scripts.expire_pods import expire_pods

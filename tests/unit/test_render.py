@@ -8,11 +8,11 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from seatrial import paths
-from seatrial.errors import BadInput
-from seatrial.render import render_release
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import known_shapes, load_shape
 from seatrial.scripts.render_compose import render_compose
-from seatrial.shapefile import known_shapes, load_shape
 
 BUILT_IN = [(name, arm) for name in known_shapes() for arm in ["", *load_shape(name).shape.arms]]
 VLLM = {"engine": "vllm", "model": "org/m", "context": 4096, "image": "vllm"}

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seatrial import paths
-from seatrial.errors import BadInput
-from seatrial.evidence import Evidence
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
+from seatrial.base.verdict import Check
+from seatrial.evidence.writer import Evidence
 from seatrial.report.charts import Axis, thinned
 from seatrial.report.figures import rewritten
 from seatrial.scripts.render_report import main, render_report
-from seatrial.verdict import Check
 
 HOSTILE = "\"'><script>alert(1)</script><img src=//x> {{ 7 * 7 }} | [a](b)"
 DOC = "# Mine\n\n<!-- figures: bench speed -->\nold\n<!-- /figures -->\n\nAfter.\n"

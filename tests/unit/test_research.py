@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
 from seatrial.scripts import score_experiment as scoring
 from seatrial.scripts.run_agent import run_agent
 from seatrial.scripts.score_experiment import Claim, score_experiment, stack_experiments, start_run

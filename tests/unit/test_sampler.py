@@ -4,12 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from seatrial import box_checks, memory_cap, sampler, sensors
-from seatrial.board import load_board
-from seatrial.boot import drop_caches
-from seatrial.errors import CouldNotRun
-from seatrial.sampler import Sampler
-from seatrial.sensors import Reading, parse_nvidia_smi, parse_tegrastats
+from seatrial.base import memory_cap
+from seatrial.base.errors import CouldNotRun
+from seatrial.box import sampler, sensors
+from seatrial.box.boot import drop_caches
+from seatrial.box.sampler import Sampler
+from seatrial.box.sensors import Reading, parse_nvidia_smi, parse_tegrastats
+from seatrial.checks import box_checks
+from seatrial.spec.board import load_board
 from tests.support.servers import wait_until
 
 # These lines have the real format and made-up values.

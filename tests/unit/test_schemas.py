@@ -4,8 +4,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from seatrial.base.tomlfile import read_toml
 from seatrial.scripts.render_schema import render_schema
-from seatrial.tomlfile import read_toml
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = {"shape": "shapes/*.toml", "board": "shapes/boards/*.toml", "target": "*.target.toml"}

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.board import Machine, can_act_as, detect_board, load_board
-from seatrial.errors import BadInput
-from seatrial.shapefile import choose_shape, load_shape
+from seatrial.base.errors import BadInput
+from seatrial.render.shapefile import choose_shape, load_shape
+from seatrial.spec.board import Machine, can_act_as, detect_board, load_board
 
 GOOD = """\
 schema = 1

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from seatrial import paths
+from seatrial.base import paths
 
 SCRIPTS = sorted(path for path in paths.packaged("scripts").glob("*.py") if path.stem != "__init__")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from seatrial import paths
-from seatrial.errors import BadInput
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
 from seatrial.fleet.targetfile import Acceptance, Health, Purge, Queue, load_target
 from seatrial.scripts.render_report import render_report
 from seatrial.scripts.run_wave import run_wave

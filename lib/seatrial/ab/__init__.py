@@ -1,1 +1,1 @@
-"""The parts of an A/B: its plan, its rule, its saved progress, its downtime, and adopting a winner."""
+"""The A/B pipeline: its plan, measurements, decision rule, saved progress, downtime and adoption."""

@@ -11,12 +11,12 @@ from typing import Any
 import tomlkit
 from tomlkit.items import Table
 
-from seatrial import paths
-from seatrial.errors import BadInput
-from seatrial.files import read_text, write_whole
-from seatrial.shape import Lane
-from seatrial.shapefile import MERGED_TABLES, ShapeFile, spelt_as_in
-from seatrial.tomlfile import MAX_MIB
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
+from seatrial.base.files import read_text, write_whole
+from seatrial.base.tomlfile import MAX_MIB
+from seatrial.render.shapefile import MERGED_TABLES, ShapeFile, spelt_as_in
+from seatrial.spec.shape import Lane
 
 STRING_OR_COMMENT = re.compile(r"""(?s)"{3}(?:\\.|[^\\])*?"{3,5}|'{3}.*?'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|#[^\n]*""")
 

@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import Any
 
 from seatrial.ab.trial import LOAD_REQUESTS, REPEATS, Trial
-from seatrial.release import Release
+from seatrial.spec.release import Release
 
 Record = Mapping[str, Any]
 

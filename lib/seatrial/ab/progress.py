@@ -7,14 +7,14 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from seatrial import paths
 from seatrial.ab.rule import Sample
 from seatrial.ab.trial import Trial
-from seatrial.errors import BadInput
-from seatrial.files import write_whole
-from seatrial.logprobs import Divergence, Top
-from seatrial.sampler import Samples
-from seatrial.verdict import Check, Finding, overall
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
+from seatrial.base.files import write_whole
+from seatrial.base.verdict import Check, Finding, overall
+from seatrial.box.sampler import Samples
+from seatrial.client.logprobs import Divergence, Top
 
 
 class ArmProgress(BaseModel):

@@ -17,7 +17,7 @@ from typing import Literal
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
-from seatrial.verdict import Finding
+from seatrial.base.verdict import Finding
 
 Decision = Literal["adopt", "keep", "inconclusive"]
 Better = Literal["higher", "lower"]

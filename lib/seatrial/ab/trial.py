@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple, dataclass, fields
 
 from seatrial.ab.rule import Better, Rule, Sample
-from seatrial.errors import BadInput, suggest
-from seatrial.files import content_hash
-from seatrial.release import Release
-from seatrial.render import render_release
-from seatrial.shape import AB, MAX_AB_HOURS, MAX_AB_ROUNDS
-from seatrial.shapefile import ShapeFile, load_shape
+from seatrial.base.errors import BadInput, suggest
+from seatrial.base.files import content_hash
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import ShapeFile, load_shape
+from seatrial.spec.release import Release
+from seatrial.spec.shape import AB, MAX_AB_HOURS, MAX_AB_ROUNDS
 
 BETTER: dict[str, Better] = {
     "decode_tps": "higher",

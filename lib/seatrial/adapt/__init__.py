@@ -1,1 +1,1 @@
-"""From a corpus to a served adapter: what the scripts of each stage share."""
+"""The adapter pipeline: exporting a corpus, training, the eval gate, and the steps that chain them."""

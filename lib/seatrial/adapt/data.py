@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import chat, rows
-from seatrial.errors import BadInput
-from seatrial.files import content_hash, file_hash
+from seatrial.base import rows
+from seatrial.base.errors import BadInput
+from seatrial.base.files import content_hash, file_hash
+from seatrial.models import chat
 
 TRAIN, HELD_OUT, MANIFEST = "train.jsonl", "heldout.jsonl", "manifest.json"
 GREETING_CHARS = 20

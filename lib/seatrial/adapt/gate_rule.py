@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from unicodedata import normalize
 
-from seatrial.verdict import Finding, Verdict, passes_if
+from seatrial.base.verdict import Finding, Verdict, passes_if
 
 MIN_SOURCES = 10
 CONFIDENCE = 0.95

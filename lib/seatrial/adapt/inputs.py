@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from seatrial import chat, paths, rows, sheets
-from seatrial.errors import BadInput
-from seatrial.files import read_text
+from seatrial.base import paths, rows, sheets
+from seatrial.base.errors import BadInput
+from seatrial.base.files import read_text
+from seatrial.models import chat
 
 SHEET_SUFFIXES = (".csv", ".tsv")
 MAX_SHEET_MIB = 256

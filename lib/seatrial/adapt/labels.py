@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seatrial.adapt.data import Row
-from seatrial.causal_lm import render_chat
-from seatrial.chat import Message, is_answer
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
+from seatrial.models.causal_lm import render_chat
+from seatrial.models.chat import Message, is_answer
 
 BLANK = "\ue000"
 Span = tuple[int, int]  # in characters: where a turn's own text starts, and after which its end-of-turn token comes

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import transformers
 
-from seatrial import causal_lm, extras
 from seatrial.adapt.labels import Example
-from seatrial.checkpoint import Checkpoint
+from seatrial.base import extras
+from seatrial.models import causal_lm
+from seatrial.models.checkpoint import Checkpoint
 
 PASS_TOKENS = 1024  # short examples share a pass up to this, which bounds its logits
 OUT_OF_MEMORY = "Lower --max-tokens, add --qlora, or stop the live lanes."

@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 import peft
 import torch
 
-from seatrial import causal_lm, logprobs
 from seatrial.adapt import network
 from seatrial.adapt.data import Row
-from seatrial.adapt.folder import WEIGHTS, AdapterFolder, Witness
 from seatrial.adapt.gate_rule import Pair, words_of
 from seatrial.adapt.labels import Example, Labeller
-from seatrial.checkpoint import read_header
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
+from seatrial.client import logprobs
+from seatrial.models import causal_lm
+from seatrial.models.adapter_folder import WEIGHTS, AdapterFolder, Witness
+from seatrial.models.checkpoint import read_header
 
 WITNESSES, RIVALS = 12, 200
 REPLY_TOKENS = 128

@@ -19,10 +19,10 @@ import peft
 import torch
 
 from seatrial.adapt import network
-from seatrial.adapt.folder import CONFIG, WEIGHTS
 from seatrial.adapt.labels import Example
-from seatrial.errors import BadInput
-from seatrial.files import replacing
+from seatrial.base.errors import BadInput
+from seatrial.base.files import replacing
+from seatrial.models.adapter_folder import CONFIG, WEIGHTS
 
 NOT_TEXT = re.compile(r"vision|visual|audio|multi_modal|lm_head")
 WARM_UP_SHARE = 0.1

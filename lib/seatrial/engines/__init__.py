@@ -1,4 +1,4 @@
-"""What differs by engine: one module each, behind the interface of `Engine`."""
+"""All that differs by engine, behind `Engine`. No other package compares an engine's name."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from seatrial.engines import llamacpp, vllm
 
 if TYPE_CHECKING:
     from seatrial.engines.common import BootFacts, Cache, Failure
-    from seatrial.release import Adapter
-    from seatrial.shape import Lane
+    from seatrial.spec.release import Adapter
+    from seatrial.spec.shape import Lane
 
 
 class Engine(Protocol):

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from seatrial.console import plain
-from seatrial.errors import BadKey
+from seatrial.base.console import plain
+from seatrial.base.errors import BadKey
 
 
 @dataclass(frozen=True)

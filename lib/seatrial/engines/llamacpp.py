@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
+from seatrial.base.errors import BadKey, suggest
 from seatrial.engines.common import BootFacts, Cache, Failure, flags, last_numbers, refuse_managed_flags
-from seatrial.errors import BadKey, suggest
 
 if TYPE_CHECKING:
-    from seatrial.release import Adapter
-    from seatrial.shape import Lane
+    from seatrial.spec.release import Adapter
+    from seatrial.spec.shape import Lane
 
 COMMAND = ["llama-server"]
 CONTAINER_COMMAND = ["/app/llama-server"]

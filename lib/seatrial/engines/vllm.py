@@ -6,6 +6,8 @@ import json
 import re
 from typing import TYPE_CHECKING, Any
 
+from seatrial.base.errors import BadKey
+from seatrial.base.files import GIB
 from seatrial.engines.common import (
     BootFacts,
     Cache,
@@ -15,12 +17,10 @@ from seatrial.engines.common import (
     python_health_command,
     refuse_managed_flags,
 )
-from seatrial.errors import BadKey
-from seatrial.files import GIB
 
 if TYPE_CHECKING:
-    from seatrial.release import Adapter
-    from seatrial.shape import Lane
+    from seatrial.spec.release import Adapter
+    from seatrial.spec.shape import Lane
 
 COMMAND = CONTAINER_COMMAND = ["vllm", "serve"]
 

@@ -6,9 +6,9 @@ import json
 import os
 from typing import Any
 
-from seatrial import paths
-from seatrial.files import utc_now
-from seatrial.state import operator
+from seatrial.base import paths
+from seatrial.base.files import utc_now
+from seatrial.box.state import operator
 
 FILE = "audit.jsonl"
 

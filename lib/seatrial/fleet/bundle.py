@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import paths
-from seatrial.errors import BadInput
-from seatrial.files import MIB, content_hash, file_hash, write_whole
-from seatrial.kv.scales import FILE as SCALES_FILE
-from seatrial.shape import Shape
-from seatrial.shapefile import ShapeFile, load_as_written
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
+from seatrial.base.files import MIB, content_hash, file_hash, write_whole
+from seatrial.models.scales import FILE as SCALES_FILE
+from seatrial.render.shapefile import ShapeFile, load_as_written
+from seatrial.spec.shape import Shape
 
 MAX_MIB = 512
 

@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from seatrial.changes import differences
-from seatrial.errors import BadInput, CouldNotRun, suggest
-from seatrial.files import content_hash, read_json, write_json
+from seatrial.base.errors import BadInput, CouldNotRun, suggest
+from seatrial.base.files import content_hash, read_json, write_json
+from seatrial.box.changes import differences
 from seatrial.fleet import wheel
 from seatrial.fleet.audit import audit
 from seatrial.fleet.bundle import Bundle
 from seatrial.fleet.remote import Remote, Seen
 from seatrial.fleet.targetfile import Host, TargetFile
-from seatrial.shapefile import load_as_written, load_shape
+from seatrial.render.shapefile import load_as_written, load_shape
 
 Action = Literal["keep", "add", "change", "remove", "unknown", "unmet"]
 AT_ONCE = 64

@@ -14,14 +14,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from seatrial.api import Refused
-from seatrial.errors import CheckFailed, CouldNotRun, NeedsPerson
-from seatrial.files import locked_folder, write_whole
+from seatrial.base.errors import CheckFailed, CouldNotRun, NeedsPerson
+from seatrial.base.files import locked_folder, write_whole
+from seatrial.base.secrets import required
+from seatrial.client.api import Refused
 from seatrial.fleet.audit import audit
 from seatrial.fleet.hosts import Step
 from seatrial.fleet.runpod import Api, Pod
 from seatrial.fleet.targetfile import RunPod, TargetFile
-from seatrial.secrets import required
 
 HOUR = 3600
 SETTLE_S = 600  # a pod that is not listed this long after it was asked for does not exist

@@ -12,9 +12,9 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any
 
-from seatrial import paths, runner
-from seatrial.errors import CouldNotRun, SeatrialError
-from seatrial.files import content_hash, write_whole
+from seatrial.base import paths, runner
+from seatrial.base.errors import CouldNotRun, SeatrialError
+from seatrial.base.files import content_hash, write_whole
 from seatrial.fleet import wheel
 from seatrial.fleet.targetfile import Host
 

@@ -9,10 +9,10 @@ from urllib.parse import quote
 
 import requests
 
-from seatrial.api import Refused
-from seatrial.errors import BadInput, CouldNotRun
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.secrets import required
+from seatrial.client.api import Refused
 from seatrial.fleet.targetfile import RunPod
-from seatrial.secrets import required
 
 TIMEOUT_S, TRIES, MAX_PAGES = 30, 4, 1000
 TOO_MANY, NOT_FOUND = 429, 404

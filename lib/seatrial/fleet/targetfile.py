@@ -11,13 +11,13 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
-from seatrial import paths
-from seatrial.board import RuntimeName
-from seatrial.errors import BadInput, BadKey, suggest
-from seatrial.files import content_hash, read_json, write_json
-from seatrial.secrets import SECRET_NAME, SECRET_VALUE
-from seatrial.shape import Amount, Count, Name, Setting, Text, Variable, Word
-from seatrial.tomlfile import Table, read_toml, validate
+from seatrial.base import paths
+from seatrial.base.errors import BadInput, BadKey, suggest
+from seatrial.base.files import content_hash, read_json, write_json
+from seatrial.base.secrets import SECRET_NAME, SECRET_VALUE
+from seatrial.base.tomlfile import Table, read_toml, validate
+from seatrial.spec.board import RuntimeName
+from seatrial.spec.shape import Amount, Count, Name, Setting, Text, Variable, Word
 
 DEFAULT_FILE, OWNER = "mission.target.toml", "target.json"
 MAX_HOSTS, MAX_PODS, MAX_TRIALS = 1000, 100, 100_000

@@ -11,8 +11,9 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from seatrial import __version__, paths
-from seatrial.files import content_hash
+from seatrial import __version__
+from seatrial.base import paths
+from seatrial.base.files import content_hash
 
 NAME = f"seatrial-{__version__}-py3-none-any.whl"
 SUFFIXES = (".py", ".typed", ".toml", ".jinja", ".txt", ".jsonl")

@@ -1,1 +1,1 @@
-"""KV-cache scales. `scales` and `overlay` need no torch; `corpus`, `tap`, `calibration` and `scoring` do."""
+"""KV-cache calibration: the corpus, measuring scales, and scoring each cache format. It needs torch."""

@@ -12,7 +12,7 @@ from seatrial import e2m3
 from seatrial.kv import tap
 from seatrial.kv.corpus import Window
 from seatrial.kv.formats import round_e2m3
-from seatrial.kv.scales import LEAST_AMAX, Layer, Side
+from seatrial.models.scales import LEAST_AMAX, Layer, Side
 
 CLIPPINGS = (0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2)  # of a channel's widest swing from its mean
 

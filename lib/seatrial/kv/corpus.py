@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import rows
-from seatrial.causal_lm import render_chat
-from seatrial.chat import lowered, read_messages
-from seatrial.errors import BadInput
+from seatrial.base import rows
+from seatrial.base.errors import BadInput
+from seatrial.models.causal_lm import render_chat
+from seatrial.models.chat import lowered, read_messages
 
 PASSAGE_CHARS = 2000  # plain text without empty lines is split at about this length
 PIECE_CHARS = 2**16  # tokenized at a time

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from seatrial import e2m3
-from seatrial.kv.scales import FP8_MAX, Scales, Side
 from seatrial.kv.tap import Place
+from seatrial.models.scales import FP8_MAX, Scales, Side
 
 Grid = tuple[torch.Tensor, torch.Tensor]  # the centre and the scale
 

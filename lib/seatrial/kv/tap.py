@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
-from seatrial.errors import BadInput
+from seatrial.base.errors import BadInput
 from seatrial.kv.corpus import Window
-from seatrial.kv.scales import SIDES
+from seatrial.models.scales import SIDES
 
 Place = tuple[int, str]  # a layer, and its k or v
 Tap = Callable[[Place, torch.Tensor], torch.Tensor]  # float32, by KV head, token and channel. It returns what to cache

@@ -1,1 +1,1 @@
-"""What the timed probes share: prompts, streams, replies and their figures."""
+"""Timed requests and what is measured with them: needles, load, agent sessions and accuracy."""

@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from seatrial import command, paths
-from seatrial.errors import BadInput, SeatrialError
-from seatrial.files import content_hash, utc_now
+from seatrial.base import paths
+from seatrial.base.errors import BadInput, SeatrialError
+from seatrial.base.files import content_hash, utc_now
+from seatrial.cli import command
+from seatrial.evidence.provenance import Scrubber
 from seatrial.history import SCHEMA_VERSION, append_record, load_records
 from seatrial.probes.stream import DEFAULT_SILENCE_S
 from seatrial.probes.target import Target
-from seatrial.provenance import Scrubber
 
 MAX_CELLS = 1000
 A = TypeVar("A")
@@ -48,7 +49,7 @@ def connect(args: argparse.Namespace) -> Target:
 
 
 def live_url() -> str:
-    from seatrial.box import read_box
+    from seatrial.box.live import read_box
 
     return read_box().require_live().url
 
@@ -70,8 +71,8 @@ def configuration(target: Target, name: str = "") -> dict[str, Any]:
 
 def _live_lane(target: Target) -> dict[str, Any] | None:
     # Imported here: they load pydantic, a third of the start-up of a probe that has no box.
-    from seatrial.box import read_box
-    from seatrial.changes import drift
+    from seatrial.box.changes import drift
+    from seatrial.box.live import read_box
 
     name = target.model.id
     with suppress(SeatrialError):

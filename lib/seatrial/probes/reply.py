@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from seatrial.api import error_text
+from seatrial.client.api import error_text
 
 BOM = b"\xef\xbb\xbf"
 DONE = b"[DONE]"

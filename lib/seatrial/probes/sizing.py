@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seatrial.errors import BadInput, CouldNotRun
+from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.probes import prose
 from seatrial.probes.target import Target
 

@@ -19,10 +19,10 @@ from urllib.parse import quote, urlsplit
 import httptools
 import uvloop
 
-from seatrial.api import CONNECT_TIMEOUT_S
-from seatrial.files import MIB
+from seatrial.base.files import MIB
+from seatrial.base.secrets import api_key
+from seatrial.client.api import CONNECT_TIMEOUT_S
 from seatrial.probes.reply import Reply, Response, read_reply
-from seatrial.secrets import api_key
 
 DEFAULT_SILENCE_S = 4 * 3600
 MAX_RESPONSE_BYTES = 256 * MIB

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlencode
 
-from seatrial.api import Refused, ServedModel, Server, send
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.client.api import Refused, ServedModel, Server, send
 from seatrial.engines import ENGINES
-from seatrial.errors import BadInput, CouldNotRun
 from seatrial.gate import CleanWindow
 from seatrial.probes import prose
 from seatrial.probes.reply import Reply

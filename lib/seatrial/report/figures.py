@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from seatrial.ab.rule import Gain
-from seatrial.errors import BadInput, suggest
-from seatrial.tables import shown
+from seatrial.base.errors import BadInput, suggest
+from seatrial.base.tables import shown
 from seatrial.waves import trials
 
 Record = Mapping[str, Any]

@@ -11,9 +11,9 @@ from statistics import geometric_mean
 from typing import Any
 
 from seatrial.ab.rule import Gain
+from seatrial.base.verdict import Verdict, worst
 from seatrial.report.charts import Axis, Chart, Dot, Series, thinned
 from seatrial.research import runs
-from seatrial.verdict import Verdict, worst
 
 Record = Mapping[str, Any]
 

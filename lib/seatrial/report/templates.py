@@ -6,9 +6,9 @@ from typing import Any
 
 import jinja2
 
-from seatrial import paths
-from seatrial.console import plain
-from seatrial.tables import clock, shown
+from seatrial.base import paths
+from seatrial.base.console import plain
+from seatrial.base.tables import clock, shown
 
 
 def render(name: str, **values: Any) -> bytes:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial import runner
-from seatrial.errors import BadInput, CouldNotRun
+from seatrial.base import runner
+from seatrial.base.errors import BadInput, CouldNotRun
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from seatrial.errors import BadInput
-from seatrial.files import read_text, write_whole
+from seatrial.base.errors import BadInput
+from seatrial.base.files import read_text, write_whole
 from seatrial.history import append_record, load_records
 from seatrial.ledger import Status
 from seatrial.research.repository import Repository

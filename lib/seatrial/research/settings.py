@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from seatrial.errors import BadInput, suggest
-from seatrial.tomlfile import Table, read_toml, validate
+from seatrial.base.errors import BadInput, suggest
+from seatrial.base.tomlfile import Table, read_toml, validate
 
 FILE = "research/research.toml"
 

@@ -1,15 +1,15 @@
-"""What differs by runtime: one module each, behind the interface of `Runtime`."""
+"""All that differs by runtime, behind `Runtime`. No other package compares a runtime's name."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Protocol
 
-from seatrial.board import RuntimeName
-from seatrial.errors import CouldNotRun
-from seatrial.release import Release, Service
+from seatrial.base.errors import CouldNotRun
 from seatrial.runtimes import compose, process
 from seatrial.runtimes.observed import Observed
+from seatrial.spec.board import RuntimeName
+from seatrial.spec.release import Release, Service
 
 
 class Runtime(Protocol):

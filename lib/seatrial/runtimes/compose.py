@@ -9,15 +9,15 @@ import functools
 import json
 from typing import Any
 
-from seatrial import paths, runner
-from seatrial.compose import HASH_LABEL, STOP_GRACE_S
-from seatrial.console import say
-from seatrial.errors import CouldNotRun
-from seatrial.release import Release, Service
+from seatrial.base import paths, runner
+from seatrial.base.console import say
+from seatrial.base.errors import CouldNotRun
+from seatrial.base.secrets import secret
+from seatrial.render.store import COMPOSE_FILE, release_folder
+from seatrial.runtimes.compose_file import HASH_LABEL, STOP_GRACE_S
 from seatrial.runtimes.observed import Observed
-from seatrial.secrets import secret
-from seatrial.shape import GATEWAY
-from seatrial.store import COMPOSE_FILE, release_folder
+from seatrial.spec.release import Release, Service
+from seatrial.spec.shape import GATEWAY
 
 PROJECT_LABEL = "com.docker.compose.project"
 SERVICE_LABEL = "com.docker.compose.service"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from seatrial.board import RuntimeName
+from seatrial.spec.board import RuntimeName
 
 
 @dataclass(frozen=True)

@@ -20,14 +20,15 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from seatrial import embedded, paths, runner
-from seatrial.api import is_healthy
-from seatrial.compose import STOP_GRACE_S
-from seatrial.errors import CouldNotRun
-from seatrial.release import Release, Service
+from seatrial.base import paths, runner
+from seatrial.base.errors import CouldNotRun
+from seatrial.base.secrets import secret
+from seatrial.client.api import is_healthy
+from seatrial.engines import llamacpp_programs
+from seatrial.runtimes.compose_file import STOP_GRACE_S
 from seatrial.runtimes.observed import Observed
-from seatrial.secrets import secret
-from seatrial.shape import GATEWAY
+from seatrial.spec.release import Release, Service
+from seatrial.spec.shape import GATEWAY
 
 MARK_PROJECT, MARK_NAME = "SEATRIAL_PROJECT", "SEATRIAL_SERVICE"
 MARK_HASH, MARK_HEALTH = "SEATRIAL_SERVICE_HASH", "SEATRIAL_SERVICE_HEALTH"
@@ -41,7 +42,7 @@ _children: dict[str, subprocess.Popen[bytes]] = {}  # started by this driver, so
 
 def versions(release: Release) -> dict[str, str]:
     for name in release.lanes:
-        if release.services[name].command[0] != embedded.SERVER:
+        if release.services[name].command[0] != llamacpp_programs.SERVER:
             _executable(release.services[name])
     return {}
 
@@ -50,8 +51,8 @@ def prepare(release: Release) -> dict[str, str]:
     programs = {GATEWAY: f"aiohttp {metadata.version('aiohttp')}"}
     for name in release.lanes:
         service = release.services[name]
-        is_embedded = service.command[0] == embedded.SERVER
-        programs[name] = embedded.describe() if is_embedded else _executable(service)
+        is_embedded = service.command[0] == llamacpp_programs.SERVER
+        programs[name] = llamacpp_programs.describe() if is_embedded else _executable(service)
     return programs
 
 
@@ -118,8 +119,8 @@ def _executable(service: Service) -> str:
     program = service.command[0]
     if service.name == GATEWAY:
         return sys.executable
-    if program == embedded.SERVER:
-        return str(embedded.program(program))
+    if program == llamacpp_programs.SERVER:
+        return str(llamacpp_programs.program(program))
     if found := shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent):
         return str(Path(found).absolute())
     raise CouldNotRun(f"{service.name}: `{program}` was not found. Install it, or set the lane's `command`.")

@@ -13,16 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seatrial import runner
-from seatrial.api import Server
-from seatrial.box import read_box
-from seatrial.console import Elapsed, say
-from seatrial.errors import CheckFailed, CouldNotRun
+from seatrial.base import runner
+from seatrial.base.console import Elapsed, say
+from seatrial.base.errors import CheckFailed, CouldNotRun
+from seatrial.base.verdict import Check
+from seatrial.box.live import read_box
+from seatrial.client.api import Server
 from seatrial.gate import CleanWindow
 from seatrial.probes.target import Target
 from seatrial.sweep import ncu, worker
 from seatrial.sweep.plan import Sweep
-from seatrial.verdict import Check
 
 TRIES = 3
 MAX_SPREAD = 1.0  # with quartiles further apart than the median is large, the median says little

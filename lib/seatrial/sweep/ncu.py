@@ -7,9 +7,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial import sheets
-from seatrial.errors import BadInput, CouldNotRun
-from seatrial.files import read_text
+from seatrial.base import sheets
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.files import read_text
 from seatrial.sweep.plan import Sweep
 
 MAX_MIB = 256

@@ -9,10 +9,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
-from seatrial import paths
-from seatrial.errors import BadInput, BadKey
-from seatrial.shape import Name
-from seatrial.tomlfile import Table, read_toml, validate
+from seatrial.base import paths
+from seatrial.base.errors import BadInput, BadKey
+from seatrial.base.tomlfile import Table, read_toml, validate
+from seatrial.spec.shape import Name
 
 Timer = Literal["ncu", "cuda-events", "wall"]
 

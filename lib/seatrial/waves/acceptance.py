@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from seatrial.base.verdict import Check, Finding, Verdict, passes_if
 from seatrial.fleet.targetfile import Acceptance, Pareto, Slope
-from seatrial.verdict import Check, Finding, Verdict, passes_if
 from seatrial.waves.trials import Config, Trial, ranked, shown, sign
 
 

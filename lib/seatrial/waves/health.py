@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from seatrial.base.tables import clock
 from seatrial.fleet.targetfile import Health
-from seatrial.tables import clock
 from seatrial.waves.trials import Trial, shown, sign
 
 Event = tuple[str, str]  # its kind and its text

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-from seatrial import extras, runner
-from seatrial.errors import BadInput, CouldNotRun
+from seatrial.base import extras, runner
+from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.fleet.targetfile import Queue
 from seatrial.waves import attempt as attempt_module
 from seatrial.waves.attempt import attempt

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from seatrial.errors import suggest
+from seatrial.base.errors import suggest
+from seatrial.base.tables import table
+from seatrial.base.verdict import Check, Verdict
 from seatrial.fleet.targetfile import Target
-from seatrial.tables import table
-from seatrial.verdict import Check, Verdict
 from seatrial.waves import acceptance
 from seatrial.waves.store import Store
 from seatrial.waves.trials import Trial, expand, ranked, shown

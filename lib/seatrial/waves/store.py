@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from seatrial.errors import NeedsPerson
-from seatrial.files import utc_now
+from seatrial.base.errors import NeedsPerson
+from seatrial.base.files import utc_now
 from seatrial.waves.trials import Attempt, Trial
 
 FILE, VERSION = "wave.sqlite", 1

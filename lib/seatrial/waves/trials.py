@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, Literal
 
-from seatrial.files import content_hash
+from seatrial.base.files import content_hash
 from seatrial.fleet.targetfile import PLACEHOLDER, SEED, Purge, Queue, Target
 
 State = Literal["done", "pending", "failed", "quarantined"]

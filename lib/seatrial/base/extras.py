@@ -1,0 +1,12 @@
+"""The heavy libraries that only some commands need."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from seatrial.base.errors import CouldNotRun
+
+
+def require(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise CouldNotRun(f"This needs {', '.join(missing)}. In Seatrial's clone, run `pip install -e '.[{extra}]'`.")

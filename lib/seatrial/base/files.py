@@ -1,0 +1,103 @@
+"""Reading users' files, and writing ours so that a power cut leaves the old or the new."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from seatrial.base.errors import BadInput
+
+MIB = 2**20
+GIB = 2**30
+
+
+def read_text(path: Path, limit_mib: int, errors: str = "strict") -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_mib * MIB + 1)
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}.") from None
+    if len(data) > limit_mib * MIB:
+        raise BadInput(f"{path}: larger than the limit of {limit_mib} MiB. Is it the right file?")
+    try:
+        return data.decode("utf-8-sig", errors)
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+
+
+def read_json(path: Path, limit_mib: int) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, limit_mib))
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path}: not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise BadInput(f"{path}: not a JSON object. Is it the right file?")
+    return value
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft's path, and rename the draft into place if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        yield draft
+        _sync(draft)
+        draft.replace(path)
+        _sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_whole(path, json.dumps(value, indent=2, default=str) + "\n")
+
+
+@contextmanager
+def locked_folder(folder: Path, *, shared: bool = False) -> Iterator[None]:
+    """The folder, because a write replaces its file, and a lock file would litter a repository."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def content_hash(value: Any) -> str:
+    """Twelve hex digits for bytes, or for JSON whatever the order of its keys."""
+    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def file_hash(path: Path) -> str:
+    """The whole SHA-256, of a file of any size."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(MIB):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def utc_now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

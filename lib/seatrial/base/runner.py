@@ -1,0 +1,110 @@
+"""The one place that executes commands. They are argv lists: no shell sees them.
+
+Each gets a session of its own, so a closed terminal or a Ctrl-C reaches the driver alone, which decides.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from subprocess import PIPE
+from typing import Any
+
+from seatrial.base.errors import CouldNotRun
+from seatrial.base.signals import Signals
+
+
+def run(
+    argv: Sequence[str | Path],
+    *,
+    env: Mapping[str, str] | None = None,
+    timeout_s: float | None = 120,
+    merge_stderr: bool = False,
+    progress: bool = False,
+    cwd: Path | None = None,
+) -> str:
+    """The command's output. With `progress`, a terminal shows it instead. `env` adds to the environment."""
+    live = progress and sys.stderr.isatty()
+    streams = {"stdout": sys.stderr if live else PIPE, "stderr": subprocess.STDOUT if merge_stderr else PIPE}
+    done = outcome(argv, env=env, timeout_s=timeout_s, cwd=cwd, **streams)
+    if done.returncode:
+        last_lines = (done.stderr or done.stdout or "").strip().splitlines()[-2:]
+        raise CouldNotRun(f"`{_short(argv)}` exited {done.returncode}: {' '.join(last_lines)}")
+    return done.stdout or ""
+
+
+class TimedOut(CouldNotRun):
+    pass
+
+
+def outcome(
+    argv: Sequence[str | Path], *, env: Mapping[str, str] | None = None, timeout_s: float | None = 120, **options: Any
+) -> subprocess.CompletedProcess[str]:
+    """Whatever its exit code, with stderr in its stdout unless `options` for Popen say otherwise."""
+    given: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": PIPE, "stderr": subprocess.STDOUT, **options}
+    try:
+        process = subprocess.Popen(
+            argv, env={**os.environ, **(env or {})}, encoding="utf-8", errors="replace", start_new_session=True, **given
+        )
+    except OSError as error:
+        raise CouldNotRun(f"Cannot run {argv[0]}: {error.strerror}.") from None
+    with process:
+        try:
+            stdout, stderr = process.communicate(timeout=timeout_s)
+        except BaseException as error:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)  # its children too
+            if isinstance(error, subprocess.TimeoutExpired):
+                raise TimedOut(f"`{_short(argv)}` gave no answer in {timeout_s:g} s.") from None
+            raise
+    return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
+
+
+def _short(argv: Sequence[str | Path]) -> str:
+    return " ".join([Path(argv[0]).name, *map(str, argv[1:3])])
+
+
+def attempt(argv: Sequence[str | Path], timeout_s: float = 20) -> str | None:
+    """The command's output, or None if it is absent or fails."""
+    try:
+        return run(argv, timeout_s=timeout_s)
+    except CouldNotRun:
+        return None
+
+
+def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path) -> subprocess.Popen[bytes]:
+    """Start a process that outlives this one, with exactly this environment."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("wb") as output:
+        return subprocess.Popen(
+            argv,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+
+def lines(argv: Sequence[str]) -> Generator[str, None, None]:
+    """The output of a command that goes on until this generator is closed."""
+    pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
+    with subprocess.Popen(
+        argv, stdin=nothing, stdout=pipe, stderr=nothing, text=True, start_new_session=True
+    ) as process:
+        try:
+            yield from process.stdout or ()
+        finally:
+            process.kill()
+
+
+def attach(argv: Sequence[str], cwd: Path | None = None) -> int:
+    """Run on this terminal until the command ends or the user interrupts it."""
+    with Signals():  # so that SIGTERM ends the command too
+        return subprocess.run(argv, check=False, cwd=cwd).returncode

@@ -1,0 +1,68 @@
+"""Secrets, by name: from the environment, else from secrets.env in Seatrial's home."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dotenv import dotenv_values
+
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
+from seatrial.base.files import read_text
+
+API_KEY = "SEATRIAL_API_KEY"
+SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|(API)?KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+SECRET_VALUE = re.compile(r"(hf_|sk-|rpa_)[\w-]{12,}")
+
+_pinned: dict[str, str] = {}
+
+
+def secrets_file() -> Path:
+    return paths.home() / "secrets.env"
+
+
+def secret(name: str) -> str:
+    """The secret's value, or "" when it is not set."""
+    return _pinned.get(name) or os.environ.get(name) or _stored().get(name, "")
+
+
+def required(name: str, needed_by: str) -> str:
+    if not (value := secret(name)):
+        raise BadInput(
+            f"{needed_by} needs the secret {name}, which is not set. Export it, or put it in {secrets_file()}."
+        )
+    return value
+
+
+@contextmanager
+def pinned(values: dict[str, str]) -> Iterator[None]:
+    """These values come before all others."""
+    _pinned.update(values)
+    try:
+        yield
+    finally:
+        _pinned.clear()
+
+
+def api_key() -> str:
+    key = secret(API_KEY).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadInput(f"{API_KEY} must be printable ASCII, because it travels in an HTTP header.")
+    return key
+
+
+def known_values() -> set[str]:
+    """Every value at hand that looks like a secret, for keeping out of evidence."""
+    named = {value for name, value in os.environ.items() if SECRET_NAME.search(name)}
+    return named | {*_stored().values(), *_pinned.values()}
+
+
+def _stored() -> dict[str, str]:
+    text = read_text(secrets_file(), limit_mib=1) if secrets_file().exists() else ""
+    values = dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False)
+    return {name: value for name, value in values.items() if value}

@@ -1,0 +1,49 @@
+"""Waivers: checks that a person has agreed may fail. A waived check still runs, and keeps its true verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from seatrial.base.errors import BadInput, suggest
+
+# Without these nothing would be known to serve, so nobody can sign them away.
+UNWAIVABLE = ("release", "health", "stayed_up")
+
+
+@dataclass(frozen=True)
+class Waiver:
+    check: str  # a check's name, or its first parts: chat.needle covers chat.needle.1000
+    reason: str
+    approver: str
+
+    def covers(self, name: str) -> bool:
+        return f"{name}.".startswith(f"{self.check}.") and name.partition(".")[2] not in UNWAIVABLE
+
+    def __str__(self) -> str:
+        return f"{self.check}, approved by {self.approver}: {self.reason}"
+
+
+def read_waivers(checks: Iterable[str], reason: str, approver: str, known: list[str]) -> list[Waiver]:
+    """A name that covers nothing is refused now, not found out after an hour of downtime."""
+    names = [name.strip() for each in checks for name in each.split(",") if name.strip()]
+    if names and not reason.strip():
+        raise BadInput("--waive needs --reason: the transcript must say why.")
+    if reason and not names:
+        raise BadInput("--reason goes with --waive CHECK.")
+    waivers = [Waiver(name, " ".join(reason.split()), " ".join(approver.split())) for name in names]
+    for waiver in waivers:
+        if not any(map(waiver.covers, known)):
+            waivable = [name for name in known if Waiver(name, "", "").covers(name)]
+            raise BadInput(
+                f"--waive: {waiver.check!r} is no check that can be waived. {suggest(waiver.check, waivable)}"
+            )
+    return waivers
+
+
+def as_flags(waivers: Iterable[Waiver]) -> list[str]:
+    return [
+        flag
+        for each in waivers
+        for flag in (f"--waive={each.check}", f"--reason={each.reason}", f"--approver={each.approver}")
+    ]

@@ -1,0 +1,143 @@
+"""Bringing the box to a release: stop what differs, then boot one service at a time.
+
+It acts on what it observes, never on what it remembers. So the same call makes a first rollout, an upgrade,
+a rollback, and the repair of a run that died halfway.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import time
+
+from seatrial.base import runner
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import CheckFailed
+from seatrial.box.budget_inputs import memory_gib
+from seatrial.box.changes import plan_changes
+from seatrial.box.journal import Journal
+from seatrial.box.live import observe
+from seatrial.engines import ENGINES
+from seatrial.engines.common import diagnose
+from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.observed import Observed
+from seatrial.spec.release import Release, Service
+
+LOG_LINES = 2000  # searched for the cause: vLLM prints several long tracebacks after it
+QUOTED_LINES = 30
+POLL_S = (0.02, 2.0)  # it grows with the wait: a quick boot is seen quickly, and a long one is left in peace
+LARGE_FRACTION = 0.2
+
+
+class BootFailed(CheckFailed):
+    def __init__(self, message: str, would_repeat: bool) -> None:
+        super().__init__(message)
+        self.would_repeat = would_repeat
+
+
+def bring_up(release: Release, journal: Journal) -> dict[str, Observed]:
+    """Returns each service as it was when it became healthy."""
+    healthy = make_room(release, journal)
+    for name, service in release.services.items():
+        if name not in healthy:
+            healthy[name] = _boot_with_one_retry(release, service, journal)
+    return healthy
+
+
+def make_room(release: Release, journal: Journal) -> dict[str, Observed]:
+    """Stop what differs from the release. Returns what stays."""
+    journal.touch(release)
+    observed = observe(journal.state)
+    kept = {change.service for change in plan_changes(release, observed) if change.action == "keep"}
+    healthy = {seen.name: seen for seen in observed if seen.name in kept and seen.runtime == release.runtime}
+    stop([seen for seen in observed if healthy.get(seen.name) is not seen], journal)
+    for other in set(journal.state.runtimes) - {release.runtime}:
+        RUNTIMES[other].clean()
+    return healthy
+
+
+def take_down(journal: Journal) -> None:
+    stop(observe(journal.state), journal)
+    for runtime in journal.state.runtimes:
+        RUNTIMES[runtime].clean()
+
+
+def stop(observed: list[Observed], journal: Journal) -> None:
+    for seen in sorted(observed, key=lambda each: each.started_at or "", reverse=True):
+        with journal.evidence.step(f"stop {seen.name}"):
+            RUNTIMES[seen.runtime].stop(seen.name)
+
+
+def _boot_with_one_retry(release: Release, service: Service, journal: Journal) -> Observed:
+    evidence = journal.evidence
+    try:
+        with evidence.step(f"boot {service.name}"):
+            return _boot(release, service, journal)
+    except BootFailed as failure:
+        if failure.would_repeat:
+            raise
+        evidence.note(str(failure))
+        evidence.add_facts(service.name, first_boot_failed=str(failure))
+    with evidence.step(f"retry {service.name}"):
+        RUNTIMES[release.runtime].stop(service.name)
+        return _boot(release, service, journal)
+
+
+def _boot(release: Release, service: Service, journal: Journal) -> Observed:
+    evidence, runtime = journal.evidence, RUNTIMES[release.runtime]
+    if _is_large_on_shared_memory(release, service.name):
+        evidence.note(drop_caches())
+    evidence.note(f"$ {shlex.join(service.argv)}", quiet=True)
+    evidence.add_facts(service.name, hash=service.hash, argv=service.argv)
+    before, began = memory_gib(release.board), time.monotonic()
+    runtime.start(release, service)
+    with Elapsed(f"waiting for {service.name}"):
+        while True:
+            seen, waited_s = runtime.observe(service.name).get(service.name), time.monotonic() - began
+            if seen and seen.healthy and not seen.restarts:
+                break
+            # Docker restarts a container that died, so a restart counts as an exit.
+            if seen and (not seen.running or seen.restarts):
+                raise _failure(release, service, journal, f"{_ending(seen.exit_code)} after {waited_s:.1f} s")
+            if waited_s > service.boot_timeout_s:
+                what = f"was not healthy within its boot_timeout_s ({service.boot_timeout_s} s)"
+                raise _failure(release, service, journal, what)
+            time.sleep(min(max(waited_s / 20, POLL_S[0]), POLL_S[1]))
+    after = memory_gib(release.board)
+    journal.booted(seen, round(max(after[1] - before[1], 0), 2) if before and after else None)
+    evidence.note(f"healthy after {waited_s:.1f} s")
+    return seen
+
+
+def drop_caches() -> str:
+    """CUDA counts the page cache as used where the GPU shares the host's memory, and so refuses a boot that fits."""
+    argv = ["sysctl", "-w", "vm.drop_caches=3"]
+    if (
+        runner.attempt(["sync"], 300) is None
+        or runner.attempt(argv if os.geteuid() == 0 else ["sudo", "-n", *argv], 300) is None
+    ):
+        return f"warning: cannot drop the page cache, so this boot may be refused. Let sudo run `{shlex.join(argv)}`."
+    return "dropped the page cache"
+
+
+def _is_large_on_shared_memory(release: Release, name: str) -> bool:
+    lane = release.shape.lanes.get(name)
+    if lane is None or not release.board.unified_memory:
+        return False
+    return (ENGINES[lane.engine].cache(lane, True).fraction or 1) >= LARGE_FRACTION
+
+
+def _ending(exit_code: int | None) -> str:
+    if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        return "was killed, as the kernel does when memory runs out,"
+    return f"exited with code {exit_code}" if exit_code else "exited"
+
+
+def _failure(release: Release, service: Service, journal: Journal, what: str) -> BootFailed:
+    log = RUNTIMES[release.runtime].logs(service.name, LOG_LINES)
+    journal.evidence.note("\n".join(f"| {line:.400}" for line in log.splitlines()[-QUOTED_LINES:]), quiet=True)
+    lane = release.shape.lanes.get(service.name)
+    line, known = diagnose(log, ENGINES[lane.engine].FAILURES if lane else [])
+    remedy = known.remedy if known else "The transcript has the end of its log."
+    return BootFailed(f"{service.name} {what}: {line:.400}\n{remedy}", would_repeat=bool(known and known.repeats))

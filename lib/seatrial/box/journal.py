@@ -1,0 +1,87 @@
+"""The journal of a run that changes the box: each step is on disk before it is taken.
+
+So whenever the driver dies, the state says which release should serve and whether the box may differ from it.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from seatrial.base import paths
+from seatrial.base.files import MIB, utc_now
+from seatrial.base.waivers import Waiver
+from seatrial.box.state import Booted, Run, State, boot_id, operator
+from seatrial.evidence.writer import Evidence
+from seatrial.runtimes.observed import Observed
+from seatrial.spec.release import Release
+
+RESERVE_BYTES = 2 * MIB  # freed when a run fails, so that a full disk still has room for the restore's logs and state
+
+
+def free_reserve() -> None:
+    with suppress(OSError):
+        (paths.home() / "reserve").unlink()
+
+
+class Journal:
+    def __init__(self, state: State, evidence: Evidence, release: Release) -> None:
+        self.state, self.evidence = state, evidence
+        earlier = state.run
+        if earlier:
+            evidence.record["recovers"] = earlier.record
+        self.run = state.run = Run(
+            kind=evidence.record["kind"],
+            release=release.hash,
+            previous=state.live,
+            who=operator(),
+            started=utc_now(),
+            record=str(evidence.transcript.with_suffix(".json")),
+            touched=bool(earlier and earlier.touched),
+        )
+        state.last_record = self.run.record
+        evidence.before_step = self._write
+
+    def keep_reserve(self) -> None:
+        reserve = paths.home() / "reserve"
+        if not reserve.exists() or reserve.stat().st_size < RESERVE_BYTES:
+            reserve.write_bytes(bytes(RESERVE_BYTES))
+
+    def touch(self, release: Release) -> None:
+        """From here on, the box may differ from its live release."""
+        self.run.touched = True
+        self.state.runtimes = list(dict.fromkeys([*self.state.runtimes, release.runtime]))
+        self._save()
+
+    def booted(self, seen: Observed, held_gib: float | None) -> None:
+        self.state.booted[seen.name] = Booted(pid=seen.pid, boot_id=boot_id(), held_gib=held_gib)
+        self._save()
+
+    def commit(self, release: Release, waivers: list[Waiver]) -> None:
+        """One rename makes the release live. If that fails, this state still names the one to restore."""
+        accepted = [*(each for each in self.state.accepted if each != release.hash), release.hash]
+        waived = [check.name for check in self.evidence.checks if check.waived]
+        changes: dict[str, object] = {"live": release.hash, "accepted": accepted, "waived": waived}
+        used = [waiver for waiver in waivers if any(map(waiver.covers, waived))]
+        changes["waivers"] = self.state.waivers | {release.hash: used}
+        changes["runtimes"] = [release.runtime]
+        self.state.model_copy(update=changes | {"run": self.run.model_copy(update={"touched": False})}).save()
+        for name, value in changes.items():
+            setattr(self.state, name, value)
+        self.run.touched = False
+
+    def begin_restore(self) -> None:
+        self.evidence.must_write = False
+        free_reserve()
+
+    def close(self, *, needs_person: bool = False) -> None:
+        self.run.gave_up = needs_person
+        self.state.run = self.run if needs_person else None
+        self._save()
+
+    def _write(self, step: str) -> None:
+        self.run.step = step
+        self._save()
+
+    def _save(self) -> None:
+        with self.evidence.writing():
+            self.state.save()

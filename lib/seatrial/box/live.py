@@ -1,0 +1,69 @@
+"""The box as it is now: its state, its live release, and what really runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from seatrial.base.errors import BadInput, suggest
+from seatrial.box.state import State, boot_id, load_state
+from seatrial.render.store import load_release
+from seatrial.runtimes import observe_all
+from seatrial.runtimes.observed import Observed
+from seatrial.spec.board import RuntimeName
+from seatrial.spec.release import Release
+
+
+@dataclass(frozen=True)
+class Box:
+    state: State
+    live: Release | None
+    observed: list[Observed]
+
+    def require_live(self) -> Release:
+        if self.live is None:
+            raise BadInput("No release is live. `seatrial rollout` makes one.")
+        return self.live
+
+    def secrets_in_use(self) -> dict[str, str]:
+        """The values that the live release's services were running with."""
+        services = self.live.services if self.live else {}
+        ours = [seen for seen in self.observed if seen.name in services and seen.hash == services[seen.name].hash]
+        return {name: seen.env[name] for seen in ours for name in services[seen.name].secrets if seen.env.get(name)}
+
+
+def read_box(*also: RuntimeName) -> Box:
+    state = load_state()
+    return Box(state, load_release(state.live) if state.live else None, observe(state, *also))
+
+
+def observe(state: State, *also: RuntimeName) -> list[Observed]:
+    """`also` names runtimes that may hold services which no rollout started, as after a plain `up`."""
+    marked = []
+    for seen in observe_all(state.runtimes, if_present=also):
+        booted = state.booted.get(seen.name)
+        is_same = booted is not None and (booted.pid, booted.boot_id) == (seen.pid, boot_id())
+        marked.append(replace(seen, is_as_booted=is_same, held_gib=booted.held_gib if booted and is_same else None))
+    return marked
+
+
+def first_rollout_died() -> bool:
+    """Then there is no release to return to, and undoing it means an empty box."""
+    state = load_state()
+    return state.run is not None and not state.accepted
+
+
+def rollback_target(wanted: str = "") -> Release:
+    """The named release; else the one that was live before a run that died; else the one before the live one."""
+    state = load_state()
+    if wanted:
+        matches = [each for each in state.accepted if each.startswith(wanted)]
+        if len(matches) != 1:
+            raise BadInput(f"--release: {wanted!r} is not one accepted release. {suggest(wanted, state.accepted)}")
+        return load_release(matches[0])
+    if state.run and state.run.previous:
+        return load_release(state.run.previous)
+    if older := [each for each in state.accepted if each != state.live]:
+        return load_release(older[-1])
+    if state.run and state.live:  # a first rollout that died just after it passed
+        return load_release(state.live)
+    raise BadInput("No earlier release has passed here. `seatrial rollout` serves a shape, and `down` stops all.")

@@ -1,0 +1,44 @@
+"""What each lane really got, recorded beside what the budget predicted."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from seatrial.base.errors import CouldNotRun
+from seatrial.box.boot import LOG_LINES
+from seatrial.box.budget import LaneBudget
+from seatrial.box.budget_inputs import resident_gib
+from seatrial.box.journal import Journal
+from seatrial.client.metrics import read_metrics
+from seatrial.engines import ENGINES
+from seatrial.runtimes import RUNTIMES
+from seatrial.spec.release import Release
+
+
+def measure_memory(release: Release, name: str, journal: Journal) -> tuple[dict[str, float | None], dict[str, float]]:
+    """A lane's pool and hold, and the memory table that its boot gives."""
+    lane = release.shape.lanes[name]
+    boot = ENGINES[lane.engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES), lane)
+    booted = journal.state.booted.get(name)
+    holds_gib = booted.held_gib if booted else None
+    if booted and release.board.gpu_access == "none":
+        holds_gib = resident_gib(booted.pid, with_files=True)
+    kv_tokens = _pool_tokens(release, name) or boot.kv_tokens
+    return {"kv_gib": boot.kv_gib, "kv_tokens": kv_tokens, "holds_gib": holds_gib}, boot.memory
+
+
+def record_memory(release: Release, predicted: dict[str, LaneBudget], journal: Journal) -> None:
+    for name in release.lanes:
+        measured, table = measure_memory(release, name, journal)
+        expected = {key: getattr(predicted.get(name), key, None) for key in measured}
+        journal.evidence.add_facts(name, memory={"predicted": expected, "measured": measured, "table": table})
+        pairs = [f"{key} {expected[key]} / {measured[key]}" for key in measured if (expected[key] or measured[key])]
+        journal.evidence.note(f"{name}, predicted / measured: {', '.join(pairs).replace('None', '-') or 'no figures'}")
+
+
+def _pool_tokens(release: Release, name: str) -> int | None:
+    with suppress(CouldNotRun, ValueError, KeyError):
+        metrics = read_metrics(f"{release.url}/metrics?model={name}")
+        config = metrics.cache_config if metrics else {}
+        return round(float(config["kv_cache_max_concurrency"]) * release.shape.lanes[name].context)
+    return None

@@ -1,0 +1,100 @@
+"""What can be known to stop a rollout before anything is fetched or stopped."""
+
+from __future__ import annotations
+
+import errno
+import socket
+from pathlib import Path
+
+from seatrial.base.errors import BadInput, CheckFailed
+from seatrial.base.secrets import API_KEY, api_key, secret, secrets_file
+from seatrial.box.changes import changed_files
+from seatrial.box.live import Box
+from seatrial.engines import ENGINES
+from seatrial.render.renderer import path_on_box
+from seatrial.runtimes.observed import Observed
+from seatrial.spec.board import can_act_as, read_machine
+from seatrial.spec.release import Release
+from seatrial.spec.shape import GATEWAY
+
+
+def require_all(release: Release, kept: dict[str, bytes], box: Box) -> None:
+    require_board(release)
+    require_files(release, kept)
+    require_secrets(release, box.observed)
+    if box.live:  # a restore takes its other secrets from what runs
+        require_key_if_exposed(box.live)
+
+
+def require_board(release: Release) -> None:
+    if release.board.gpu_access == "none":
+        return
+    machine = read_machine()
+    if not can_act_as(machine, release.board):
+        raise BadInput(
+            f"{release.name} is for the board {release.shape.board!r}, and this machine is not one "
+            f"({machine.describe()}).\nTo see what it would do there, run `seatrial plan` with the same flags."
+        )
+
+
+def require_key_if_exposed(release: Release) -> None:
+    gateway = release.shape.gateway
+    if gateway.is_exposed and not api_key():
+        raise BadInput(
+            f"{release.source}: gateway.bind: {gateway.bind} reaches beyond this box, and published ports "
+            f"bypass its firewall.\nSet {API_KEY}, or bind to 127.0.0.1."
+        )
+
+
+def require_secrets(release: Release, observed: list[Observed]) -> None:
+    require_key_if_exposed(release)
+    where = f"Export it, or put it in {secrets_file()}."
+    for name, service in release.services.items():
+        if missing := [each for each, required in service.secrets.items() if required and not secret(each)]:
+            raise BadInput(f"{release.source}: {name} needs the secret {missing[0]}, which is not set. {where}")
+    if not api_key() and any(seen.name == GATEWAY and seen.env.get(API_KEY) for seen in observed):
+        raise BadInput(f"The live gateway has a key, and {API_KEY} is not set. {where}\n`down` drops the key.")
+
+
+def require_files(release: Release, kept: dict[str, bytes]) -> None:
+    for name, lane in release.shape.lanes.items():
+        # The release's own mounts end with the lane's, pointing at the box's copies where it keeps them.
+        mounts = release.services[name].mounts[-len(lane.mounts) :] if lane.mounts else []
+        needed = [("model", lane.model)] if lane.is_local else []
+        needed += [
+            ("mounts", mount.source)
+            for mount, copy in zip(lane.mounts, mounts, strict=True)
+            if mount.source not in kept and not Path(copy.source).exists()
+        ]
+        if lane.kv_scales and lane.kv_scales not in kept and not Path(release.overlays[name].scales).exists():
+            raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {lane.kv_scales} does not exist. Mend the path.")
+        if lane.adapter and not any(Path(each).exists() for each in (lane.adapter, release.adapters[name].folder)):
+            needed.append(("adapter", lane.adapter))
+        companions = [path_on_box(lane.mounts, model) for model, _ in ENGINES[lane.engine].companions(lane)]
+        needed += [("args", model) for model in companions if model.startswith("/")]
+        for key, path in needed:
+            if not Path(path).exists():
+                raise BadInput(f"{release.source}: lanes.{name}.{key}: {path} does not exist. Mend the path.")
+    if changed := changed_files(release):
+        raise BadInput(f"{changed[0]}. Roll out its shape instead.")
+
+
+def require_ports(release: Release, observed: list[Observed]) -> None:
+    """Else a stranger's server could answer a lane's health check, and be accepted in its place."""
+    ours = {port for seen in observed if seen.running for port in seen.ports}
+    for name, service in release.services.items():
+        address = service.publish_on or ("127.0.0.1" if release.runtime == "process" else None)
+        if address is None or service.port in ours:
+            continue
+        key = GATEWAY if name == GATEWAY else f"lanes.{name}"
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind((address, service.port))
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    problem = f"port {service.port} is taken by another program. Stop it, or set another port."
+                    raise CheckFailed(f"{release.source}: {key}.port: {problem}") from None
+                if error.errno != errno.EACCES or release.runtime == "process":  # Docker binds as root
+                    problem = f"cannot listen on {address} port {service.port}: {error.strerror}."
+                    raise BadInput(f"{release.source}: {key}: {problem} Change the bind or the port.") from None

@@ -1,0 +1,63 @@
+"""One reading of a box's temperature and power, from tegrastats, nvidia-smi or the OS."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from seatrial.base import runner
+
+SYS = Path("/sys/class")
+TOTAL_RAILS = ("VIN", "VDD_IN")  # the Thor's and the Orin Nano's. The AGX Orin has none
+NO_SENSOR_C = -200  # -256 marks a sensor that is off
+
+
+@dataclass(frozen=True)
+class Reading:
+    temp_c: float | None = None  # the hottest sensor
+    power_w: float | None = None
+
+
+def parse_tegrastats(line: str) -> Reading:
+    """Any field may be missing. A temperature or a rail may carry several values, of which the first is the present."""
+    temps = [float(value) for value in re.findall(r"\w@(-?\d+(?:\.\d+)?)C", line, re.IGNORECASE)]
+    rails = {name: int(mw) for name, mw in re.findall(r"\b(V[A-Z]{2}\w*) (\d+)(?:mW|/)", line)}
+    totals = [rails[name] for name in TOTAL_RAILS if name in rails]
+    # The memory's rail is part of the 5 V one.
+    parts = [mw for name, mw in rails.items() if not name.startswith("VDDQ")]
+    return Reading(_hottest(temps), (totals[0] if totals else sum(parts)) / 1000 if rails else None)
+
+
+def parse_nvidia_smi(report: str) -> Reading:
+    rows = [line.split(",") for line in report.splitlines() if "," in line]
+    watts = _numbers([row[1] for row in rows])
+    return Reading(_hottest(_numbers([row[0] for row in rows])), sum(watts) if watts else None)
+
+
+def read_nvidia_smi() -> Reading:
+    query = ["nvidia-smi", "--query-gpu=temperature.gpu,power.draw", "--format=csv,noheader,nounits"]
+    return parse_nvidia_smi(runner.attempt(query, timeout_s=5) or "")
+
+
+def read_os() -> Reading:
+    millidegrees = _read_all("thermal/thermal_zone*/temp") or _read_all("hwmon/hwmon*/temp*_input")
+    microwatts = _read_all("hwmon/hwmon*/power1_input")
+    return Reading(_hottest([each / 1000 for each in millidegrees]), sum(microwatts) / 1e6 if microwatts else None)
+
+
+def _read_all(pattern: str) -> list[float]:
+    texts = []
+    for path in SYS.glob(pattern):
+        with suppress(OSError, TypeError):  # a zone that is powered off
+            texts.append(path.read_text())
+    return _numbers(texts)
+
+
+def _numbers(texts: list[str]) -> list[float]:
+    return [float(text) for text in texts if re.fullmatch(r"-?\d+(\.\d+)?", text.strip())]
+
+
+def _hottest(temps: list[float]) -> float | None:
+    return max((temp for temp in temps if temp > NO_SENSOR_C), default=None)

@@ -1,0 +1,129 @@
+"""An adapter in a rollout: the box's copy, its gate, and the proof that it is what answers."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from seatrial.base.errors import BadInput
+from seatrial.base.files import replacing
+from seatrial.base.verdict import Check, Finding, passes_if
+from seatrial.client import logprobs
+from seatrial.client.api import Server
+from seatrial.models import hub
+from seatrial.models.adapter_folder import CONFIG, GATE, WEIGHTS, AdapterFolder, Gate, read_gate
+from seatrial.models.checkpoint import Checkpoint
+from seatrial.spec.release import Release
+
+MIN_GAP = 0.05  # between base and adapter, in total variation. Quantization alone moves a model about as far
+NEARER = 0.5  # the served model's distance to the adapter, over its distance to the base
+
+
+def prepare_adapter(release: Release, name: str) -> str:
+    """Once the lane's model is fetched. Training anew into the shape's folder cannot reach the copy."""
+    adapter, copy = release.adapters[name], Path(release.adapters[name].folder)
+    source = _holding(Path(release.shape.lanes[name].adapter), adapter.hash)
+    if source and source != copy:
+        for file in (GATE,) if _holding(copy, adapter.hash) else (CONFIG, WEIGHTS, GATE):
+            if (source / file).exists():
+                with replacing(copy / file) as draft:
+                    shutil.copyfile(source / file, draft)
+    if not _holding(copy, adapter.hash):
+        raise BadInput(f"{release.source}: lanes.{name}.adapter: it no longer holds adapter {adapter.hash}.")
+    if not Path(adapter.served).exists():
+        from seatrial.models.gguf_lora import write_lora
+
+        with replacing(Path(adapter.served)) as draft:
+            write_lora(AdapterFolder.read(copy), Path(release.models[name]), draft)
+    return f"adapter {adapter.hash}"
+
+
+def adapter_probes(release: Release) -> dict[str, Callable[[], Finding]]:
+    checks = {"gate": _has_passed, "base": _is_its_base, "served": _is_served}
+    return {
+        f"{lane}.adapter.{key}": partial(each, release, lane)
+        for lane in release.adapters
+        for key, each in checks.items()
+    }
+
+
+def refusals(release: Release, *, is_fetched: bool = True) -> list[Check]:
+    """Those of its checks that are known not to pass before anything stops."""
+    checks = []
+    for name in release.adapters:
+        checks.append(_has_passed(release, name).named(f"{name}.adapter.gate"))
+        if is_fetched or _weights(release, name):
+            checks.append(_is_its_base(release, name).named(f"{name}.adapter.base"))
+        if doubt := _cannot_tell(_gate(release, name)):
+            checks.append(doubt.named(f"{name}.adapter.served"))
+    return [check for check in checks if check.verdict != "pass"]
+
+
+def _has_passed(release: Release, name: str) -> Finding:
+    wanted, gate = release.adapters[name].hash, _gate(release, name)
+    if gate is None:
+        return Finding("fail", f"adapter {wanted} has no gate of its own. Run eval_gate on it")
+    figures = {key: getattr(gate, key) for key in ("adapter", "base", "data")}
+    if problems := [f"{check.name}: {check.detail}" for check in gate.checks if check.verdict != "pass"]:
+        return Finding("fail", f"adapter {wanted} did not pass its gate. {problems[0]}", figures)
+    detail = f"adapter {wanted} has the verdict {gate.verdict} from {gate.date[:10]}, on data {gate.data}"
+    return Finding(passes_if(gate.verdict == "pass"), detail, figures)
+
+
+def _is_its_base(release: Release, name: str) -> Finding:
+    gate, weights = _gate(release, name), _weights(release, name)
+    if gate is None:
+        return Finding("inconclusive", "no gate names its base")
+    if weights is None:
+        return Finding(
+            "inconclusive", f"a GGUF model cannot be matched by hash to {gate.model}. If it is that, waive this"
+        )
+    ours = Checkpoint(name, weights).fingerprint
+    detail = f"the lane's weights are {ours}, and it was gated on {gate.model} ({gate.base})"
+    return Finding(passes_if(ours == gate.base), detail)
+
+
+def _is_served(release: Release, name: str) -> Finding:
+    gate = _gate(release, name)
+    if doubt := _cannot_tell(gate):
+        return doubt
+    witnesses = gate.witnesses if gate else []
+    tops = logprobs.read_tops(Server(release.url), name, [each.tokens for each in witnesses])
+    if not (pairs := [(top, each) for top, each in zip(tops, witnesses, strict=True) if top]):
+        return Finding("inconclusive", "the lane gives no log-probabilities")
+    to_adapter = fmean(logprobs.distance(top, each.adapter) for top, each in pairs)
+    to_base = fmean(logprobs.distance(top, each.base) for top, each in pairs)
+    detail = f"on {len(pairs)} prompts it is {to_adapter:.3f} from the adapter, and {to_base:.3f} from the base"
+    figures = {"to_adapter": to_adapter, "to_base": to_base}
+    return Finding(passes_if(to_adapter < NEARER * to_base), detail, figures)
+
+
+def _cannot_tell(gate: Gate | None) -> Finding | None:
+    if gate is None or not gate.witnesses:
+        return Finding("inconclusive", "no gate has recorded how this adapter answers")
+    if (gap := fmean(logprobs.distance(each.base, each.adapter) for each in gate.witnesses)) < MIN_GAP:
+        return Finding("inconclusive", f"the adapter is only {gap:.3f} from its base, too near to tell them apart")
+    return None
+
+
+def _gate(release: Release, name: str) -> Gate | None:
+    """The newest verdict on this very adapter: the one in the shape's folder, or else the box's copy."""
+    adapter = release.adapters[name]
+    gates = (read_gate(Path(folder)) for folder in (release.shape.lanes[name].adapter, adapter.folder))
+    return next((gate for gate in gates if gate and gate.adapter == adapter.hash), None)
+
+
+def _weights(release: Release, name: str) -> Path | None:
+    lane = release.shape.lanes[name]
+    folder = Path(lane.model) if lane.is_local else hub.fetched_snapshot(lane.model, lane.revision)
+    return folder if folder and folder.is_dir() else None
+
+
+def _holding(folder: Path, wanted: str) -> Path | None:
+    with suppress(BadInput):
+        return folder if AdapterFolder.read(folder).hash == wanted else None
+    return None

@@ -1,0 +1,1 @@
+"""What tasks and scripts share: flags, JSON output and exit codes."""

@@ -1,0 +1,85 @@
+"""Makes an Invoke task of a function that returns a result."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from invoke import Argument, Collection, Context, Exit, Task
+
+from seatrial.base.errors import BadInput
+from seatrial.cli import command
+
+
+class Number(Argument):
+    def set_value(self, value: Any, cast: bool = True) -> None:
+        try:
+            super().set_value(value, cast)
+        except ValueError:  # Invoke would show a traceback
+            message = f"--{self.names[0]}: {value!r} is not a valid number."
+            raise Exit(code=command.report_error(message, BadInput.exit_code, "--json" in sys.argv)) from None
+
+
+class Pipeline(Task[Any]):
+    def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        return [
+            Number(names=each.names, kind=each.kind, default=each.default, help=each.help, attr_name=each.attr_name)
+            if each.kind in (int, float)
+            else each
+            for each in super().get_arguments(ignore_unknown_help)
+        ]
+
+
+def pipeline(function: Callable[..., command.Result]) -> Task[Any]:
+    """The task prints the result, as JSON if its `json` flag is set, and exits with the result's code.
+
+    A line `--FLAG: TEXT` in the function's docstring is that flag's help, where the shared one does not fit.
+    """
+
+    @functools.wraps(function)
+    def body(c: Context, /, *args: Any, **flags: Any) -> None:
+        sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)  # Invoke turns it off, which slows each start
+
+        def job() -> command.Result:
+            _refuse_unkept_promises(c)
+            return function(c, *args, **flags)
+
+        if code := command.run(job, flags.get("json", False)):
+            raise Exit(code=code)
+
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    texts = command.HELP | dict(re.findall(r"^\s*--([\w-]+): (.+)$", function.__doc__ or "", re.MULTILINE))
+    helps = {each.name: _help(each, texts[each.name.replace("_", "-")]) for each in parameters}
+    body.__doc__ = re.split(r"\s+--[\w-]+: ", function.__doc__ or "")[0]
+    return Pipeline(body, help=helps, iterable=list(command.REPEATED), auto_shortflags=False)
+
+
+def _refuse_unkept_promises(c: Context) -> None:
+    """These flags of Invoke govern its own shell commands, and no task runs one. Ignored, they would mislead."""
+    if c.config.run.dry:
+        raise BadInput("There is no --dry, and nothing was done. `plan` and `fleet.plan` show what would change.")
+    if c.config.timeouts.command:
+        raise BadInput("There is no --command-timeout, and nothing was done. A shape holds its own time limits.")
+
+
+def _help(parameter: inspect.Parameter, text: str) -> str:
+    """Invoke shows a flag as a switch unless it takes one text or one whole number, and shows no default."""
+    kind = type(parameter.default)
+    takes = "Takes a number. " if kind is float else "Takes a value. " if parameter.name in command.REPEATED else ""
+    return takes + text + (f" Default: {parameter.default:g}." if kind in (int, float) and parameter.default else "")
+
+
+def collection(names: Mapping[str, Any], *groups: str) -> Collection:
+    """Every task among `names`. `research_init` becomes `research.init` if `research` is one of the groups."""
+    root, inner = Collection(), {group: Collection(group) for group in groups}
+    for name, task in names.items():
+        group, _, rest = name.partition("_")
+        if isinstance(task, Task):
+            inner.get(group, root).add_task(task, rest if group in inner else name)
+    for each in inner.values():
+        root.add_collection(each)
+    return root

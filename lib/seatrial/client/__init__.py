@@ -1,0 +1,1 @@
+"""Untimed HTTP calls to a server: its models, chat messages, metrics and log-probabilities."""

@@ -1,0 +1,83 @@
+"""How far two models' next-token probabilities differ on fixed prompts. It shows quantization damage cheaply."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seatrial.base import paths
+from seatrial.base.errors import CouldNotRun
+from seatrial.client.api import Server
+
+TOP = 20  # the most that vLLM gives by default
+CUTS = (0.2, 0.4, 0.6)
+FLOOR = 1e-9
+
+Top = dict[str, float]  # the likeliest next tokens, with their probabilities
+
+
+@dataclass(frozen=True)
+class Divergence:
+    prompts: int
+    top1: float  # the share of prompts on which both pick the same token
+    kl: float  # the mean, in nats. A lower bound, since unlikely tokens are lumped together
+    worst_kl: float
+
+    def __str__(self) -> str:
+        return (
+            f"KL {self.kl:.4f} (worst {self.worst_kl:.3f}), the same token on {self.top1:.0%} of {self.prompts} prompts"
+        )
+
+
+def prompts() -> list[str]:
+    """The starts of each sample paragraph. Asking for one token after each works alike on every engine."""
+    paragraphs = [each.split(" ") for each in paths.packaged("sample_text.txt").read_text("utf-8").split("\n\n")]
+    return [" ".join(words[: int(len(words) * cut)]).rstrip() for words in paragraphs for cut in CUTS]
+
+
+def read_tops(server: Server, model: str, after: Sequence[str | list[int]] | None = None) -> list[Top]:
+    tops = []
+    for prompt in prompts() if after is None else after:
+        body = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": TOP}
+        try:
+            given = server.post("/v1/completions", body, 600)["choices"][0].get("logprobs") or {}
+            if given.get("content"):  # llama.cpp answers in the form of a chat
+                pairs = [(each["token"], each["logprob"]) for each in given["content"][0]["top_logprobs"]]
+            else:
+                pairs = list((given.get("top_logprobs") or [{}])[0].items())
+            top: Top = {}
+            for token, logprob in pairs:  # parts of characters may all print alike
+                top[token] = top.get(token, 0) + math.exp(logprob)
+        except (LookupError, TypeError, AttributeError, ArithmeticError):
+            raise CouldNotRun(f"{server.root} does not give log-probabilities in the OpenAI form.") from None
+        tops.append(top)
+    return tops
+
+
+def compare(reference: Sequence[Top], other: Sequence[Top]) -> Divergence | None:
+    """None if over half of the prompts have no figures."""
+    pairs = [(p, q) for p, q in zip(reference, other, strict=True) if p and q]
+    if len(pairs) * 2 <= len(reference):
+        return None
+    each = [_kl(p, q) for p, q in pairs]
+    agreed = statistics.fmean(max(p, key=p.__getitem__) == max(q, key=q.__getitem__) for p, q in pairs)
+    return Divergence(len(pairs), round(agreed, 4), round(statistics.fmean(each), 6), round(max(each), 6))
+
+
+def distance(p: Top, q: Top) -> float:
+    """Total variation, from 0 to 1. Spaces around a token are ignored, since tokenizers and engines differ on them."""
+    gaps: dict[str, float] = {}
+    for top, sign in ((p, 1), (q, -1)):
+        for token, share in top.items():
+            gaps[token.strip()] = gaps.get(token.strip(), 0) + sign * share
+    return (sum(map(abs, gaps.values())) + abs(sum(gaps.values()))) / 2
+
+
+def _kl(p: Top, q: Top) -> float:
+    # A token missing from q's list is at most as likely as the last on it. Where that says nothing, it is lumped.
+    ceiling = min(min(q.values()), max(1 - sum(q.values()), FLOOR))
+    cells = [(share, q.get(token, ceiling)) for token, share in p.items() if token in q or share > ceiling]
+    cells.append((1 - sum(a for a, _ in cells), 1 - sum(b for _, b in cells)))
+    return max(sum(a * math.log(a / max(b, FLOOR)) for a, b in cells if a > 1e-6), 0)

@@ -1,0 +1,67 @@
+"""llama.cpp's programs: from the PATH if they are there, else conda-forge's CPU build, fetched once."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from seatrial.base import paths, runner
+from seatrial.base.console import say
+from seatrial.base.errors import CouldNotRun
+from seatrial.base.files import write_whole
+
+SERVER = "llama-server"
+PACKAGE = "llama.cpp * cpu*"
+
+
+def prefix() -> Path:
+    return paths.cache() / "llama.cpp"
+
+
+def program(name: str) -> Path:
+    # A build made for the box is faster: conda-forge's targets the oldest processors.
+    if found := shutil.which(name):
+        return Path(found).absolute()
+    return install() / "bin" / name
+
+
+def describe() -> str:
+    server = program(SERVER)
+    if server.is_relative_to(prefix()):
+        return _marker().read_text()
+    lines = runner.run([server, "--version"], merge_stderr=True).splitlines()
+    return "llama.cpp " + next((line for line in lines if line.startswith("version")), "of unknown version")
+
+
+def install() -> Path:
+    if not _marker().exists():
+        paths.cache().mkdir(parents=True, exist_ok=True)
+        with FileLock(paths.cache() / "llama.cpp.lock"):
+            if not _marker().exists():
+                say("Fetching llama.cpp from conda-forge, once.")
+                write_whole(_marker(), asyncio.run(_install()))
+    return prefix()
+
+
+def _marker() -> Path:
+    return prefix() / "installed.txt"
+
+
+async def _install() -> str:
+    import rattler
+
+    downloads = paths.cache() / "conda"
+    try:
+        gateway = rattler.Gateway(cache_dir=downloads / "repodata")
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], [PACKAGE], gateway=gateway, virtual_packages=machine)
+        await rattler.install(records, prefix(), cache_dir=downloads / "packages", show_progress=sys.stderr.isatty())
+    except Exception as error:  # rattler's errors share no narrower base
+        cause = str(error).strip().partition("\n")[0]
+        raise CouldNotRun(f"Cannot fetch llama.cpp: {cause}\nRetry, or put {SERVER} on the PATH.") from None
+    record = next(each for each in records if each.name.normalized == "llama.cpp")
+    return f"llama.cpp {record.version} {record.build} (conda-forge)"

@@ -1,0 +1,1 @@
+"""The record and transcript of each run: their types, writing, reading back and what they validate."""

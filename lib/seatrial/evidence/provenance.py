@@ -1,0 +1,93 @@
+"""What evidence says about where it came from, and what it must leave out so that it can be committed."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from seatrial import __version__
+from seatrial.base import paths, runner, secrets
+from seatrial.base.files import GIB
+
+if TYPE_CHECKING:
+    from seatrial.spec.release import Release
+
+MIN_SECRET_CHARS = 6  # masking a shorter one would garble words and figures
+SECRET_HEAD_CHARS = 10
+
+
+def provenance() -> dict[str, Any]:
+    memory_gib = psutil.virtual_memory().total / GIB
+    return {
+        "commit": commit(),
+        "machine": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, {memory_gib:.1f} GiB",
+        "versions": {"seatrial": __version__, "python": platform.python_version()},
+    }
+
+
+def commit() -> str | None:
+    """Seatrial's own commit: of the checkout that runs, or the one that pip installed from."""
+    checkout = paths.packaged("tasks.py").parent
+    if (checkout / ".git").exists():
+        git = ["git", "--no-optional-locks", "-C", str(checkout)]
+        head = runner.attempt([*git, "rev-parse", "--short=12", "HEAD"])
+        edits = runner.attempt([*git, "status", "--porcelain", "--", "lib", "scripts", "tasks.py"])
+        return head and head.strip() + ("+edits" if edits else "")
+    with suppress(metadata.PackageNotFoundError, KeyError):
+        origin = json.loads(metadata.distribution("seatrial").read_text("direct_url.json") or "{}")
+        return str(origin["vcs_info"]["commit_id"][:12])
+    return None
+
+
+class Scrubber:
+    """Masks secrets, and replaces this box's folders with names for them."""
+
+    def __init__(self, release: Release | None = None) -> None:
+        values = secrets.known_values()
+        folders = {Path.cwd(): ".", Path.home(): "~"}
+        if release:
+            values |= {secrets.secret(name) for each in release.services.values() for name in each.secrets}
+            folders.setdefault(Path(release.source).parent, "$SHAPE_FOLDER")
+        if sys.prefix != sys.base_prefix:
+            folders[Path(sys.prefix)] = "$VIRTUAL_ENV"
+        folders |= {paths.home(): "$SEATRIAL_HOME", paths.cache(): "$SEATRIAL_CACHE"}
+        self._secrets: list[str] = []
+        self.hide(values)
+        self._names = {str(folder): name for folder, name in folders.items() if folder != Path("/")}
+        longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
+        self._folders = re.compile(rf"(?<![\w.-])({longest_first})(?![\w-])")
+
+    def hide(self, values: Iterable[str]) -> None:
+        # Also as repr and JSON would spell each.
+        spellings = {each for v in map(str.strip, values) for each in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
+        self._secrets += [spelling for spelling in spellings if len(spelling) >= MIN_SECRET_CHARS]
+
+    def without_secrets(self, text: str) -> str:
+        """Masks the start of a secret too, since a quoted line may have been cut in the middle of one."""
+        for head in {value[:SECRET_HEAD_CHARS] for value in self._secrets}:
+            first, *rests = text.split(head)
+            tails = [value[len(head) :] for value in self._secrets if value.startswith(head)]
+            lengths = (max(len(os.path.commonprefix([rest, tail])) for tail in tails) for rest in rests)  # noqa: RUF071
+            text = "[secret]".join([first, *(rest[length:] for rest, length in zip(rests, lengths, strict=True))])
+        return text
+
+    def text(self, text: str) -> str:
+        text = self._folders.sub(lambda match: self._names[match[1]], self.without_secrets(text))
+        return re.sub(r"(/\w+)?/home/[^/\s\"']+", "~", text)  # another user's, as under sudo
+
+    def data(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.data(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.data(inner) for inner in value]
+        return self.text(str(value)) if isinstance(value, str | Path) else value

@@ -1,0 +1,63 @@
+"""Reading evidence back: only records that agree with themselves and with their transcripts."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from seatrial.base.errors import BadInput
+from seatrial.base.files import read_text
+from seatrial.base.verdict import Check, overall
+from seatrial.base.waivers import Waiver
+from seatrial.evidence.writer import RECORD_VERSION, record_hash
+
+MAX_RECORD_MIB = 64
+DATED = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]-*"
+READ_KEYS = ("kind", "shape", "arm", "shape_hash", "board", "started", "steps", "checks", "waivers")
+
+
+def read_records(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """The sound records by their path in the folder, and a line for each of the others."""
+    records, problems = {}, []
+    for path in sorted(
+        {each.with_suffix(".json") for kind in ("json", "txt") for each in folder.rglob(f"{DATED}.{kind}")}
+    ):
+        name = str(path.relative_to(folder))
+        if not path.exists() and path.with_suffix(".txt").stat().st_size == 0:  # a run that met a full disk
+            continue
+        try:
+            record = json.loads(read_text(path, MAX_RECORD_MIB))
+            problem = _problem(record, path.with_suffix(".txt").read_bytes())
+        except BadInput as error:
+            problem = str(error).removeprefix(f"{path}: ").rstrip(".")
+        except OSError:
+            problem = "its transcript is missing"
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            problem = f"it is not a record ({type(error).__name__}: {error})"
+        if problem:
+            problems.append(f"{name}: {problem}.")
+        else:
+            records[name] = record
+    return records, problems
+
+
+def _problem(record: dict[str, Any], transcript: bytes) -> str | None:
+    if record["version"] > RECORD_VERSION:
+        return "it is from a newer Seatrial"
+    if missing := [key for key in READ_KEYS if key not in record]:
+        raise KeyError(missing[0])
+    told = re.search(rb"^record +(\w+)\nverdict +(\w+)\n\Z", transcript, re.MULTILINE)
+    if record["verdict"] is None:  # its run was killed, or is still going. It claims nothing
+        return "it has no verdict, and its transcript has one" if re.search(rb"(?m)^verdict ", transcript) else None
+    checks, waivers = [Check(**each) for each in record["checks"]], [Waiver(**each) for each in record["waivers"]]
+    if record["verdict"] != overall(checks):
+        return f"its verdict is {record['verdict']}, and its checks give {overall(checks)}"
+    if any(check.waived and not any(waiver.covers(check.name) for waiver in waivers) for check in checks):
+        return "a check is waived without a waiver"
+    if hashlib.sha256(transcript).hexdigest() != record["transcript_sha256"]:
+        return "its transcript was changed"
+    agrees = told and (told[1].decode(), told[2].decode()) == (record_hash(record), record["verdict"])
+    return None if agrees else "it disagrees with its transcript"

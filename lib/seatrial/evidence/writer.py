@@ -1,0 +1,228 @@
+"""The evidence of one run: a transcript that is appended as it goes, and a JSON record beside it."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from seatrial.base import paths, secrets
+from seatrial.base.console import plain, say
+from seatrial.base.files import content_hash, utc_now, write_json
+from seatrial.base.verdict import EXIT_CODES, Check, Verdict, overall
+from seatrial.base.waivers import Waiver
+from seatrial.cli.command import Result
+from seatrial.evidence.provenance import Scrubber, provenance
+
+if TYPE_CHECKING:
+    from seatrial.spec.release import Release
+
+RECORD_VERSION = 1
+INDENT = " " * 11
+
+
+@dataclass
+class Recorded(Result):
+    verdict: Verdict
+    outcome: str
+    exit_code: int
+    checks: list[Check]
+    transcript: Path
+    record: Path
+
+    def text(self) -> str:
+        problems = [str(check) for check in self.checks if check.verdict != "pass"]
+        return "\n".join([*problems, f"{self.verdict}: {self.outcome}", f"Transcript: {self.transcript}"])
+
+    def exit_status(self) -> int:
+        return self.exit_code
+
+
+class Evidence:
+    def __init__(
+        self,
+        kind: str,
+        name: str,
+        release: Release | None = None,
+        waivers: Sequence[Waiver] = (),
+        *,
+        must_write: bool = True,
+    ) -> None:
+        self.checks: list[Check] = []
+        self.restore_checks: list[Check] = []  # of the release that was put back: they do not judge this run
+        self.before_step: Callable[[str], None] = lambda step: None
+        self._waivers = waivers
+        self.must_write = must_write  # False while the box is being put back, which a full disk must not stop
+        self._scrubber = Scrubber(release)
+        self._digest = hashlib.sha256()
+        started = utc_now()
+        stem = f"{started[:10]}-{kind}-{re.sub(r'[^A-Za-z0-9.]+', '-', name)}"
+        self.transcript = paths.evidence() / f"{stem}-{os.getpid()}.txt"
+        with self.writing():
+            self.transcript = _claim(paths.evidence(), stem)
+        self.record: dict[str, Any] = {
+            "version": RECORD_VERSION,
+            "kind": kind,
+            "shape": name,
+            "arm": release.arm if release else None,
+            "shape_hash": release.shape_hash if release else None,
+            "release": release.hash if release else None,
+            "board": release.shape.board if release else None,
+            "runtime": release.runtime if release else None,
+            "started": started,
+            **provenance(),
+            "pid": os.getpid(),
+            "waivers": [asdict(waiver) for waiver in waivers],
+            "finished": None,
+            "verdict": None,
+            "steps": [],
+            "services": {},
+            "checks": [],
+        }
+        self._facts = self.record["services"]
+        self._append("\n".join([f"Seatrial {kind}: {name}", *(f"WAIVED     {waiver}" for waiver in waivers), ""]))
+        for key in ("arm", "shape_hash", "release", "board", "runtime", "started", "commit", "machine"):
+            if self.record[key] is not None:
+                self._append(f"{key:<11}{self.record[key]}")
+        self._append(f"{'versions':<11}{_pairs(self.record['versions'])}\n")
+        self.save()
+
+    def __enter__(self) -> Evidence:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """A run that an error ends is sealed too, and can be no pass."""
+        if error is not None and self.record["finished"] is None:
+            self.must_write = False
+            self.add_check(Check(self.current_step, "inconclusive", str(error) or type(error).__name__))
+            self.finish("Ended early.")
+
+    @property
+    def current_step(self) -> str:
+        return str(self.record["steps"][-1]["name"]) if self.record["steps"] else "start"
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        entry: dict[str, Any] = {"name": name, "started": utc_now(), "seconds": None}
+        self.record["steps"].append(entry)
+        self.before_step(name)
+        self._tell(f"{entry['started'][11:19]}Z  {name}")
+        self.save()
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            entry["seconds"] = round(time.monotonic() - began, 3)
+
+    def describe(self, text: str) -> None:
+        """A paragraph of the transcript, outside any step."""
+        self._append(f"{text}\n")
+
+    def note(self, text: str, *, quiet: bool = False) -> None:
+        """A line under the current step. A quiet one is too long for the terminal."""
+        indented = "\n".join(INDENT + line for line in text.splitlines())
+        (self._append if quiet else self._tell)(indented)
+
+    def add_versions(self, versions: dict[str, str]) -> None:
+        if versions:
+            self.record["versions"] |= versions
+            self.note(_pairs(versions))
+
+    def add_facts(self, service: str, **facts: Any) -> None:
+        self._facts.setdefault(service, {}).update(facts)
+
+    def with_waivers(self, check: Check) -> Check:
+        is_waived = check.verdict != "pass" and any(waiver.covers(check.name) for waiver in self._waivers)
+        return replace(check, waived=is_waived)
+
+    def add_check(self, check: Check) -> Check:
+        """Returns it as recorded, which may be waived."""
+        check = self.with_waivers(check)
+        self.checks.append(check)
+        self.record["checks"].append(asdict(check))
+        self.note(str(check))
+        return check
+
+    def start_restore(self, title: str) -> None:
+        """What follows is about the release that is put back, and is recorded apart."""
+        self._facts = {}
+        self._scrubber.hide(secrets.known_values())
+        self.record["restore"] = {"of": title, "services": self._facts, "checks": []}
+        self._tell(f"\nRestoring {title}.")
+
+    def add_restore_check(self, check: Check) -> None:
+        self.restore_checks.append(check)
+        self.record["restore"]["checks"].append(asdict(check))
+        self.note(f"restore: {check}")
+
+    def finish(self, outcome: str, exit_code: int | None = None) -> Recorded:
+        """Close the evidence. The verdict follows from the checks alone."""
+        verdict = overall(self.checks)
+        exit_code = exit_code or EXIT_CODES[verdict]
+        self.record |= {"finished": utc_now(), "verdict": verdict, "outcome": outcome, "exit_code": exit_code}
+        self._append("")
+        for key, value in (*((key, self.record[key]) for key in ("finished", "outcome")), ("checks", len(self.checks))):
+            self._append(f"{key:<11}{value}".replace("\n", f"\n{INDENT}"))
+        self._append(f"record     {record_hash(self._scrubber.data(self.record))}\nverdict    {verdict}")
+        self.record["transcript_sha256"] = self._digest.hexdigest()
+        self.save()
+        said = self._scrubber.without_secrets
+        checks = [replace(check, detail=said(check.detail)) for check in self.checks]
+        return Recorded(
+            verdict, said(outcome), exit_code, checks, self.transcript, self.transcript.with_suffix(".json")
+        )
+
+    def save(self) -> None:
+        with self.writing():
+            write_json(self.transcript.with_suffix(".json"), self._scrubber.data(self.record))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            if self.must_write:
+                raise
+
+    def _tell(self, line: str) -> None:
+        say(self._scrubber.without_secrets(line))
+        self._append(line)
+
+    def _append(self, line: str) -> None:
+        data = f"{self._scrubber.text(plain(line))}\n".encode(errors="replace")
+        with self.writing():
+            with self.transcript.open("ab") as transcript:
+                transcript.write(data)
+            self._digest.update(data)
+
+
+def record_hash(record: dict[str, Any]) -> str:
+    """The transcript and the record each hold a hash of the other, so an edit of either shows."""
+    stored = json.loads(json.dumps(record, default=str))
+    return content_hash({key: value for key, value in stored.items() if key != "transcript_sha256"})
+
+
+def _claim(folder: Path, stem: str) -> Path:
+    """Create the first free transcript of this name. Creation is exclusive, so no run overwrites another."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        path = folder / f"{stem}{f'-{number}' if number > 1 else ''}.txt"
+        if not path.with_suffix(".json").exists():
+            try:
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            break
+    return path
+
+
+def _pairs(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())

@@ -1,0 +1,1 @@
+"""Models' files: the hub, checkpoints, cache geometry, GGUF, chat rows, KV scales and adapters."""

@@ -1,0 +1,1 @@
+"""What should be served, as data: boards, shapes, releases and the kinds of task."""

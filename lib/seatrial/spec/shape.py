@@ -1,0 +1,253 @@
+"""The shape: all that a box serves. docs/shapes.md describes each key."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from seatrial.base.errors import BadKey, suggest
+from seatrial.base.secrets import API_KEY, SECRET_NAME, SECRET_VALUE
+from seatrial.base.tomlfile import Table
+from seatrial.engines.common import flag_name
+from seatrial.spec.board import EngineName, RuntimeName
+
+Task = Literal["chat", "embed", "rerank"]
+Metric = Literal["decode_tps", "ttft_s", "output_tps", "agentic_wall_s"]
+GATEWAY = "gateway"
+MAX_LANES = 64
+MAX_AB_ROUNDS = 100
+MAX_AB_HOURS = 1000
+
+
+def _matching(pattern: str, rule: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r:.60} is not allowed. {rule}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _argument(value: Any) -> Any:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        raise ValueError("dates, inf and nan cannot be flags. Put the value in quotes.") from None
+    return value
+
+
+def _address(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address("127.0.0.1" if text == "localhost" else text))
+    except ValueError:
+        raise ValueError(f"{text!r:.60} is not an IP address. Write 127.0.0.1, or 0.0.0.0 for all.") from None
+
+
+Name = Annotated[str, _matching(r"[a-z0-9][a-z0-9_-]{0,39}", "Use up to 40 of a-z, 0-9, - and _.")]
+Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "Name an environment variable.")]
+Flag = Annotated[str, _matching(r"-{0,2}[A-Za-z][\w.-]*", "Write the flag's name, then = and its value.")]
+Word = Annotated[str, _matching(r"[^\s-]\S*", "Write it without spaces.")]
+Text = Annotated[str, _matching(r"(?s).*\S.*", "It cannot be empty.")]
+NumberAsText = BeforeValidator(lambda value: str(value) if type(value) is int else value, str | int)
+Setting = Annotated[str, NumberAsText]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Count = Annotated[int, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0)]
+
+
+class Gateway(Table):
+    bind: Annotated[str, AfterValidator(_address)] = "127.0.0.1"
+    port: Port = 8001
+    read_timeout_s: float = Field(default=7200, gt=0)
+    base_image: Word = "python:3.12-slim"
+
+    @property
+    def is_exposed(self) -> bool:
+        return not ipaddress.ip_address(self.bind).is_loopback
+
+    @property
+    def url(self) -> str:
+        """How this box itself reaches the gateway."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.bind, self.bind)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+class Limits(Table):
+    min_available_mib: Amount | None = None
+    max_temp_c: Amount | None = None
+
+
+class Mount(Table):
+    source: Text
+    target: Annotated[str, _matching(r"/.+", "Write an absolute path in the container.")]
+    read_only: bool = True
+
+
+class Memory(Table):
+    consumed_gib: Amount | None = None
+    activation_gib: Amount | None = None
+    cuda_graph_gib: Amount | None = None
+    resident_gib: Amount | None = None
+    kv_bytes_per_token: Count | None = None
+    state_bytes: Annotated[int, Field(ge=0)] | None = None
+
+
+class KnownAnswer(Table):
+    prompt: Text
+    expect: Annotated[Text, NumberAsText]
+
+
+class Accept(Table):
+    known_answers: list[KnownAnswer] = Field(
+        default=[KnownAnswer(prompt="What is the capital of France?", expect="Paris")]
+    )
+    needle_tokens: list[Annotated[int, Field(ge=200)]] | None = None
+    reply_tokens: int = Field(default=64, ge=16)
+    tool_calls: bool = False
+    agentic_sessions: int = Field(default=2, ge=0, le=1000)  # with tool_calls
+
+    def default_needles(self, task: str | None, context: int | None) -> list[int]:
+        tokens = min(1000, (context or 2**31) - self.reply_tokens)
+        return [tokens] if task in (None, "chat") and tokens >= 200 else []
+
+
+class Lane(Table):
+    engine: EngineName
+    task: Task = "chat"
+    model: Text
+    revision: Word | None = None
+    quantization: str | None = None
+    gguf_file: Annotated[str, _matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
+    kv_scales: str = ""  # an arm sets it to "" to go without
+    adapter: str = ""  # the same
+    context: Count
+    memory_fraction: float | None = Field(default=None, gt=0, le=1)
+    image: Word | None = None
+    command: Annotated[list[Text], Field(min_length=1)] | None = None
+    port: Port | None = None
+    boot_timeout_s: Count = 600
+    args: dict[Flag, Annotated[Any, AfterValidator(_argument)]] = Field(default_factory=dict)
+    env: dict[Variable, Setting] = Field(default_factory=dict)
+    secrets: list[Variable] = Field(default_factory=list)
+    mounts: list[Mount] = Field(default_factory=list)
+    memory: Memory = Memory()
+    accept: Accept = Accept()
+
+    @property
+    def is_local(self) -> bool:
+        """Whether `model` is a path on the box, as against a Hugging Face repository."""
+        return self.model.startswith(("/", "./", "../", "~")) or self.model.lower().endswith(".gguf")
+
+    @property
+    def model_id(self) -> str:
+        """The name that clients may use besides the lane's."""
+        return self.model.rstrip("/").rpartition("/")[2] if self.is_local else self.model
+
+    @property
+    def needle_tokens(self) -> list[int]:
+        if self.accept.needle_tokens is not None:
+            return self.accept.needle_tokens
+        return self.accept.default_needles(self.task, self.context)
+
+    def arg(self, *names: str) -> Any:
+        """The value in `args` of the flag with any of these names, or None."""
+        return next((value for key, value in self.args.items() if flag_name(key) in names), None)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Lane:
+        if not self.is_local and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.model):
+            raise BadKey("model", "write a repository as ORG/NAME, or a path that starts with / or ./")
+        written = [f"args.{key}" for key in self.args if flag_name(key) in ("api-key", "hf-token", "hft")]
+        written += [f"env.{key}" for key in self.env if SECRET_NAME.search(key) or key in self.secrets]
+        written += [f"env.{key}" for key, value in self.env.items() if SECRET_VALUE.fullmatch(value)]
+        if written:
+            raise BadKey(written[0], "a shape holds no secret. Name its variable in `secrets`.")
+        if {"VLLM_API_KEY", "LLAMA_API_KEY"} & set(self.secrets):
+            raise BadKey("secrets", f"the gateway holds the key, and would be locked out. Set {API_KEY} instead.")
+        for values, key in (
+            ([flag_name(key) for key in self.args], "args"),
+            ([mount.target for mount in self.mounts], "mounts"),
+        ):
+            if twice := _repeated(values):
+                raise BadKey(key, f"{twice!r} is given twice. Keep one.")
+        if self.task != "chat" and self.accept != Accept():
+            raise BadKey("accept", f"these checks are for chat lanes, and this task is {self.task!r}.")
+        if self.adapter and self.task != "chat":
+            raise BadKey("adapter", f"adapters are for chat lanes, and this task is {self.task!r}.")
+        room = self.context - self.accept.reply_tokens
+        if any(tokens > room for tokens in self.needle_tokens):
+            raise BadKey("accept.needle_tokens", f"a needle and its reply must fit. Use at most {room}.")
+        return self
+
+
+class Arm(Table):
+    """`lane`, and any keys of a lane. They are validated once they are laid over that lane."""
+
+    model_config = ConfigDict(extra="allow")
+    lane: str
+
+
+class AB(Table):
+    min_gain: float = Field(default=0.10, gt=0, lt=1)
+    deciding: list[Metric] = Field(default=["decode_tps"], min_length=1)
+    depth_tokens: Annotated[int, Field(ge=200)] | None = None
+    max_hours: float = Field(default=4, gt=0, le=MAX_AB_HOURS)
+    rounds: int = Field(default=8, ge=1, le=MAX_AB_ROUNDS)
+    gen_tokens: int = Field(default=128, ge=16)
+    concurrency: int = Field(default=2, ge=1, le=1000)
+    max_kl: Amount | None = None
+    max_accuracy_loss: float | None = Field(default=None, gt=0, lt=1)
+    accuracy_args: list[str] = Field(default_factory=list)
+
+
+class Shape(Table):
+    schema_version: Literal[1] = Field(alias="schema")
+    board: Text
+    summary: str = ""
+    runtime: RuntimeName | None = None
+    boot_order: list[str] | None = None
+    gateway: Gateway = Gateway()
+    limits: Limits = Limits()
+    lanes: dict[Name, Lane] = Field(min_length=1, max_length=MAX_LANES)
+    arms: dict[Name, Arm] = Field(default_factory=dict)
+    ab: AB = AB()
+
+    def written(self) -> dict[str, Any]:
+        """As plain data, without defaults: so a key that a later version adds changes no hash."""
+        return self.model_dump(by_alias=True, exclude_defaults=True)
+
+    @model_validator(mode="after")
+    def _names_agree(self) -> Shape:
+        if GATEWAY in self.lanes:
+            raise BadKey(f"lanes.{GATEWAY}", "that name is taken by the gateway. Rename the lane.")
+        if self.boot_order is not None:
+            for name in self.boot_order:
+                if name not in self.lanes:
+                    raise BadKey("boot_order", f"{name!r} is not a lane. {suggest(name, self.lanes)}")
+            if missing := [name for name in self.lanes if name not in self.boot_order]:
+                raise BadKey("boot_order", f"lane {missing[0]!r} is missing. Add it where it should boot.")
+            if twice := _repeated(self.boot_order):
+                raise BadKey("boot_order", f"{twice!r} is listed twice. Keep one.")
+        owners = {self.gateway.port: "the gateway"}
+        for name, lane in self.lanes.items():
+            if lane.port is not None and lane.port in owners:
+                problem = f"port {lane.port} clashes with {owners[lane.port]}. Change it, or leave it out."
+                raise BadKey(f"lanes.{name}.port", problem)
+            owners[lane.port or 0] = f"lane {name!r}"
+        for name, arm in self.arms.items():
+            if arm.lane not in self.lanes:
+                raise BadKey(f"arms.{name}.lane", f"{arm.lane!r} is no lane. {suggest(arm.lane, self.lanes)}")
+        return self
+
+
+def _repeated(values: list[str]) -> str | None:
+    seen: set[str] = set()
+    for value in values:
+        if value in seen:
+            return value
+        seen.add(value)
+    return None
