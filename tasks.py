@@ -1,14 +1,66 @@
 """Seatrial's pipelines: `invoke NAME` in a checkout, `seatrial NAME` anywhere.
 
-Each task imports its scripts when it runs, so that listing the tasks loads nothing.
+The three runbooks come first, then the tasks, which read flags and start a runbook or a script. Each imports what it
+needs when it runs, so that listing the tasks loads nothing.
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from invoke import Context
 
 from seatrial.cli.command import Result
 from seatrial.cli.pipeline import collection, pipeline
+from seatrial.task_groups import fleet, research
+
+if TYPE_CHECKING:
+    from seatrial.ab.request import ABRequest, Compared
+    from seatrial.adapt.request import Adapted, AdaptRequest
+    from seatrial.rollout.request import Rollout, RolloutRequest
+    from seatrial.rollout.session import BoxSession
+
+
+def roll_out(request: RolloutRequest, *, yes: bool = False, session: BoxSession | None = None) -> Rollout:
+    """Take the box to a release. If any step fails, the session restores the release that was live."""
+    from seatrial.rollout.steps import RolloutSteps
+
+    steps = RolloutSteps(request, yes=yes, session=session)
+    with steps.session:
+        steps.plan()
+        steps.fetch()
+        steps.budget()
+        steps.boot()
+        steps.accept()
+        steps.commit()
+    return steps.result()
+
+
+def compare_arms(request: ABRequest, *, yes: bool = False) -> Compared:
+    """Decide an A/B. Unless a winner is adopted, the session restores the release that was live."""
+    from seatrial.ab.steps import ABSteps
+
+    steps = ABSteps(request, yes=yes)
+    with steps.session:
+        steps.plan()
+        steps.fetch()
+        steps.measure()
+        steps.decide()
+        steps.adopt(roll_out)
+    return steps.result()
+
+
+def adapt_lane(request: AdaptRequest, waive: Sequence[str], reason: str, approver: str, *, yes: bool) -> Adapted:
+    """Train an adapter for a lane, and serve it only if it passes its gate."""
+    from seatrial.adapt.steps import AdaptSteps
+
+    steps = AdaptSteps(request, waive, reason, approver)
+    with steps.session():
+        steps.export()
+        if steps.train() and steps.gate():
+            steps.serve(roll_out, yes=yes)
+    return steps.result()
 
 
 @pipeline
@@ -43,15 +95,16 @@ def rollout(
     detach: bool = False,
     json: bool = False,
 ) -> Result:
-    """Budget, fetch, boot and accept a shape, or put back the release that was live."""
+    """Plan, fetch, budget, boot, accept and commit a shape, or restore the release that was live."""
     from seatrial.render.shapefile import choose_shape
+    from seatrial.rollout.request import RolloutRequest
+    from seatrial.rollout.steps import detach_rollout
     from seatrial.scripts.roll_out_host import roll_out_host
-    from seatrial.scripts.run_rollout import Request, detach_rollout, run_rollout
 
     if host:
         return roll_out_host(host, board, shape, arm, runtime, waive or [], reason, approver, yes=yes, detach=detach)
-    request = Request.of_shape(choose_shape(board, shape, arm), runtime).waiving(waive or [], reason, approver)
-    return detach_rollout(request, yes=yes) if detach else run_rollout(request, yes=yes)
+    request = RolloutRequest.of_shape(choose_shape(board, shape, arm), runtime).waiving(waive or [], reason, approver)
+    return detach_rollout(request, yes=yes) if detach else roll_out(request, yes=yes)
 
 
 @pipeline
@@ -67,13 +120,14 @@ def rollback(
 ) -> Result:
     """Roll out the release before the live one, or undo a run that died."""
     from seatrial.box.live import first_rollout_died
-    from seatrial.scripts.run_rollout import Request, detach_rollout, run_rollout
+    from seatrial.rollout.request import RolloutRequest
+    from seatrial.rollout.steps import detach_rollout
     from seatrial.scripts.stop_release import stop_release
 
     if first_rollout_died() and not release:
         return stop_release(yes=yes)
-    request = Request.of_rollback(release).waiving(waive or [], reason, approver)
-    return detach_rollout(request, yes=yes) if detach else run_rollout(request, yes=yes)
+    request = RolloutRequest.of_rollback(release).waiving(waive or [], reason, approver)
+    return detach_rollout(request, yes=yes) if detach else roll_out(request, yes=yes)
 
 
 @pipeline
@@ -95,11 +149,12 @@ def ab(
     json: bool = False,
 ) -> Result:
     """Measure arms of a lane in turn, decide between them, and put back what was live."""
-    from seatrial.scripts.run_ab import Contest, detach_ab, run_ab
+    from seatrial.ab.request import ABRequest
+    from seatrial.ab.steps import detach_ab
 
-    contest = Contest.of(arms, board, shape, runtime, adopt=adopt, depth=depth, rounds=rounds, max_hours=max_hours)
-    contest.waiving(waive or [], reason, approver)
-    return detach_ab(contest, yes=yes) if detach else run_ab(contest, yes=yes)
+    request = ABRequest.of(arms, board, shape, runtime, adopt=adopt, depth=depth, rounds=rounds, max_hours=max_hours)
+    request.waiving(waive or [], reason, approver)
+    return detach_ab(request, yes=yes) if detach else compare_arms(request, yes=yes)
 
 
 @pipeline
@@ -128,10 +183,10 @@ def adapt(
     --lane: The lane to adapt. Default: the only chat lane.
     --out: The folder to work in. Default: in Seatrial's home.
     """
-    from seatrial.scripts.run_adapt import Job, run_adapt
+    from seatrial.adapt.request import AdaptRequest
 
-    job = Job(corpus or [], board, shape, lane, base, out, probes, regression, rank, lr, epochs, qlora)
-    return run_adapt(job, waive or [], reason, approver, yes=yes)
+    request = AdaptRequest(corpus or [], board, shape, lane, base, out, probes, regression, rank, lr, epochs, qlora)
+    return adapt_lane(request, waive or [], reason, approver, yes=yes)
 
 
 @pipeline
@@ -224,114 +279,6 @@ def schema(c: Context, of: str = "shape", json: bool = False) -> Result:
 
 
 @pipeline
-def research_init(c: Context, tag: str = "", board: str = "", url: str = "", json: bool = False) -> Result:
-    """Start a research run: a fresh branch, with the kernel as it stands for its baseline.
-
-    --board: Whose editable files and program to use. Default: the detected board.
-    """
-    from seatrial.scripts.score_experiment import start_run
-
-    return start_run(tag, board, url)
-
-
-@pipeline
-def research_evaluate(
-    c: Context,
-    hypothesis: str = "",
-    author: str = "",
-    source: list[str] | None = None,
-    url: str = "",
-    json: bool = False,
-) -> Result:
-    """Check, time and judge the committed kernel, and add it to the ledger."""
-    from seatrial.scripts.score_experiment import Claim, score_experiment
-
-    return score_experiment(Claim(hypothesis, author, source or []), url)
-
-
-@pipeline
-def research_stack(
-    c: Context, commits: str = "", hypothesis: str = "", author: str = "", url: str = "", json: bool = False
-) -> Result:
-    """Apply several parked commits, and evaluate them as one."""
-    from seatrial.scripts.score_experiment import Claim, stack_experiments
-
-    return stack_experiments(commits, Claim(hypothesis, author), url)
-
-
-@pipeline
-def research_status(c: Context, tag: str = "", json: bool = False) -> Result:
-    """Show the ledger and its progress."""
-    from seatrial.scripts.show_research import show_research
-
-    return show_research(tag)
-
-
-@pipeline
-def research_export(c: Context, tag: str = "", json: bool = False) -> Result:
-    """Write the ledger, its chart and the best patch to research/runs/."""
-    from seatrial.scripts.show_research import show_research
-
-    return show_research(tag, export=True)
-
-
-@pipeline
-def research_run(c: Context, agent: str = "", json: bool = False) -> Result:
-    """Start a coding agent on the research program."""
-    from seatrial.scripts.run_agent import run_agent
-
-    return run_agent(agent)
-
-
-@pipeline
-def fleet_plan(c: Context, target: str = "", out: str = "", check: bool = False, json: bool = False) -> Result:
-    """Show what the fleet's hosts and pods need in order to match the target file.
-
-    --out: Save the plan in this .json file, for fleet.apply --plan.
-    """
-    from seatrial.scripts.plan_fleet import plan_fleet
-
-    return plan_fleet(target, out, check=check)
-
-
-@pipeline
-def fleet_apply(
-    c: Context, target: str = "", plan: str = "", forget: str = "", yes: bool = False, json: bool = False
-) -> Result:
-    """Bring the fleet to its target: a canary, then batches, stopping at the first failure.
-
-    --yes: Do not ask, and allow removals.
-    """
-    from seatrial.scripts.reconcile_fleet import reconcile_fleet
-
-    return reconcile_fleet(target, plan, forget, yes=yes)
-
-
-@pipeline
-def fleet_status(c: Context, target: str = "", json: bool = False) -> Result:
-    """Show the hosts, the pods and the wave, with its gates and its health."""
-    from seatrial.scripts.show_fleet import show_fleet
-
-    return show_fleet(target)
-
-
-@pipeline
-def fleet_expire(c: Context, json: bool = False) -> Result:
-    """End every fleet's pods that are past their deadline, and do nothing else. For a timer."""
-    from seatrial.scripts.expire_pods import expire_pods
-
-    return expire_pods()
-
-
-@pipeline
-def fleet_answer(c: Context, json: bool = False) -> Result:
-    """A host's side of the fleet's commands, which call it over ssh."""
-    from seatrial.scripts.answer_fleet import answer_fleet
-
-    return answer_fleet()
-
-
-@pipeline
 def wave(c: Context, target: str = "", address: str = "", check: bool = False, json: bool = False) -> Result:
     """Run the trials of the target file's queues, or resume them.
 
@@ -342,4 +289,4 @@ def wave(c: Context, target: str = "", address: str = "", check: bool = False, j
     return run_wave(target, address, check=check)
 
 
-namespace = collection(globals(), "research", "fleet")
+namespace = collection(globals() | vars(research) | vars(fleet), "research", "fleet")

@@ -10,6 +10,8 @@ from unittest.mock import patch
 from bench.measure import at_least, at_most, wall_s
 from seatrial.base.files import utc_now
 from seatrial.base.verdict import Check
+from seatrial.box.sampler import Samples
+from seatrial.evidence.record import Step
 from seatrial.evidence.writer import Evidence
 from tests.support.simulation import shares
 
@@ -39,12 +41,12 @@ def large_report():
     """The whole `report` command on 1,000 made-up rollouts, each with 10 steps, 20 checks and 512 samples."""
     rng = random.Random(0)
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, SEATRIAL_EVIDENCE=f"{scratch}/evidence"):
-        with patch("seatrial.evidence.say"), patch("seatrial.provenance.commit", return_value=None):
+        with patch("seatrial.evidence.writer.say"), patch("seatrial.evidence.provenance.commit", return_value=None):
             for number in range(1000):
                 evidence = Evidence("rollout", f"shape-{number}")
-                evidence.record["steps"] = [{"name": "boot chat", "started": utc_now(), "seconds": 9.5}] * 10
+                evidence.run.steps = [Step("boot", "chat", utc_now(), 9.5)] * 10
                 timeline = [(at, rng.randrange(2000, 9000), rng.uniform(50, 90), 40.0) for at in range(512)]
-                evidence.record["samples"] = {"started": utc_now(), "timeline": timeline}
+                evidence.attach(Samples("os", timeline=timeline), "samples")
                 for each in range(20):
                     evidence.add_check(Check(f"chat.check.{each}", "pass", "recalled from 1000 tokens, cold, in 7 s"))
                 evidence.finish("Live.")

@@ -12,7 +12,7 @@ from bench.calibration import MODELS
 from bench.measure import at_least
 from seatrial.base.verdict import Check, passes_if
 from seatrial.models.scales import read_scales
-from seatrial.scripts.kv_calibrate import Options, kv_calibrate
+from seatrial.scripts.kv_calibrate import CalibrateOptions, kv_calibrate
 
 READER = """
 import json, sys, vllm
@@ -40,7 +40,9 @@ def scales_read_back_from_vllm():
     cache type and scales are read from the running model, and compared with kv_scales.json."""
     with tempfile.TemporaryDirectory() as out:
         with patch.dict(os.environ, SEATRIAL_EVIDENCE=out):
-            made = kv_calibrate(MODELS["135M"], Path(out, "scales"), options=Options(context=256, max_tokens=512))
+            made = kv_calibrate(
+                MODELS["135M"], Path(out, "scales"), options=CalibrateOptions(context=256, max_tokens=512)
+            )
         argv = [os.environ["VLLM_PYTHON"], "-c", READER, made.overlay]
         printed = subprocess.check_output(argv, env=os.environ | SETTINGS, text=True)
         scales = read_scales(made.scales)

@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from seatrial.ab.rule import MAX_ROUNDS, PLANNED_ROUNDS, Better, Judgement, Rule, Sample, judge
+from seatrial.ab.rule import MAX_ROUNDS, PLANNED_ROUNDS, Better, DecisionRule, Judgement, Sample, judge
+from seatrial.ab.summary import conclusion, gains_table
 from seatrial.base import sheets
 from seatrial.base.errors import BadInput, suggest
-from seatrial.base.tables import table
 from seatrial.base.verdict import Finding, Verdict
 from seatrial.cli import command
 
@@ -31,7 +31,7 @@ MAX_NAMES = 100  # of arms, and of metrics
 @dataclass
 class Judged(Judgement, command.Result):
     verdict: Verdict
-    rule: Rule
+    rule: DecisionRule
     notes: list[str]
 
     def text(self) -> str:
@@ -51,7 +51,7 @@ def ab_judge(
     samples = [sample for sample in samples if sample.arm in arms]
     _require_one_unit(samples, path)
     metrics = list(dict.fromkeys(sample.metric for sample in samples))
-    rule = Rule(arms, _as_written(deciding, metrics, f"{path}: --deciding") or metrics, min_gain, rounds)
+    rule = DecisionRule(arms, _as_written(deciding, metrics, f"{path}: --deciding") or metrics, min_gain, rounds)
     cells = {(sample.arm, sample.round, sample.metric) for sample in samples}
     if alone := sum(
         not any((other, number, metric) in cells for other in (arms[1:] if arm == arms[0] else arms[:1]))
@@ -59,13 +59,13 @@ def ab_judge(
     ):
         notes.append(f"Left out: {alone} figures of a round in which the other arm has none.")
     counts = Counter(sample.arm for sample in samples)
-    gates = {  # the empty values may be its crashes, and the rest its good days
+    acceptance = {  # the empty values may be its crashes, and the rest its good days
         arm: Finding(
             "inconclusive" if 3 * blanks[arm.casefold()] > counts[arm] else "pass", "many of its values are empty"
         )
         for arm in arms[1:]
     }
-    judgement = judge(samples, rule, gates)
+    judgement = judge(samples, rule, acceptance)
     verdict: Verdict = "inconclusive" if judgement.decision == "inconclusive" else "pass"
     return Judged(**vars(judgement), verdict=verdict, rule=rule, notes=notes)
 
@@ -91,23 +91,6 @@ def read_samples(path: Path) -> tuple[list[Sample], Counter[str]]:
     if max(len(arms), len(firsts)) > MAX_NAMES or len({sample.round for sample in samples}) > MAX_ROUNDS:
         raise BadInput(f"{path}: past the limits of {MAX_NAMES} arms, {MAX_NAMES} metrics and {MAX_ROUNDS} rounds.")
     return samples, empty
-
-
-def gains_table(judgement: Judgement) -> str:
-    rows = [
-        [arm, metric, "yes" if each.deciding else "no", each.rounds, each.incumbent, each.challenger, str(each)]
-        for arm, challenger in judgement.challengers.items()
-        for metric, each in challenger.metrics.items()
-    ]
-    return table(["arm", "metric", "deciding", "rounds", "incumbent", "challenger", "gain (interval)"], rows)
-
-
-def conclusion(judgement: Judgement) -> str:
-    reasons = "; ".join(f"{arm}: {each.reason}" for arm, each in judgement.challengers.items())
-    if judgement.winner:
-        return f"{judgement.decision} {judgement.winner}. {reasons}."
-    needed = f" About {judgement.rounds_needed} rounds in all are needed." if judgement.rounds_needed else ""
-    return f"inconclusive. {reasons}.{needed}"
 
 
 def _sample(row: dict[str, str], mark: str, where: str) -> Sample:

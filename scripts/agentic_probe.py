@@ -7,61 +7,17 @@ Each file names the next one, so a session can only go on by reading every resul
 
 from __future__ import annotations
 
-import asyncio
-import json
-import random
-import secrets
 import sys
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from seatrial.base.console import Elapsed
-from seatrial.base.errors import BadInput
-from seatrial.base.verdict import Finding
-from seatrial.checks.lane_checks import READ_FILE, tool, tool_calls
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence, Recorded
-from seatrial.gate import CleanWindow, wait_for_idle
-from seatrial.probes import probing, prose, stream
-from seatrial.probes.reply import read_reply
-from seatrial.probes.sizing import SENTENCE_TOKENS
+from seatrial.gate import wait_for_idle
+from seatrial.probes import probing
+from seatrial.probes.agent_sessions import Agentic, run_sessions
 from seatrial.probes.target import Target
-
-TURNS = 12
-FACTS = {1: "harbour", 5: "orchard", 9: "mill"}  # by the turn whose file holds each
-FINISH = tool(
-    "finish",
-    "Report the three numbers, once no file is left.",
-    **{name: f"The {name} number." for name in FACTS.values()},
-)
-TURN_TOKENS = 150  # a call and its framing
-REPLY_TOKENS = 4096
-
-
-@dataclass
-class Session:
-    turns: int = 0  # that were answered exactly, `finish` included
-    error: str | None = None
-    prompt_tokens: int | None = None  # of the last turn
-    wall_s: float = 0
-
-
-@dataclass
-class Agentic:
-    sessions: list[Session]
-    file_tokens: int
-    agentic_wall_s: float
-    clean: bool | None
-
-    def finding(self) -> Finding:
-        if failed := [session for session in self.sessions if session.error]:
-            detail = f"{len(failed)} of {len(self.sessions)} sessions failed, one in turn {failed[0].turns + 1}"
-            return Finding("fail", f"{detail}: {failed[0].error}", asdict(self))
-        reached = max(session.prompt_tokens or 0 for session in self.sessions)
-        detail = f"{len(self.sessions)} at once finished in {self.agentic_wall_s:.1f} s, reaching {reached} tokens"
-        return Finding("pass", detail, asdict(self))
 
 
 @dataclass
@@ -81,59 +37,6 @@ def agentic_probe(
         workload = {"probe": "agentic", "sessions": sessions, "file_tokens": result.file_tokens}
         probing.record(target, [{"workload": workload, **asdict(result)}], config, history)
         return AgenticProbe(**vars(evidence.finish(f"Ran {target.model.id} at {target.server.root}.")), **vars(result))
-
-
-def run_sessions(target: Target, sessions: int, file_tokens: int = 1000) -> Agentic:
-    context = target.model.context or 2**31
-    reply_tokens = min(REPLY_TOKENS, context // 8)
-    # A fifth is held back, since the files are sized by a rule of thumb.
-    file_tokens = min(file_tokens, int((context - reply_tokens - 500) * 0.8) // TURNS - TURN_TOKENS)
-    if file_tokens < 0:
-        remedy = "Serve a longer one, or in a shape set accept.agentic_sessions = 0."
-        raise BadInput(f"{TURNS} turns do not fit a context of {context}. {remedy}")
-
-    async def together() -> list[Session]:
-        return await asyncio.gather(*(_session(target, window, file_tokens, reply_tokens) for _ in range(sessions)))
-
-    with CleanWindow(target.metrics_url, in_flight=sessions, wait=False) as window:
-        results = stream.run(together())
-    return Agentic(results, file_tokens, max(result.wall_s for result in results), window.clean)
-
-
-async def _session(target: Target, window: CleanWindow, file_tokens: int, reply_tokens: int) -> Session:
-    rng, salt, session, began = random.Random(), secrets.token_hex(16), Session(), time.monotonic()
-    paths = [f"notes/part-{number}.txt" for number in rng.sample(range(1000, 10_000), TURNS)]
-    facts = {name: str(rng.randrange(10_000, 100_000)) for name in FACTS.values()}
-    task = (
-        "Read a chain of files with read_file, one at a time. Each ends by naming the next. Some state the "
-        f"{', '.join(facts)} numbers. After the last file, call finish with those numbers. Start with {paths[0]}"
-    )
-    messages: list[dict[str, Any]] = [{"role": "user", "content": task}]
-    for turn, expected in enumerate([*(("read_file", {"path": path}) for path in paths), ("finish", facts)]):
-        body = target.request("", 0, reply_tokens, salt=salt, warm=True)
-        body |= {"messages": messages, "tools": [READ_FILE, FINISH], "tool_choice": "auto"}
-        reply = read_reply((await target.client.exchange(stream.encode(body)))[0])
-        window.sent(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens)
-        session.prompt_tokens, session.wall_s = reply.prompt_tokens, round(time.monotonic() - began, 3)
-        calls = tool_calls({"tool_calls": reply.tool_calls})
-        if reply.error or calls != [expected]:
-            session.error = reply.error or f"expected {json.dumps(expected)}, got {calls or reply.text!r:.200}"
-            break
-        session.turns += 1
-        if turn < TURNS:
-            sentences = prose.sentences(file_tokens // SENTENCE_TOKENS, rng)
-            if name := FACTS.get(turn):
-                sentences.insert(len(sentences) // 2, f"\nThe {name} number is {facts[name]}.\n")
-            ending = f"The next file is {paths[turn + 1]}" if turn + 1 < TURNS else "This is the last file."
-            messages += [
-                {"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls},
-                {
-                    "role": "tool",
-                    "tool_call_id": reply.tool_calls[0]["id"],
-                    "content": f"{''.join(sentences)}\n{ending}",
-                },
-            ]
-    return session
 
 
 def main(argv: list[str] | None = None) -> int:

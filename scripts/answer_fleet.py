@@ -17,8 +17,9 @@ from seatrial.box.state import load_state
 from seatrial.cli import command
 from seatrial.fleet.bundle import unpack
 from seatrial.fleet.wheel import build
-from seatrial.render.shapefile import choose_shape, load_as_written, load_shape
+from seatrial.render.shapefile import choose_shape, load_shape
 from seatrial.render.store import load_release
+from seatrial.render.validation import load_as_written
 from seatrial.scripts.follow_run import follow_run
 from seatrial.scripts.show_status import show_status
 from seatrial.scripts.stop_release import stop_release
@@ -70,10 +71,11 @@ def _look() -> dict[str, Any]:
 
 
 def _start(bundle: dict[str, Any] | None, arm: str, runtime: str, waiver: list[Any]) -> dict[str, Any]:
-    from seatrial.scripts.run_rollout import Request, detach_rollout
+    from seatrial.rollout.request import RolloutRequest
+    from seatrial.rollout.steps import detach_rollout
 
     source = load_shape(unpack(bundle), arm) if bundle else choose_shape(arm=arm)
-    detached = detach_rollout(Request.of_shape(source, runtime).waiving(*waiver), yes=True)
+    detached = detach_rollout(RolloutRequest.of_shape(source, runtime).waiving(*waiver), yes=True)
     return {"record": str(detached.transcript.with_suffix(".json"))}
 
 

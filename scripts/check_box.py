@@ -45,7 +45,7 @@ def check_box(source: ShapeFile, runtime: str = "") -> Diagnosis:
     tests: dict[str, tuple[Callable[[], str | None], str]] = {
         "board": (partial(preflight.require_board, release), f"it can act as {release.shape.board}"),
         "runtime": (partial(_runtime, release), release.runtime),
-        "files": (partial(preflight.require_files, release, source.kept), "all that the shape names exist"),
+        "files": (partial(preflight.require_files, release, source.copied_files), "all that the shape names exist"),
         "secrets": (lambda: preflight.require_secrets(release, read_box(release.runtime).observed), "none is missing"),
         "ports": (lambda: preflight.require_ports(release, read_box(release.runtime).observed), "free, or ours"),
         "home": (partial(_folder, paths.home(), "SEATRIAL_HOME"), ""),

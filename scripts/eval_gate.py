@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seatrial.adapt import data, gate_rule, inputs
-from seatrial.adapt.data import Row
-from seatrial.base import extras, paths, rows
+from seatrial.adapt import data, gate_rule
+from seatrial.adapt.data import ChatRow
+from seatrial.adapt.gate_inputs import Probe, read_probes, read_regression
+from seatrial.base import extras, paths
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput
 from seatrial.base.files import file_hash, read_json, utc_now, write_whole
@@ -23,22 +24,14 @@ from seatrial.base.verdict import Check, overall
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.models import adapter_folder as folder
-from seatrial.models import chat
 from seatrial.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from seatrial.adapt.scoring import Paired
 
-PROBE_COLUMNS = [
-    (ask, answer) for answer in ("expect", "answer", "expected", "keywords") for ask in ("prompt", "question")
-]
-MAX_PROBES = 10_000
-
-Probe = tuple[str, list[str]]  # a question, and the words that earn something in its answer
-
 
 @dataclass(frozen=True)
-class Options:
+class GateOptions:
     probes: str = ""
     regression: str = ""
     margin: float = 0.15
@@ -51,14 +44,23 @@ class Options:
 
 
 @dataclass
+class GateRecord:
+    base: str
+    adapter: str
+    data: str
+    options: GateOptions
+    regression_sha256: str
+
+
+@dataclass
 class Gated(Recorded):
     base: str
     adapter: str
     data: str
 
 
-def eval_gate(base: str, adapter: Path, rows: Path, options: Options | None = None) -> Gated:
-    options = options or Options()
+def eval_gate(base: str, adapter: Path, rows: Path, options: GateOptions | None = None) -> Gated:
+    options = options or GateOptions()
     extras.require("train", "torch", "transformers", "peft", "accelerate")
     candidate, data_hash = folder.AdapterFolder.read(adapter), data.data_hash(rows)
     general_file = Path(options.regression) if options.regression else paths.packaged("adapt/regression.jsonl")
@@ -96,39 +98,13 @@ def eval_gate(base: str, adapter: Path, rows: Path, options: Options | None = No
             **hashes,
         )
         write_whole(adapter / folder.GATE, gate.model_dump_json())
-        evidence.record |= hashes | {"options": asdict(options), "regression_sha256": file_hash(general_file)}
+        evidence.attach(GateRecord(**hashes, options=options, regression_sha256=file_hash(general_file)))
         recorded = evidence.finish("Adapter {adapter} against base {base}, on data {data}.".format(**hashes))
     return Gated(**vars(recorded), **hashes)
 
 
-def read_regression(path: Path) -> list[Row]:
-    general = []
-    for place, item in inputs.read_items(path, []):
-        if (row := data.chat_row(item, place)) is None:
-            raise BadInput(f"{place}: no conversation. Give `messages`, or `prompt` and `completion`.")
-        general.append(replace(row, source=""))  # each row counts by itself, whatever its source
-    return general
-
-
-def read_probes(path: Path) -> list[Probe]:
-    probes = []
-    for place, item in rows.json_rows(path) if rows.is_json(path) else inputs.sheet_rows(path, PROBE_COLUMNS):
-        row = chat.lowered(item) if isinstance(item, dict) else {}
-        given = [(row[a], row[b]) for a, b in PROBE_COLUMNS if row.get(a) and row.get(b) not in (None, "", [])]
-        if not given:
-            raise BadInput(f"{place}: a probe needs `prompt` and `expect`.")
-        prompt, expected = chat.text_of(str(given[0][0])), given[0][1]
-        phrases = list(map(str, expected if isinstance(expected, list) else [expected]))
-        probes.append((prompt, gate_rule.earning(prompt, phrases)))
-        if len(probes) > MAX_PROBES:
-            raise BadInput(f"{path}: more than the limit of {MAX_PROBES:,} probes.")
-    if not probes:
-        raise BadInput(f"{path}: it has no probes.")
-    return probes
-
-
 def _checks(
-    paired: Paired, heldout: Sequence[Row], general: Sequence[Row], probes: list[Probe] | None, margin: float
+    paired: Paired, heldout: Sequence[ChatRow], general: Sequence[ChatRow], probes: list[Probe] | None, margin: float
 ) -> Iterator[Check]:
     yield gate_rule.heldout_loss(paired.losses(heldout)).named("heldout_loss")
     preferences, gains = paired.preferences(heldout)
@@ -150,7 +126,7 @@ def _trained_keys(adapter: Path, rows: Path) -> set[str]:
     return {*listed.get("keys", []), *(key for row in beside for key in (row.key, row.source_key))}
 
 
-def _refuse_trained(heldout: Sequence[Row], trained: set[str]) -> None:
+def _refuse_trained(heldout: Sequence[ChatRow], trained: set[str]) -> None:
     seen = [row for row in heldout if row.key in trained or row.source_key in trained]
     if seen:
         raise BadInput(
@@ -165,11 +141,15 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--revision", help="Of the repository.")
     parser.add_argument("--adapter", type=Path, required=True, metavar="DIR")
     parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="As export_leg_corpus writes it.")
-    command.option(parser, Options, "margin", command.number(float, 0), "The regression set's room, in nats a token.")
-    command.option(parser, Options, "max_rows", command.number(int, 1), "The most held-out rows to score.")
-    command.option(parser, Options, "max_tokens", command.number(int, 16), "A longer row is split into windows.")
+    command.option(
+        parser, GateOptions, "margin", command.number(float, 0), "The regression set's room, in nats a token."
+    )
+    command.option(parser, GateOptions, "max_rows", command.number(int, 1), "The most held-out rows to score.")
+    command.option(parser, GateOptions, "max_tokens", command.number(int, 16), "A longer row is split into windows.")
     args = parser.parse_args(argv)
-    return command.run(lambda: eval_gate(args.base, args.adapter, args.data, command.options(Options, args)), args.json)
+    return command.run(
+        lambda: eval_gate(args.base, args.adapter, args.data, command.options(GateOptions, args)), args.json
+    )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from seatrial.base.errors import BadInput, SeatrialError
 from seatrial.base.verdict import Verdict
 from seatrial.cli import command
 from seatrial.fleet.pods import Pods
-from seatrial.fleet.targetfile import Target, TargetFile, load_target, state_owners
+from seatrial.fleet.targetfile import TargetFile, TargetSpec, load_target, state_owners
 
 
 @dataclass
@@ -31,7 +31,7 @@ def expire_pods() -> Expired:
         try:
             target = load_target(path).target
         except BadInput:
-            target = Target.model_validate({"schema": 1})
+            target = TargetSpec.model_validate({"schema": 1})
         try:
             with Pods.locked(TargetFile(path, target, folder)) as pods:
                 ended += pods.stop_overdue()

@@ -13,22 +13,16 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from seatrial.base import runner
 from seatrial.base.errors import BadInput
-from seatrial.base.files import MIB, replacing
+from seatrial.base.files import MIB
 from seatrial.cli import command
-from seatrial.engines import llamacpp_programs
 from seatrial.engines.llamacpp import QUANTIZATIONS
-from seatrial.models.adapter_folder import AdapterFolder
+from seatrial.engines.llamacpp_models import UNQUANTIZED, adapter_to_gguf, checkpoint_to_gguf
 from seatrial.models.checkpoint import Checkpoint
-from seatrial.models.gguf_lora import write_lora
-from seatrial.models.gguf_writer import write_gguf
-
-UNQUANTIZED = "f16"
 
 
 @dataclass
-class Exported(command.Result):
+class ExportedModel(command.Result):
     path: Path
     quantization: str
     size_mib: float
@@ -37,29 +31,14 @@ class Exported(command.Result):
         return f"{self.path}: {self.quantization}, {self.size_mib} MiB"
 
 
-def export_gguf(model: Path, out: Path, quantization: str = UNQUANTIZED) -> Exported:
-    quantization = quantization.lower()
-    with replacing(out) as draft:
-        if quantization == UNQUANTIZED:
-            write_gguf(model, draft)
-        else:
-            _quantized(model, draft, quantization)
-    return Exported(out, quantization, round(out.stat().st_size / MIB, 1))
+def export_gguf(model: Path, out: Path, quantization: str = UNQUANTIZED) -> ExportedModel:
+    checkpoint_to_gguf(model, out, quantization)
+    return ExportedModel(out, quantization.lower(), round(out.stat().st_size / MIB, 1))
 
 
-def export_adapter(adapter: Path, model: Path, out: Path) -> Exported:
-    with replacing(out) as draft:
-        write_lora(AdapterFolder.read(adapter), model, draft)
-    return Exported(out, "f32", round(out.stat().st_size / MIB, 1))
-
-
-def _quantized(model: Path, out: Path, quantization: str) -> None:
-    quantizer, whole = llamacpp_programs.program("llama-quantize"), out.with_suffix(f".{UNQUANTIZED}")
-    try:
-        write_gguf(model, whole)
-        runner.run([quantizer, whole, out, quantization.upper()], timeout_s=None)
-    finally:
-        whole.unlink(missing_ok=True)
+def export_adapter(adapter: Path, model: Path, out: Path) -> ExportedModel:
+    adapter_to_gguf(adapter, model, out)
+    return ExportedModel(out, "f32", round(out.stat().st_size / MIB, 1))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -70,7 +49,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--quantization", type=str.lower, choices=QUANTIZATIONS, default=UNQUANTIZED)
     args = parser.parse_args(argv)
 
-    def job() -> Exported:
+    def job() -> ExportedModel:
         model = Path(args.model) if Path(args.model).is_file() else Checkpoint.find(args.model).folder
         if args.out.is_dir() or args.out.resolve() == model.resolve():
             raise BadInput(f"--out: {args.out} is a folder, or the model itself. Name a new .gguf file.")

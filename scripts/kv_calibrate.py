@@ -36,7 +36,7 @@ CALIBRATION_PLACES, HELD_OUT_PLACES = 16, 2  # how often a short text is run, to
 
 
 @dataclass(frozen=True)
-class Options:
+class CalibrateOptions:
     context: int = 0
     max_tokens: int = 262_144
     max_kl: float = 0.1
@@ -45,6 +45,15 @@ class Options:
     imported: Path | None = None
     device: str = ""
     trust_remote_code: bool = False
+
+
+@dataclass
+class CalibrationRecord:
+    tokens: int
+    heldout_tokens: int
+    context: int
+    formats: dict[str, dict[str, Any]]
+    fingerprint: str
 
 
 @dataclass
@@ -62,9 +71,13 @@ class Calibrated(Recorded):
 
 
 def kv_calibrate(
-    model: str, out: Path, text: Path | None = None, heldout: Path | None = None, options: Options | None = None
+    model: str,
+    out: Path,
+    text: Path | None = None,
+    heldout: Path | None = None,
+    options: CalibrateOptions | None = None,
 ) -> Calibrated:
-    options = options or Options()
+    options = options or CalibrateOptions()
     extras.require("train", "torch", "transformers", "accelerate")
     for path in filter(None, (text, heldout)):
         if not path.is_file():  # a pipe could not be read twice
@@ -129,14 +142,9 @@ def kv_calibrate(
         if not is_kept:
             with evidence.step("write"):
                 made = _write(out, served, scales, evidence)
-        figures: dict[str, Any] = {
-            "tokens": tokens,
-            "heldout_tokens": heldout_tokens,
-            "context": context,
-            "formats": scores,
-        }
-        evidence.record |= figures | {"fingerprint": fingerprint}
+        evidence.attach(record := CalibrationRecord(tokens, heldout_tokens, context, scores, fingerprint))
         recorded = evidence.finish(f"The {'earlier scales are still' if is_kept else 'scales are'} in {out}.")
+    figures = {name: value for name, value in vars(record).items() if name != "fingerprint"}
     return Calibrated(**vars(recorded), model=served.name, **figures, scales=out / FILE, overlay=made)
 
 
@@ -212,7 +220,7 @@ def _write(out: Path, served: Checkpoint, scales: Scales, evidence: Evidence) ->
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser, number, usual = command.parser(__doc__, "device", "trust-remote-code"), command.number, Options()
+    parser, number, usual = command.parser(__doc__, "device", "trust-remote-code"), command.number, CalibrateOptions()
     parser.add_argument("--model", required=True, help="A Hugging Face repository, or a folder.")
     parser.add_argument("--revision", help="Of the repository.")
     parser.add_argument("--text", type=Path, help="Plain text, or JSON Lines of text or messages. Default: a sample.")
@@ -224,7 +232,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--served-model", default="", help="Write the scales for this quantized copy of --model.")
     parser.add_argument("--import", dest="imported", type=Path, metavar="FILE", help="Score these scales instead.")
     args = parser.parse_args(argv)
-    options = command.options(Options, args)
+    options = command.options(CalibrateOptions, args)
     return command.run(lambda: kv_calibrate(args.model, args.out, args.text, args.heldout, options), args.json)
 
 

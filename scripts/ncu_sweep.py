@@ -9,7 +9,7 @@ from __future__ import annotations
 import statistics
 import sys
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
@@ -17,9 +17,15 @@ from seatrial.base.errors import BadInput
 from seatrial.base.tables import table
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence, Recorded
-from seatrial.sweep.measure import Timings, measure, sharing_servers
+from seatrial.sweep.measure import Timings, measure, sharing_servers, timings_table
 from seatrial.sweep.ncu import read_launches
 from seatrial.sweep.plan import Timer, load_sweep
+
+
+@dataclass
+class SweepRecord:
+    sweep: dict[str, Any]  # its file
+    timings: Timings
 
 
 @dataclass
@@ -57,7 +63,7 @@ def ncu_sweep(path: Path, timer: str = "", url: str = "") -> Swept:
     timings = measure(sweep, path.parent, servers)
     with Evidence("sweep", path.stem) as evidence:
         evidence.add_versions(timings.versions)
-        evidence.record |= {"sweep": sweep.model_dump(by_alias=True), "timings": asdict(timings)}
+        evidence.attach(SweepRecord(sweep.model_dump(by_alias=True), timings))
         evidence.describe(timings_table(timings))
         for check in timings.checks(sweep.tolerance):
             evidence.add_check(check)
@@ -73,19 +79,6 @@ def import_profile(path: Path) -> Imported:
     return Imported(
         [Kernel(name, len(us), round(sum(us), 6), round(statistics.median(us), 6)) for name, us in times.items()]
     )
-
-
-def timings_table(timings: Timings) -> str:
-    rows = [
-        [c.L, c.kernel, c.median_us, f"{c.spread:.1%}", c.gb_s, c.of_copy and f"{c.of_copy:.0%}", f"{c.ratio:.3f}"]
-        for c in timings.cells
-    ]
-    lines = [
-        f"Timed by {timings.timer} on {timings.versions['device']}, which copies {timings.copy_gb_s:.0f} GB/s.",
-        table(["L", "kernel", "median us", "spread", "GB/s", "of copy", "ratio"], rows),
-        "Geomean ratio: " + ", ".join(f"{name} {ratio:.3f}" for name, ratio in timings.geomean.items()),
-    ]
-    return "\n".join(lines + [f"Skipped {name}: {why}" for name, why in timings.skipped.items()])
 
 
 def main(argv: list[str] | None = None) -> int:

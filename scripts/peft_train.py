@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seatrial.adapt import data
+from seatrial.adapt.request import TrainSettings
 from seatrial.base import extras
 from seatrial.base.console import say
 from seatrial.base.errors import BadInput
@@ -38,21 +39,7 @@ SHOWN_ROWS, SCORED_ROWS, REPORT_S = 5, 256, 10
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that changes what is learnt."""
-
-    rank: int = 8
-    alpha: int = 0
-    lr: float = 2e-4
-    epochs: float = 2.0
-    batch_size: int = 4
-    max_tokens: int = 1024
-    seed: int = 0
-    qlora: bool = False
-
-
-@dataclass(frozen=True)
-class Options:
+class TrainOptions:
     revision: str | None = None
     checkpoint_every: int = 20
     replace: bool = False
@@ -76,7 +63,19 @@ class Trained(Recorded):
     heldout_loss: float | None
 
 
-def show_labels(base: str, rows: Path, settings: Settings, options: Options) -> Labels:
+@dataclass
+class TrainingRecord:
+    model: str
+    base: str
+    data: str
+    settings: TrainSettings
+    adapter: str | None
+    steps: int
+    train_loss: float | None
+    heldout_loss: float | None
+
+
+def show_labels(base: str, rows: Path, settings: TrainSettings, options: TrainOptions) -> Labels:
     extras.require("train", "torch", "transformers")
     from seatrial.adapt.labels import Labeller
     from seatrial.models import causal_lm
@@ -88,10 +87,10 @@ def show_labels(base: str, rows: Path, settings: Settings, options: Options) -> 
 
 
 def peft_train(
-    base: str, rows: Path, out: Path, settings: Settings | None = None, options: Options | None = None
+    base: str, rows: Path, out: Path, settings: TrainSettings | None = None, options: TrainOptions | None = None
 ) -> Trained:
     """Under `accelerate launch`, only the first process writes and returns. The others exit."""
-    settings, options = settings or Settings(), options or Options()
+    settings, options = settings or TrainSettings(), options or TrainOptions()
     extras.require("train", "torch", "transformers", "peft", "accelerate")
     data_hash, checkpoint = data.data_hash(rows), Checkpoint.find(base, options.revision)
     inputs = {"model": checkpoint.name, "base": checkpoint.fingerprint, "data": data_hash, "settings": asdict(settings)}
@@ -168,7 +167,9 @@ def peft_train(
             out / folder.METRICS, metrics | figures | {"status": "done" if is_sound else "diverged", "losses": losses}
         )
         (out / CHECKPOINT).unlink(missing_ok=True)
-        evidence.record["training"] = inputs | figures
+        evidence.attach(
+            TrainingRecord(checkpoint.name, checkpoint.fingerprint, data_hash, settings, **figures), "training"
+        )
         recorded = evidence.finish(
             f"Adapter {figures['adapter']} is in {out}." if is_sound else "No adapter was written."
         )
@@ -204,20 +205,20 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--revision", help="Of the repository.")
     parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="As export_leg_corpus writes it.")
     parser.add_argument("--out", type=Path, metavar="DIR")
-    command.option(parser, Settings, "rank", number(int, 1, 512), "Of each LoRA matrix.")
+    command.option(parser, TrainSettings, "rank", number(int, 1, 512), "Of each LoRA matrix.")
     parser.add_argument("--alpha", type=number(int, 1, 4096), default=0, help="Default: twice the rank.")
-    command.option(parser, Settings, "lr", number(float, 0, 1), "The highest learning rate.")
-    command.option(parser, Settings, "epochs", number(float, 1e-6, 1000), "Passes over the rows.")
-    command.option(parser, Settings, "batch_size", number(int, 1), "Rows in a step, over all GPUs.")
-    command.option(parser, Settings, "max_tokens", number(int, 16), "A longer row is split into windows.")
-    command.option(parser, Settings, "seed", number(int, 0, 2**32), "For the first weights and the rows' order.")
-    command.option(parser, Options, "checkpoint_every", number(int, 1), "In steps.")
+    command.option(parser, TrainSettings, "lr", number(float, 0, 1), "The highest learning rate.")
+    command.option(parser, TrainSettings, "epochs", number(float, 1e-6, 1000), "Passes over the rows.")
+    command.option(parser, TrainSettings, "batch_size", number(int, 1), "Rows in a step, over all GPUs.")
+    command.option(parser, TrainSettings, "max_tokens", number(int, 16), "A longer row is split into windows.")
+    command.option(parser, TrainSettings, "seed", number(int, 0, 2**32), "For the first weights and the rows' order.")
+    command.option(parser, TrainOptions, "checkpoint_every", number(int, 1), "In steps.")
     parser.add_argument("--replace", action="store_true", help="Discard a different run that is in --out.")
     parser.add_argument(
         "--show-labels", action="store_true", help="Print what is learnt from the first rows, and stop."
     )
     args = parser.parse_args(argv)
-    settings, options = command.options(Settings, args), command.options(Options, args)
+    settings, options = command.options(TrainSettings, args), command.options(TrainOptions, args)
     if args.show_labels:
         return command.run(lambda: show_labels(args.base, args.data, settings, options), args.json)
     if args.out is None:

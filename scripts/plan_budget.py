@@ -7,56 +7,23 @@ python scripts/plan_budget.py --learn boot.log --shape orin-associate --lane ass
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import GIB, read_text
-from seatrial.base.verdict import Finding, Verdict
-from seatrial.box.budget import Demand, LaneBudget, predict, remedies
-from seatrial.box.budget_inputs import read_demands, read_pool
+from seatrial.box.budget import Demand
+from seatrial.box.budget_inputs import read_demands
+from seatrial.box.budget_plan import plan_budget
 from seatrial.box.live import read_box
 from seatrial.cli import command
 from seatrial.engines import ENGINES
 from seatrial.engines.common import BootFacts
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import choose_shape
-from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 
 MAX_LOG_MIB = 64
-NO_REMEDY = "No change to one lane makes it fit. Drop a lane, or free memory."
-
-
-@dataclass
-class BudgetPlan(command.Result):
-    verdict: Verdict
-    total_gib: float | None
-    host_used_gib: float
-    source: str  # of the host's use
-    estimated: bool
-    lanes: dict[str, LaneBudget]
-    left_gib: float | None
-    refusals: list[str]
-    warnings: list[str]
-    remedies: list[str] = field(default_factory=list)
-
-    def text(self) -> str:
-        if self.total_gib is None:
-            return "Memory: unknown from here, since this board has no fixed size. plan_budget takes --total-gib."
-        lines = [f"Memory: {self.total_gib:.2f} GiB, of which the host uses {self.host_used_gib:.2f} ({self.source})"]
-        lines += [f"  {name}: {_described(lane)}" for name, lane in self.lanes.items()]
-        lines += [] if self.left_gib is None else [f"  left: {self.left_gib:.2f} GiB"]
-        lines += [f"Does not fit: {each}." for each in self.refusals]
-        lines += [f"Warning, from an estimate: {each}." for each in self.warnings]
-        lines += [f"It would fit with {each}" for each in self.remedies]
-        return "\n".join(lines + [NO_REMEDY] * bool(self.refusals and not self.remedies))
-
-    def finding(self) -> Finding:
-        if not self.refusals:
-            return Finding("pass", "nothing that was measured rules it out" if self.estimated else "it fits")
-        remedy = f"It would fit with {'; or '.join(self.remedies)}" if self.remedies else NO_REMEDY
-        return Finding("fail", f"{'; '.join(self.refusals)}.\n{remedy}")
 
 
 @dataclass
@@ -68,25 +35,6 @@ class Learned(command.Result):
 
     def text(self) -> str:
         return "\n".join([f"[lanes.{self.lane}.memory]", *(f"{key} = {value:_}" for key, value in self.memory.items())])
-
-
-def plan_budget(
-    release: Release, observed: list[Observed], host_used_gib: float | None = None, total_gib: float | None = None
-) -> BudgetPlan:
-    pool, demands = read_pool(release, observed), read_demands(release)
-    if host_used_gib is not None:
-        pool = replace(pool, host_used_gib=host_used_gib, source="given")
-    pool = replace(pool, total_gib=total_gib or pool.total_gib)
-    budget = predict(demands, pool)
-    return BudgetPlan(
-        verdict="inconclusive" if pool.total_gib is None else "fail" if budget.refusals else "pass",
-        total_gib=pool.total_gib and round(pool.total_gib, 2),
-        host_used_gib=round(pool.host_used_gib, 2),
-        source=pool.source,
-        estimated=not (pool.is_exact and budget.lanes and all(lane.measured for lane in budget.lanes.values())),
-        remedies=remedies(demands, pool),
-        **vars(budget),
-    )
 
 
 def learn(log: Path, release: Release | None = None, lane: str = "") -> Learned:
@@ -117,16 +65,6 @@ def _cache_facts(boot: BootFacts, demand: Demand | None) -> dict[str, float]:
     # The log rounds to 0.01 GiB and to whole blocks, which is no state.
     is_rounding = each - demand.token_bytes < each * (0.005 / boot.kv_gib + demand.cache.block_tokens / boot.kv_tokens)
     return {"kv_bytes_per_token": demand.token_bytes, "state_bytes": 0 if is_rounding else int(round(state, -6))}
-
-
-def _described(lane: LaneBudget) -> str:
-    parts = [] if lane.needs_gib is None else [f"needs {lane.needs_gib:.2f} of the {lane.free_gib:.2f} GiB free"]
-    parts += [
-        "its size is unknown until it is fetched" if lane.holds_gib is None else f"holds {lane.holds_gib:.2f} GiB"
-    ]
-    parts += [] if lane.kv_gib is None else [f"KV {lane.kv_gib:.2f} GiB"]
-    parts += [] if lane.kv_tokens is None else [f"{lane.kv_tokens:,} tokens"]
-    return ", ".join(parts) + ("" if lane.measured or lane.holds_gib is None else " (an estimate)")
 
 
 def main(argv: list[str] | None = None) -> int:

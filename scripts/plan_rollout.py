@@ -5,70 +5,15 @@ python scripts/plan_rollout.py --shape orin-associate
 
 from __future__ import annotations
 
-import shlex
 import sys
-from dataclasses import dataclass, field
-from typing import Any
 
-from seatrial.base.verdict import Check, Verdict
-from seatrial.box.changes import Change, plan_changes, shape_differences
-from seatrial.box.live import Box, read_box
+from seatrial.box.live import read_box
 from seatrial.box.preflight import require_key_if_exposed
-from seatrial.box.state import lock_holder
 from seatrial.checks import adapter_checks
-from seatrial.checks.scales_checks import unscaled_caches
 from seatrial.cli import command
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile, choose_shape
-from seatrial.scripts.plan_budget import BudgetPlan, plan_budget
-from seatrial.spec.release import Release
-
-
-@dataclass
-class Plan(command.Result):
-    verdict: Verdict
-    shape: str
-    board: str
-    runtime: str
-    release: str
-    live: str | None
-    url: str
-    has_changes: bool
-    changes: list[Change]
-    differences: list[str]  # between the live release's shape and this one
-    budget: BudgetPlan
-    interrupted: str | None  # a run that died, which this one would repair
-    starts_a_lane: bool
-    argv: dict[str, list[str]]  # of each lane that would start
-    check: bool = False
-    warnings: list[str] = field(default_factory=list)
-    refusals: list[Check] = field(default_factory=list)  # besides the budget's
-
-    @property
-    def stops_something(self) -> bool:
-        return any(change.action in ("stop", "restart") for change in self.changes)
-
-    def summary(self) -> str:
-        lines = [f"{self.shape} ({self.release}) on board {self.board}, runtime {self.runtime}, at {self.url}"]
-        if self.differences:
-            lines += [
-                f"Differences from the live release ({self.live}):",
-                *(f"  {d}" for d in self.differences),
-            ]
-        lines += ["In this order:" if self.has_changes else "It is live already:"]
-        lines += [f"  {change}" for change in self.changes]
-        lines += [f"This also recovers the box: {self.interrupted}."] if self.interrupted else []
-        lines += [self.budget.text(), *(f"Warning: {each}" for each in self.warnings), *map(str, self.refusals)]
-        return "\n".join(lines)
-
-    def text(self) -> str:
-        return "\n".join([self.summary(), *(f"{name}: {shlex.join(argv)}" for name, argv in self.argv.items())])
-
-    def as_json(self) -> dict[str, Any]:
-        return {key: value for key, value in super().as_json().items() if key != "check"}
-
-    def exit_status(self) -> int:
-        return super().exit_status() or int(self.check and self.has_changes)
+from seatrial.rollout.plan import Plan, plan_release
 
 
 def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -> Plan:
@@ -78,29 +23,6 @@ def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -
     plan.check, plan.refusals = check, adapter_checks.refusals(release, is_fetched=False)
     plan.verdict = "fail" if plan.refusals else plan.verdict
     return plan
-
-
-def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan:
-    changes = plan_changes(release, box.observed)
-    starting = [change.service for change in changes if change.action in ("start", "restart")]
-    budget, starts_a_lane = plan_budget(release, box.observed), bool(set(starting) & set(release.lanes))
-    return Plan(
-        verdict="fail" if budget.refusals and starts_a_lane else "pass",  # what already runs needs no admission
-        budget=budget,
-        interrupted=str(box.state.run) if box.state.run and (is_driver or not lock_holder()) else None,
-        starts_a_lane=starts_a_lane,
-        shape=release.name,
-        board=release.shape.board,
-        runtime=release.runtime,
-        release=release.hash,
-        live=box.state.live,
-        url=release.url,
-        has_changes=release.hash != box.state.live or any(change.action != "keep" for change in changes),
-        changes=changes,
-        differences=shape_differences(box.live, release) if box.live else [],
-        argv={name: release.services[name].argv for name in release.lanes if name in starting},
-        warnings=list(unscaled_caches(release)),
-    )
 
 
 def main(argv: list[str] | None = None) -> int:

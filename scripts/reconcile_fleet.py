@@ -24,9 +24,9 @@ from seatrial.evidence.writer import Evidence
 from seatrial.fleet import hosts
 from seatrial.fleet.audit import audit
 from seatrial.fleet.hosts import Member
+from seatrial.fleet.plan import CHANGING, OPEN, FleetPlan, label, make_plan, read_saved, require_unmoved
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import TargetFile, load_target
-from seatrial.scripts.plan_fleet import CHANGING, OPEN, FleetPlan, label, make_plan, read_saved, require_unmoved
 
 
 @dataclass
@@ -61,7 +61,7 @@ def reconcile_fleet(target: str = "", saved_plan: str = "", forget: str = "", *,
         say(plan.text())
         if saved is not None:
             require_unmoved({name: step for name, step in saved.items() if name not in stopped}, plan)
-        _agree(plan, yes)
+        _confirm_plan(plan, yes)
         _catch_up(file, members)
         if not plan.has_changes:
             still_open = ", ".join(name for name, step in plan.steps.items() if step.action in OPEN)
@@ -69,7 +69,7 @@ def reconcile_fleet(target: str = "", saved_plan: str = "", forget: str = "", *,
             return Applied(plan.verdict, outcome, stopped, exit_code=EXIT_CODES[plan.verdict])
         with Signals(), Evidence("fleet", file.name) as evidence:
             evidence.describe(plan.text())
-            evidence.record["plan"] = plan.as_json()
+            evidence.attach(plan, "plan", without="check")
             return _apply(file, members, plan, evidence)
 
 
@@ -85,7 +85,7 @@ def _stop_overdue(file: TargetFile) -> list[str]:
     return stopped
 
 
-def _agree(plan: FleetPlan, yes: bool) -> None:
+def _confirm_plan(plan: FleetPlan, yes: bool) -> None:
     if plan.refusals:
         raise CheckFailed(f"Nothing was changed: {'; '.join(plan.refusals)}.")
     removed = [name for name, step in plan.steps.items() if step.action == "remove"]

@@ -18,8 +18,7 @@ from seatrial.box.preflight import require_key_if_exposed
 from seatrial.cli import command
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile, choose_shape
-from seatrial.render.store import COMPOSE_FILE, write_compose_folder
-from seatrial.runtimes.compose_file import compose_yaml
+from seatrial.runtimes.compose_file import COMPOSE_FILE, compose_yaml, write_compose_folder
 
 
 @dataclass

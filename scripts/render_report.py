@@ -20,11 +20,11 @@ from seatrial.base.files import read_text, write_whole
 from seatrial.base.verdict import Verdict, passes_if
 from seatrial.cli import command
 from seatrial.evidence.reader import read_records
+from seatrial.evidence.validation import audit
 from seatrial.history import load_records
 from seatrial.probes.accuracy import load_results
 from seatrial.report import figures, panels, templates
-from seatrial.research.runs import Run, run_folders
-from seatrial.scripts.check_evidence import audit
+from seatrial.research.runs import ResearchRun, run_folders
 from seatrial.waves import trials
 
 MAX_DOC_MIB = 16
@@ -86,7 +86,7 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
     research = []
     for each in run_folders(folder.parent, Path()):
         try:
-            research.append(panels.research(Run.load(each)))
+            research.append(panels.research(ResearchRun.load(each)))
         except BadInput as error:
             problems.append(str(error))
     return templates.render(

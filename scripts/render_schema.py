@@ -15,11 +15,11 @@ from pydantic.json_schema import GenerateJsonSchema
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.tomlfile import Table
 from seatrial.cli import command
-from seatrial.fleet.targetfile import Target
+from seatrial.fleet.targetfile import TargetSpec
 from seatrial.spec.board import Board
 from seatrial.spec.shape import Shape
 
-FORMATS: dict[str, type[Table]] = {"shape": Shape, "board": Board, "target": Target}
+FORMATS: dict[str, type[Table]] = {"shape": Shape, "board": Board, "target": TargetSpec}
 
 
 @dataclass
@@ -41,6 +41,12 @@ class ForToml(GenerateJsonSchema):
 
     def default_schema(self, schema: Any) -> dict[str, Any]:
         return {key: value for key, value in super().default_schema(schema).items() if value not in (None, {})}
+
+    def normalize_name(self, name: str) -> str:
+        return super().normalize_name(name).removesuffix("Spec")
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        return super().model_schema(schema) | {"title": self.normalize_name(schema["cls"].__name__)}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

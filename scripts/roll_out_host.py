@@ -67,10 +67,8 @@ def roll_out_host(
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = command.parser(__doc__, "host", "board", "shape", "arm", "runtime", "waive", "reason", "approver", "yes")
-    args = vars(parser.parse_args(argv))
-    as_json = args.pop("json")
-    return command.run(lambda: roll_out_host(**args), as_json)
+    flags = ("host", "board", "shape", "arm", "runtime", "waive", "reason", "approver", "yes", "detach")
+    return command.run_with_flags(roll_out_host, command.parser(__doc__, *flags).parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -17,16 +17,16 @@ from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.files import read_text
 from seatrial.cli import command
 from seatrial.research.repository import Repository
-from seatrial.research.runs import Run
+from seatrial.research.runs import ResearchRun
 from seatrial.research.settings import FILE, load_settings
-from seatrial.scripts.show_research import Progress, show_research
+from seatrial.scripts.show_research import show_research
 
 PLACE = re.compile(r"\{(program|prompt)\}")
 
 
-def run_agent(agent: str = "") -> Progress:
+def run_agent(agent: str = "") -> command.Result:
     repository = Repository.around()
-    header = Run.find(repository).header
+    header = ResearchRun.find(repository).header
     try:
         words = shlex.split(agent) or load_settings(repository.root).agent
     except ValueError as error:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 import time
 from collections import Counter, deque
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base.console import Elapsed, plain
@@ -23,7 +23,7 @@ from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import PLACEHOLDER, SEED, TargetFile, load_target
 from seatrial.waves import pools
 from seatrial.waves.health import Event, Watch
-from seatrial.waves.standing import Standing, standing
+from seatrial.waves.standing import WaveStatus, standing
 from seatrial.waves.store import FILE, Store
 from seatrial.waves.trials import Attempt, Trial, expand, read_figures, shown
 
@@ -31,7 +31,7 @@ TICK_S, PODS_RETRY_S = 0.5, 60
 
 
 @dataclass
-class Waved(Standing, command.Result):
+class Waved(WaveStatus, command.Result):
     verdict: Verdict
     results: Path
     transcript: Path | None = None
@@ -45,7 +45,7 @@ class Waved(Standing, command.Result):
 
 
 class Driver:
-    def __init__(self, file: TargetFile, store: Store, pool: pools.Pool, evidence: Evidence) -> None:
+    def __init__(self, file: TargetFile, store: Store, pool: pools.WorkerPool, evidence: Evidence) -> None:
         self.file, self.target, self.store, self.pool, self.evidence = file, file.target, store, pool, evidence
         self.secrets = {
             name: {each: required(each, f"queue.{name}") for each in self.target.resolved(name).secrets}
@@ -134,8 +134,8 @@ def run_wave(target: str = "", address: str = "", *, check: bool = False) -> Wav
         raise BadInput(f"{file.path}: it has no [queue.NAME], so there is nothing to run.")
     if check:
         with Store.opened(file.folder) as store:
-            stands = standing(file.target, store)
-        return Waved(**vars(stands), verdict=overall(stands.checks), results=file.folder / FILE)
+            status = standing(file.target, store)
+        return Waved(**vars(status), verdict=overall(status.checks), results=file.folder / FILE)
     file.claim()
     with (
         exclusive(file.folder / "wave.lock", f"Another wave of {file.name}"),
@@ -148,16 +148,16 @@ def run_wave(target: str = "", address: str = "", *, check: bool = False) -> Wav
                 for warning in warnings:
                     evidence.note(f"Warning: {warning}")
                 Driver(file, store, pool, evidence).run(progress)
-            stands = standing(file.target, store)
-            evidence.note(stands.summary(), quiet=True)
-            for each in stands.checks:
+            status = standing(file.target, store)
+            evidence.note(status.summary(), quiet=True)
+            for each in status.checks:
                 evidence.add_check(each)
-            evidence.record["wave"] = {key: value for key, value in asdict(stands).items() if key != "checks"}
-            recorded = evidence.finish(f"{stands.done:,} trials are done, and {stands.failed:,} failed.")
-    return Waved(**vars(stands), verdict=recorded.verdict, results=file.folder / FILE, transcript=recorded.transcript)
+            evidence.attach(status, "wave", without="checks")
+            recorded = evidence.finish(f"{status.done:,} trials are done, and {status.failed:,} failed.")
+    return Waved(**vars(status), verdict=recorded.verdict, results=file.folder / FILE, transcript=recorded.transcript)
 
 
-def _review(file: TargetFile, pool: pools.Pool, *, is_local: bool) -> list[str]:
+def _review(file: TargetFile, pool: pools.WorkerPool, *, is_local: bool) -> list[str]:
     warnings = []
     for name in file.target.queue:
         spec = file.target.resolved(name)

@@ -24,11 +24,10 @@ from seatrial.cli import command
 from seatrial.evidence.provenance import Scrubber
 from seatrial.ledger import Status, judge
 from seatrial.research.repository import Repository
-from seatrial.research.runs import BRANCH, EXPORTS, PARKED, Header, Row, Run, folder_of
+from seatrial.research.runs import BRANCH, EXPORTS, PARKED, Experiment, Header, ResearchRun, folder_of
 from seatrial.research.settings import setup_for
-from seatrial.scripts.ncu_sweep import timings_table
 from seatrial.spec.board import detect_board, read_machine
-from seatrial.sweep.measure import FRESH_CODE, TRIES, measure, sharing_servers
+from seatrial.sweep.measure import FRESH_CODE, TRIES, measure, sharing_servers, timings_table
 from seatrial.sweep.plan import load_sweep
 
 VERDICTS: dict[Status, Verdict] = {"baseline": "pass", "keep": "pass", "parked": "pass", "noisy": "inconclusive"}
@@ -50,7 +49,7 @@ class Scored(command.Result):
     verdict: Verdict
     tag: str
     best: str | None
-    row: Row
+    row: Experiment
 
     def text(self) -> str:
         steps = {"baseline": f"The branch is {BRANCH}{self.tag}.", "noisy": NOISY}
@@ -73,7 +72,7 @@ def start_run(tag: str = "", board: str = "", url: str = "") -> Scored:
         if (base := repository.commit()) is None:
             raise BadInput("The repository has no commit yet. Commit the kernel and its harness.")
         header = Header(tag=tag, board=board, base=base, setup=setup_for(repository.root, board))
-        run = Run(folder_of(repository, tag), header, [])
+        run = ResearchRun(folder_of(repository, tag), header, [])
         row = _experiment(repository, run, Claim("The kernel as it stands"), url)
         if row.status != "baseline":
             raise (CouldNotRun if row.status == "noisy" else CheckFailed)(f"There is no baseline: {row.reason}.")
@@ -83,14 +82,14 @@ def start_run(tag: str = "", board: str = "", url: str = "") -> Scored:
 
 def score_experiment(claim: Claim, url: str = "") -> Scored:
     with _alone() as repository:
-        run = Run.find(repository)
+        run = ResearchRun.find(repository)
         return _record(repository, run, _experiment(repository, run, claim, url))
 
 
 def stack_experiments(commits: str, claim: Claim, url: str = "") -> Scored:
     """Applies parked commits to the best as one new commit, and evaluates that."""
     with _alone() as repository:
-        run = Run.find(repository)
+        run = ResearchRun.find(repository)
         editable, parked = run.header.setup.editable, {row.commit: row for row in run.rows if row.status == "parked"}
         names = commits.replace(",", " ").split()
         if not names or (wrong := [name for name in names if repository.commit(name) not in parked]):
@@ -122,7 +121,7 @@ def _alone() -> Iterator[Repository]:
         yield repository
 
 
-def _require_clean(repository: Repository, run: Run) -> None:
+def _require_clean(repository: Repository, run: ResearchRun) -> None:
     editable = run.header.setup.editable
     if edited := repository.differing("HEAD", paths=editable) + repository.untracked(editable):
         raise BadInput(f"{edited[0]} has uncommitted changes. Commit them, so that the ledger names what was timed.")
@@ -137,14 +136,14 @@ def _require_clean(repository: Repository, run: Run) -> None:
         raise BadInput(f"The harness has changed: {changed[0]} is not as in {run.header.base:.12}. {remedy}")
 
 
-def _experiment(repository: Repository, run: Run, claim: Claim, url: str) -> Row:
+def _experiment(repository: Repository, run: ResearchRun, claim: Claim, url: str) -> Experiment:
     _require_clean(repository, run)
     setup, best, commit = run.header.setup, run.best, str(repository.commit())
     if best and not repository.differing(best.commit, commit, paths=setup.editable):
         raise BadInput("The kernel is the same as the best one, so any gain would be noise. Commit a change.")
     if not setup.check and load_sweep(repository.root / setup.sweep).tolerance is None:
         raise BadInput(f"Nothing would check the results. Give the setup a `check`, or {setup.sweep} a `tolerance`.")
-    row = Row(
+    row = Experiment(
         number=len(run.rows),
         date=utc_now(),
         status="crash",
@@ -174,7 +173,7 @@ def _experiment(repository: Repository, run: Run, claim: Claim, url: str) -> Row
     return row
 
 
-def _settle_baseline(repository: Repository, run: Run, row: Row, url: str) -> None:
+def _settle_baseline(repository: Repository, run: ResearchRun, row: Experiment, url: str) -> None:
     """Beside a disturbed baseline every later sweep would seem noisy, so two in a row must agree."""
     for _ in range(TRIES):
         say("Confirming it by another sweep.")
@@ -185,7 +184,7 @@ def _settle_baseline(repository: Repository, run: Run, row: Row, url: str) -> No
     row.status, row.reason = "noisy", "no two sweeps in a row agreed on the reference's time"
 
 
-def _passes_check(repository: Repository, run: Run) -> bool:
+def _passes_check(repository: Repository, run: ResearchRun) -> bool:
     setup = run.header.setup
     if not setup.check:
         return True
@@ -197,7 +196,7 @@ def _passes_check(repository: Repository, run: Run) -> bool:
     return done.returncode == 0
 
 
-def _sweep_and_judge(repository: Repository, run: Run, row: Row, url: str) -> None:
+def _sweep_and_judge(repository: Repository, run: ResearchRun, row: Experiment, url: str) -> None:
     setup = run.header.setup
     sweep = load_sweep(path := repository.root / setup.sweep).model_copy(update={"others": {}})
     timings = measure(sweep, path.parent, sharing_servers(url))
@@ -215,8 +214,8 @@ def _sweep_and_judge(repository: Repository, run: Run, row: Row, url: str) -> No
         row.status, row.reason = "noisy" if row.correctness else "discard", "; ".join(each.detail for each in problems)
 
 
-def _record(repository: Repository, run: Run, row: Row) -> Scored:
-    row = Row(**Scrubber().data(row.model_dump()))
+def _record(repository: Repository, run: ResearchRun, row: Experiment) -> Scored:
+    row = Experiment(**Scrubber().data(row.model_dump()))
     repository.git("update-ref", f"refs/seatrial/{run.header.tag}/{row.number}", row.commit)  # or git would collect it
     if row.status == "parked":
         repository.git(

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from seatrial.base.verdict import Verdict, worst
 from seatrial.cli import command
-from seatrial.fleet.hosts import Step, read_members
+from seatrial.fleet.hosts import PlannedChange, read_members
+from seatrial.fleet.plan import OPEN, make_plan
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import load_target
-from seatrial.scripts.plan_fleet import OPEN, make_plan
-from seatrial.waves.standing import Standing, standing
+from seatrial.waves.standing import WaveStatus, standing
 from seatrial.waves.store import Store
 
 VERDICTS: dict[str, Verdict] = {"keep": "pass", **dict.fromkeys(OPEN, "inconclusive")}
@@ -28,10 +28,10 @@ OUTCOMES = {
 @dataclass
 class FleetStatus(command.Result):
     verdict: Verdict
-    hosts: dict[str, Step]
-    pods: dict[str, Step]
+    hosts: dict[str, PlannedChange]
+    pods: dict[str, PlannedChange]
     spent_usd: float | None
-    wave: Standing | None
+    wave: WaveStatus | None
 
     def text(self) -> str:
         lines = [step.line(name) for name, step in (self.hosts | self.pods).items()]

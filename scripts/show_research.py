@@ -15,13 +15,13 @@ from seatrial.base.tables import table
 from seatrial.cli import command
 from seatrial.report import panels, templates
 from seatrial.research.repository import Repository
-from seatrial.research.runs import EXPORTS, HEADER, LEDGER, Run
+from seatrial.research.runs import EXPORTS, HEADER, LEDGER, ResearchRun
 
 BAR = 20
 
 
 @dataclass
-class Progress(command.Result):
+class ResearchProgress(command.Result):
     tag: str
     board: str
     best: str | None
@@ -43,11 +43,11 @@ class Progress(command.Result):
         return "\n".join(lines + ([f"Exported to {self.exported}"] if self.exported else []))
 
 
-def show_research(tag: str = "", *, export: bool = False) -> Progress:
+def show_research(tag: str = "", *, export: bool = False) -> ResearchProgress:
     repository = Repository.around()
-    run = Run.find(repository, tag)
+    run = ResearchRun.find(repository, tag)
     best = run.best
-    return Progress(
+    return ResearchProgress(
         tag=run.header.tag,
         board=run.header.board,
         best=best.commit if best else None,
@@ -58,7 +58,7 @@ def show_research(tag: str = "", *, export: bool = False) -> Progress:
     )
 
 
-def _export(repository: Repository, run: Run) -> Path:
+def _export(repository: Repository, run: ResearchRun) -> Path:
     folder = repository.root / EXPORTS / run.header.tag
     for name in (HEADER, LEDGER):
         write_whole(folder / name, (run.folder / name).read_bytes())

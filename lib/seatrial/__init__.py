@@ -1,3 +1,9 @@
 """Take a box from a shape file to a proven LLM deployment, or put it back as it was."""
 
+import sys
+
+from seatrial.moves import OldNameFinder
+
 __version__ = "0.1.0"
+
+sys.meta_path.insert(0, OldNameFinder())

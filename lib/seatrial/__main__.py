@@ -7,7 +7,7 @@ from invoke import Collection, Program
 from invoke.exceptions import Exit, ParseError
 
 from seatrial import __version__, tasks
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, suggest
 from seatrial.cli.command import report_error
 
 # Invoke's flags for the shell commands that it runs. No task runs one.
@@ -23,7 +23,15 @@ class Seatrial(Program):
             super().parse_tasks()
         except ParseError as error:  # Invoke would exit 1, which here means a failed check
             message = f"{error} See `seatrial --help`."
+            if str(error).startswith("No idea what"):  # Invoke tells the unknown word only in its message
+                message = self._unknown(str(error).removeprefix("No idea what ").removesuffix(" is!").strip("'"))
             raise Exit(code=report_error(message, BadInput.exit_code, "--json" in sys.argv)) from None
+
+    def _unknown(self, word: str) -> str:
+        commands = self.collection.to_contexts()
+        if (command := next((context for context in commands if context.name in sys.argv), None)) is None:
+            return f"Unknown command {word!r}. {suggest(word, self.collection.task_names)}"
+        return f"{command.name} has no flag {word!r}. {suggest(word, command.flags)}"
 
 
 def main() -> None:

@@ -57,7 +57,7 @@ def append_record(path: str | os.PathLike[str], record: Mapping[str, Any]) -> No
     line = _line(row)
     path.parent.mkdir(parents=True, exist_ok=True)
     with locked_folder(path.parent):
-        _mend_last_line(path)
+        _repair_last_line(path)
         if is_keyed and row["schema_version"] == SCHEMA_VERSION and _merge(path, json.loads(line)):
             return
         with path.open("ab") as file:
@@ -118,7 +118,7 @@ def _stamped(row: Row) -> Row:
     return row | {"cells": {name: stamp(cell) for name, cell in cells.items()}} if isinstance(cells, dict) else row
 
 
-def _mend_last_line(path: Path) -> None:
+def _repair_last_line(path: Path) -> None:
     """A writer that was killed leaves part of a line, which the next row must not be glued to."""
     if not path.exists() or path.stat().st_size == 0:
         return

@@ -60,7 +60,7 @@ def test_a_real_foreign_request_is_seen(url):
 
 def test_the_whole_window_fits_when_sized_by_usage_alone(lane, monkeypatch):
     monkeypatch.setattr(Target, "_tokenized", lambda self, text: None)
-    cell = needle_probe.probe_cell(Target.at(lane.url), needle_probe.Work(512 - 16, gen_tokens=16))
+    cell = needle_probe.probe_cell(Target.at(lane.url), needle_probe.NeedleWork(512 - 16, gen_tokens=16))
     assert (cell.completion_tokens, cell.cold) == (16, True)
     assert cell.prompt_tokens == pytest.approx(496, rel=0.005)
 

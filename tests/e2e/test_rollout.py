@@ -10,9 +10,9 @@ import pytest
 import requests
 
 from seatrial.base import paths
+from seatrial.base.paths import release_folder
 from seatrial.client.api import is_healthy
 from seatrial.render.shapefile import load_shape
-from seatrial.render.store import release_folder
 from seatrial.runtimes import process
 from seatrial.scripts.fetch_shape import fetch_shape
 from seatrial.scripts.render_compose import render_compose

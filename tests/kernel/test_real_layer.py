@@ -11,7 +11,7 @@ from research.kernel.cache import Cache
 from seatrial.base.errors import CouldNotRun
 from seatrial.models import causal_lm
 from seatrial.models.checkpoint import Checkpoint
-from seatrial.scripts.kv_calibrate import Options, kv_calibrate
+from seatrial.scripts.kv_calibrate import CalibrateOptions, kv_calibrate
 from seatrial.sweep.worker import load, relative_error
 from tests.kernel.conftest import DEVICE
 from tests.kernel.reference import assert_close, attention, stored
@@ -26,7 +26,7 @@ def test_a_real_layer_goes_through_calibration_packing_and_the_kernel():
         checkpoint = Checkpoint.find(MODEL)
     except CouldNotRun as error:
         unavailable(str(error))
-    scales = kv_calibrate(MODEL, Path("scales"), options=Options(context=128, max_tokens=384)).scales
+    scales = kv_calibrate(MODEL, Path("scales"), options=CalibrateOptions(context=128, max_tokens=384)).scales
     seen = {}
 
     def spy(module, *states, **options):

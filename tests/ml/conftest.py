@@ -2,10 +2,11 @@ import shutil
 
 import pytest
 
-from seatrial.scripts.peft_train import Settings, peft_train
+from seatrial.adapt.request import TrainSettings
+from seatrial.scripts.peft_train import peft_train
 from tests.ml import toy
 
-SETTINGS = Settings(lr=5e-3, epochs=6, batch_size=16)
+SETTINGS = TrainSettings(lr=5e-3, epochs=6, batch_size=16)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from seatrial.client.api import Server
 from seatrial.models import causal_lm, gguf_lora
 from seatrial.models.adapter_folder import WEIGHTS
 from seatrial.models.checkpoint import Checkpoint
-from seatrial.scripts.eval_gate import Options, eval_gate
+from seatrial.scripts.eval_gate import GateOptions, eval_gate
 from seatrial.scripts.export_gguf import export_adapter
 from tests.ml import toy
 from tests.support.box import failed
@@ -95,7 +95,7 @@ def test_a_rollout_needs_the_gate_of_that_adapter_and_base_and_proof_that_it_ans
     assert box.run("plan", "--shape", box.shape(lane(base, **keys)), code=1)["refusals"]
     assert "no gate" in failed(box.roll_out(lane(base, **keys), code=1))["chat.adapter.gate"]
     box.roll_out(lane(base, **keys), "--waive", "chat.adapter", "--reason", "a trial")
-    eval_gate(base, adapter, trained, Options(regression=str(trained / "general.jsonl")))
+    eval_gate(base, adapter, trained, GateOptions(regression=str(trained / "general.jsonl")))
     live = box.roll_out(lane(base, **keys))["live"]
 
     # The engine loads the file that it is given, and that file changes nothing.

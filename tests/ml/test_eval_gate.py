@@ -7,14 +7,14 @@ from seatrial.base.errors import BadInput
 from seatrial.models import causal_lm
 from seatrial.models.adapter_folder import AdapterFolder, read_gate
 from seatrial.models.checkpoint import Checkpoint
-from seatrial.scripts.eval_gate import Options, eval_gate
+from seatrial.scripts.eval_gate import GateOptions, eval_gate
 from seatrial.scripts.peft_train import peft_train
 from tests.ml import tiny, toy
 from tests.ml.conftest import SETTINGS, write_data
 
 
 def gate(base, data, **options):
-    return eval_gate(base, data / "adapter", data, Options(regression=str(data / "general.jsonl"), **options))
+    return eval_gate(base, data / "adapter", data, GateOptions(regression=str(data / "general.jsonl"), **options))
 
 
 def not_passed(result):

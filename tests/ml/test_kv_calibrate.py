@@ -15,11 +15,11 @@ from seatrial.models import causal_lm
 from seatrial.models.checkpoint import Checkpoint
 from seatrial.models.overlay import SCALES_SHARD
 from seatrial.models.scales import read_scales
-from seatrial.scripts.kv_calibrate import Options, kv_calibrate, main
+from seatrial.scripts.kv_calibrate import CalibrateOptions, kv_calibrate, main
 from seatrial.scripts.render_report import render_report
 from tests.ml import tiny
 
-SHORT = Options(context=128, max_tokens=256)
+SHORT = CalibrateOptions(context=128, max_tokens=256)
 PARAGRAPHS = paths.packaged("sample_text.txt").read_text().split("\n\n")
 OUT = Path("out")
 
@@ -57,7 +57,7 @@ def test_each_family_gets_the_names_that_vllm_expects(tmp_path, kind, layers, na
 
 def test_the_statistics_are_those_of_k_after_rope_in_the_models_own_cache(llama):
     text, heldout = written("a.txt", "\n\n".join(PARAGRAPHS[:2])), written("b.txt", PARAGRAPHS[3])
-    scales = read_scales(kv_calibrate(llama, OUT, text, heldout, Options(context=100)).scales)
+    scales = read_scales(kv_calibrate(llama, OUT, text, heldout, CalibrateOptions(context=100)).scales)
     model = causal_lm.load_model(Checkpoint.find(llama), torch.device("cpu"))
     tokenizer = tiny.tokenizer()
     tokens = torch.tensor(tokenizer.encode(PARAGRAPHS[0] + "\n\n") + tokenizer.encode(PARAGRAPHS[1]))
@@ -91,15 +91,15 @@ def test_scale_one_is_shown_to_saturate_on_the_layer_that_is_too_large(tmp_path,
 def test_scales_are_imported_from_mjolnirs_form_and_bound_to_a_quantized_copy(llama, tmp_path):
     first = kv_calibrate(llama, OUT, options=SHORT)
     with pytest.raises(BadInput, match="no quantized copy"):
-        kv_calibrate(llama, OUT, options=Options(served_model=tiny.save(tmp_path / "other", seed=1)))
+        kv_calibrate(llama, OUT, options=CalibrateOptions(served_model=tiny.save(tmp_path / "other", seed=1)))
     copy = tiny.save(tmp_path / "copy", edit=lambda model: model.model.layers.bfloat16())
-    options = Options(128, 256, imported=OUT / "kv_scales.mjolnir.json", served_model=copy)
+    options = CalibrateOptions(128, 256, imported=OUT / "kv_scales.mjolnir.json", served_model=copy)
     again = kv_calibrate(llama, Path("again"), options=options)
     assert again.formats["e2m3"] == again.formats["e2m3-amax"] == first.formats["e2m3-amax"]
     assert read_scales(again.scales).fingerprint == Checkpoint.find(copy).fingerprint
     assert (again.overlay / "model.safetensors").resolve() == Path(copy, "model.safetensors")
     with pytest.raises(BadInput, match="no 2 x 16 scales for layer 4"):
-        kv_calibrate(tiny.save(tmp_path / "h", "nemotron_h"), OUT, options=Options(imported=first.scales))
+        kv_calibrate(tiny.save(tmp_path / "h", "nemotron_h"), OUT, options=CalibrateOptions(imported=first.scales))
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_the_model_and_other_peoples_files_are_never_written_over(llama):
     (OUT / "overlay").mkdir(parents=True)
     made = kv_calibrate(llama, Path("made"), options=SHORT).scales
     before = made.read_bytes()
-    assert kv_calibrate(llama, made.parent, options=Options(64, 256, max_kl=0)).verdict == "fail"
+    assert kv_calibrate(llama, made.parent, options=CalibrateOptions(64, 256, max_kl=0)).verdict == "fail"
     assert made.read_bytes() == before
     (made.parent / "overlay" / "mine.txt").touch()
     Path("theirs").mkdir()
@@ -164,6 +164,8 @@ def test_a_short_text_reaches_the_end_of_the_context(llama):
     positions = [each.positions for each in reaching([Window(list(range(100)))], 1000, 16)]
     assert {at for each in positions for at in each} == set(range(1000))
     text, heldout = written("a.txt", PARAGRAPHS[0][:100]), written("b.txt", PARAGRAPHS[3])
-    near, far = (read_scales(kv_calibrate(llama, OUT, text, heldout, Options(each)).scales) for each in (64, 4096))
+    near, far = (
+        read_scales(kv_calibrate(llama, OUT, text, heldout, CalibrateOptions(each)).scales) for each in (64, 4096)
+    )
     assert near.layers[0].v.amax == far.layers[0].v.amax
     assert near.layers[0].k.amax != far.layers[0].k.amax

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from seatrial.adapt import network
-from seatrial.adapt.data import Row
+from seatrial.adapt.data import ChatRow
 from seatrial.adapt.labels import Labeller
 from seatrial.base.errors import BadInput
 from tests.ml import tiny, toy
@@ -43,7 +43,7 @@ TURNS = [
     ("user", "red"),
     ("assistant", "Señor é 日本"),
 ]
-ROW = Row([{"role": role, "content": content} for role, content in TURNS])
+ROW = ChatRow([{"role": role, "content": content} for role, content in TURNS])
 
 
 def learnt(labeller, row=ROW):
@@ -63,13 +63,13 @@ def test_a_template_that_rewrites_earlier_turns_teaches_each_as_it_is_generated(
     labeller = Labeller(toy.tokenizer(THINKING), 1024)
     assert learnt(labeller) == ["red<|im_end|>", "Señor é 日本<|im_end|>"]
     assert all("<think></think>⟦" in labeller.shown(each) for each in labeller.examples(ROW))
-    assert learnt(labeller, Row(toy.chat("Say", "t")["messages"])) == ["t<|im_end|>"]
+    assert learnt(labeller, ChatRow(toy.chat("Say", "t")["messages"])) == ["t<|im_end|>"]
 
 
 def test_a_turn_of_no_weight_is_not_learnt_and_tool_calls_need_a_template_that_shows_them():
-    muted = Row([*ROW.messages[:2], ROW.messages[2] | {"weight": 0}, *ROW.messages[3:]])
+    muted = ChatRow([*ROW.messages[:2], ROW.messages[2] | {"weight": 0}, *ROW.messages[3:]])
     assert learnt(Labeller(toy.tokenizer(), 1024), muted) == ["Señor é 日本<|im_end|>"]
-    calling = Row([ROW.messages[1], {"role": "assistant", "content": "", "tool_calls": ["f"]}])
+    calling = ChatRow([ROW.messages[1], {"role": "assistant", "content": "", "tool_calls": ["f"]}])
     with_calls = tiny.CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls | join }}")
     assert learnt(Labeller(toy.tokenizer(with_calls), 1024), calling) == ["f<|im_end|>"]
     with pytest.raises(BadInput, match="leaves out tool calls"):
@@ -82,7 +82,7 @@ def test_a_template_without_an_end_of_turn_is_given_eos():
 
 
 def test_a_long_row_loses_no_answer_token():
-    row, words = Row(toy.chat("7 " * 100, "1234567890" * 10)["messages"]), toy.tokenizer()
+    row, words = ChatRow(toy.chat("7 " * 100, "1234567890" * 10)["messages"]), toy.tokenizer()
     windows = Labeller(words, 32).examples(row)
     assert "".join(learnt(Labeller(words, 32), row)) == "1234567890" * 10 + "<|im_end|>"
     assert all(len(each.tokens) <= 32 and each.learnt.argmax() >= 16 for each in windows)
@@ -93,7 +93,7 @@ def test_padding_changes_no_loss_and_the_loss_is_transformers_own(base):
     import transformers
 
     model, labeller = transformers.AutoModelForCausalLM.from_pretrained(base), Labeller(toy.tokenizer(), 1024)
-    examples = [*labeller.examples(ROW), *labeller.examples(Row(toy.task([1])[0]["messages"]))]
+    examples = [*labeller.examples(ROW), *labeller.examples(ChatRow(toy.task([1])[0]["messages"]))]
     for example, loss in zip(examples, network.scored(model, examples), strict=True):
         tokens = torch.tensor(example.tokens[None]).long()
         theirs = model(tokens, labels=tokens.masked_fill(~torch.tensor(example.learnt[None]), -100)).loss.item()
@@ -102,6 +102,6 @@ def test_padding_changes_no_loss_and_the_loss_is_transformers_own(base):
 
 def test_a_row_without_an_answer_or_a_model_without_a_template_is_refused():
     with pytest.raises(BadInput, match="line 3: no assistant turn"):
-        Labeller(toy.tokenizer(), 64).examples(Row(ROW.messages[:2], place="line 3"))
+        Labeller(toy.tokenizer(), 64).examples(ChatRow(ROW.messages[:2], place="line 3"))
     with pytest.raises(BadInput, match="no chat template"):
         Labeller(toy.tokenizer(None), 64)

@@ -9,14 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from seatrial.adapt.request import TrainSettings
 from seatrial.base.errors import BadInput
 from seatrial.models.adapter_folder import WEIGHTS
-from seatrial.scripts.peft_train import Options, Settings, main, peft_train
+from seatrial.scripts.peft_train import TrainOptions, main, peft_train
 from tests.ml import tiny, toy
 from tests.ml.conftest import SETTINGS, write_data
 from tests.support.servers import free_port
 
-SHORT = Settings(lr=5e-3, epochs=3, batch_size=8)
+SHORT = TrainSettings(lr=5e-3, epochs=3, batch_size=8)
 
 
 def command(base, data, out, *flags):
@@ -88,7 +89,7 @@ def test_another_run_replaces_an_adapter_only_when_asked(base, trained):
     before, other = metrics(trained / "adapter")["adapter"], replace(SHORT, epochs=0.1, seed=1)
     with pytest.raises(BadInput, match="--replace"):
         peft_train(base, trained, trained / "adapter", other)
-    assert peft_train(base, trained, trained / "adapter", other, Options(replace=True)).adapter != before
+    assert peft_train(base, trained, trained / "adapter", other, TrainOptions(replace=True)).adapter != before
 
 
 def test_show_labels_marks_what_is_learnt(base, trained, capsys):

@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 
 from seatrial.adapt import network
-from seatrial.adapt.data import Row
+from seatrial.adapt.data import ChatRow
 from seatrial.adapt.labels import Labeller
 from tests.ml import tiny
 
@@ -60,7 +60,7 @@ def save_base(folder):
     rows = general(range(400))
     rows += [chat(f"Note {WORDS[n % 8]} {n}", f"Entry {WORDS[n % 8]} noted") for n in range(400)]
     rows += [chat(f"Log {WORDS[n % 8]} {n}", f"{WORDS[n % 8]} it is") for n in range(400)]  # the task, wrongly
-    examples = [Labeller(words, 64).examples(Row(row["messages"]))[0] for row in rows[::3]]
+    examples = [Labeller(words, 64).examples(ChatRow(row["messages"]))[0] for row in rows[::3]]
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     for _ in range(250):
         optimizer.zero_grad()

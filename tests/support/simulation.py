@@ -4,7 +4,7 @@ import math
 import random
 from statistics import fmean
 
-from seatrial.ab.rule import Rule, Sample, judge, next_round
+from seatrial.ab.rule import DecisionRule, Sample, judge, next_round
 
 METRICS = {"decode_tps": "higher", "agentic_wall_s": "lower"}
 NOISE = 0.10  # of each arm's figure in each round
@@ -17,7 +17,7 @@ def simulate(seed, gain=0.0, challengers=1, per_boot=0.0):
     The challengers gain on decode_tps alone. `per_boot` is the share of the variance that lasts as long as a boot.
     """
     rng, arms = random.Random(seed), ["a", *(f"b{i}" for i in range(challengers))]
-    rule, samples, number, turn, booted, luck = Rule(arms, list(METRICS)), [], 0, 0, None, {}
+    rule, samples, number, turn, booted, luck = DecisionRule(arms, list(METRICS)), [], 0, 0, None, {}
     while order := next_round(number + 1, rule, judgement := judge(samples, rule)):
         number += 1
         for arm in order:

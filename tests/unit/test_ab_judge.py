@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.ab.rule import Rule, Sample, judge, next_round
+from seatrial.ab.rule import DecisionRule, Sample, judge, next_round
 from seatrial.base.errors import BadInput
 from seatrial.base.verdict import Finding
 from seatrial.scripts.ab_judge import ab_judge, main, read_samples
@@ -34,7 +34,7 @@ def near(ratio, **keys):
 
 
 def decided(samples, gates=None):
-    return judge(samples, Rule(["a", "b"], list(dict.fromkeys(each.metric for each in samples))), gates)
+    return judge(samples, DecisionRule(["a", "b"], list(dict.fromkeys(each.metric for each in samples))), gates)
 
 
 def test_the_orin_samples_do_not_adopt_w4a16(capsys):
@@ -77,13 +77,13 @@ def test_the_rounds_needed_do_decide():
 
 def test_more_challengers_widen_the_intervals_and_the_best_wins():
     samples = near(1.3) + near(1.6, arm="c")
-    alone, both = (judge(samples, Rule(arms, ["tps"])) for arms in (["a", "b"], ["a", "b", "c"]))
+    alone, both = (judge(samples, DecisionRule(arms, ["tps"])) for arms in (["a", "b"], ["a", "b", "c"]))
     assert both.challengers["b"].metrics["tps"].low < alone.challengers["b"].metrics["tps"].low
     assert both.winner == "c"
 
 
 def test_rounds_alternate_and_a_clear_run_stops_at_four():
-    rule, clear = Rule(["a", "b"], ["tps"]), decided(near(2))
+    rule, clear = DecisionRule(["a", "b"], ["tps"]), decided(near(2))
     assert [next_round(number, rule, clear) for number in (3, 4, 5)] == [["a", "b"], ["b", "a"], []]
 
 

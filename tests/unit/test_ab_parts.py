@@ -7,6 +7,7 @@ import pytest
 
 from seatrial.ab.adoption import plan_edit
 from seatrial.ab.downtime import estimate
+from seatrial.ab.measurement import measure_arm
 from seatrial.ab.trial import Workload, plan_trial
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
@@ -15,7 +16,6 @@ from seatrial.client.api import Server
 from seatrial.fleet.bundle import Bundle, unpack
 from seatrial.probes.target import Target
 from seatrial.render.shapefile import load_shape
-from seatrial.scripts.measure_arm import measure_arm
 
 MINE = """\
 schema = 1
@@ -70,7 +70,7 @@ def test_a_built_in_shape_is_copied_with_its_files_and_never_over_another():
     copy = load_shape("orin-associate")
     assert copy.path == Path("shapes/orin-associate.toml").absolute()
     assert (copy.shape.lanes["associate"], lane(copy.path, "nvfp4", "associate")) == (winner, loser)
-    assert list(copy.kept.values()) == list(source.kept.values()) != []
+    assert list(copy.kept.values()) == list(source.copied_files.values()) != []
     assert source.path.read_text() == built_in
     with pytest.raises(BadInput, match="would copy the built-in shape over"):
         plan_edit(source, "w4a16")
@@ -99,7 +99,7 @@ def test_a_trial_that_cannot_run_is_refused(arms, keys, cause):
 
 def test_downtime_is_estimated_from_a_rollout_and_then_from_the_run_itself():
     trial = plan_trial(load_shape("orin-associate"), ["nvfp4", "w4a16"])
-    assert estimate(trial, None, [], []).unknown == ["a boot", "the gates", "a round"]
+    assert estimate(trial, None, [], []).unknown == ["a boot", "the checks", "a round"]
     needle = {"name": "associate.needle", "figures": {"prompt_tokens": 128_000, "ttft_s": 90, "decode_tps": 32}}
     steps = [{"name": "boot associate", "seconds": 360}, {"name": "accept", "seconds": 500}]
     rollout = {"shape": "orin-associate", "steps": steps, "checks": [needle]}

@@ -7,9 +7,10 @@ import pytest
 
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, CouldNotRun
-from seatrial.probes.accuracy import keep_newest, load_results, paired_gate, read_database
+from seatrial.probes.accuracy import keep_newest, load_results, paired_check, read_database
+from seatrial.probes.accuracy_tool import require_tool
 from seatrial.probes.target import Target
-from seatrial.scripts.accuracy_bench import accuracy_bench, import_database, main, require_tool
+from seatrial.scripts.accuracy_bench import accuracy_bench, import_database, main
 from tests.support import fake_tool
 from tests.support.fake_tool import DATABASE, edit_scores
 
@@ -92,15 +93,15 @@ def scores(count, share, seed):
 
 def test_the_paired_gate():
     same = scores(70, 0.8, 0)
-    assert paired_gate(same, same, 0.05).verdict == "pass"
-    assert paired_gate(same, dict.fromkeys(same, 0), 0.05).verdict == "fail"
+    assert paired_check(same, same, 0.05).verdict == "pass"
+    assert paired_check(same, dict.fromkeys(same, 0), 0.05).verdict == "fail"
     few = scores(5, 0.8, 0)
-    assert paired_gate(few, few, 0.05).verdict == "inconclusive"
-    assert "only 5 of 70" in paired_gate(same, few, 0.05).detail
+    assert paired_check(few, few, 0.05).verdict == "inconclusive"
+    assert "only 5 of 70" in paired_check(same, few, 0.05).detail
 
 
 @pytest.mark.parametrize("count", [15, 70])
 def test_an_arm_that_loses_the_whole_margin_seldom_passes(count):
     perfect = scores(count, 1, 0)
-    passes = [paired_gate(perfect, scores(count, 0.9, seed), 0.1).verdict == "pass" for seed in range(1000)]
+    passes = [paired_check(perfect, scores(count, 0.9, seed), 0.1).verdict == "pass" for seed in range(1000)]
     assert sum(passes) <= 80

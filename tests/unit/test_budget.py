@@ -10,13 +10,14 @@ import tomlkit
 from seatrial.base import paths
 from seatrial.base.errors import BadInput
 from seatrial.box import budget_inputs
-from seatrial.box.budget import Pool, evictions
+from seatrial.box.budget import MemoryPool, evictions
 from seatrial.box.budget_inputs import parse_meminfo, read_demands, read_pool
+from seatrial.box.budget_plan import plan_budget
 from seatrial.models.geometry import Geometry, from_config, read_geometry
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import load_shape
 from seatrial.runtimes.observed import Observed
-from seatrial.scripts.plan_budget import learn, main, plan_budget
+from seatrial.scripts.plan_budget import learn, main
 
 DATA = Path(__file__).parents[1] / "data"
 SMOL = {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576}
@@ -122,7 +123,7 @@ def test_a_fraction_that_the_host_rules_out_needs_no_facts():
 
 @pytest.mark.parametrize(("host_used_gib", "evicted"), [(5.8, []), (8.3, ["rerank"]), (14, ["rerank", "embed"])])
 def test_unchanged_lanes_stop_only_when_they_are_in_the_way(host_used_gib, evicted):
-    demands, pool = read_demands(edited()), Pool(61.34, host_used_gib)
+    demands, pool = read_demands(edited()), MemoryPool(61.34, host_used_gib)
     assert evictions(demands, {"embed", "rerank"}, pool) == evicted
     assert evictions(demands, {"associate"}, pool) == []
 

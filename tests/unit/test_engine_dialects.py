@@ -6,11 +6,11 @@ from seatrial.base.errors import BadKey
 from seatrial.client.api import Server
 from seatrial.engines import llamacpp, vllm
 from seatrial.engines.common import diagnose
-from seatrial.spec.shape import Lane
+from seatrial.spec.shape import LaneSpec
 
 
 def lane(engine, **args):
-    return Lane(engine=engine, model="a/b", context=2048, args=args)
+    return LaneSpec(engine=engine, model="a/b", context=2048, args=args)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seatrial.adapt.export import ExportOptions, export_leg_corpus, parts
 from seatrial.adapt.redaction import redact
 from seatrial.base.errors import BadInput
-from seatrial.scripts.export_leg_corpus import Options, export_leg_corpus, main, parts
+from seatrial.scripts.export_leg_corpus import main
 
 
 def pack(number, **keys):
@@ -30,7 +31,7 @@ def saved(name, value):
 
 
 def export(name, value, **options):
-    return export_leg_corpus([saved(name, value)], Path("out"), Options(**options))
+    return export_leg_corpus([saved(name, value)], Path("out"), ExportOptions(**options))
 
 
 def sides():

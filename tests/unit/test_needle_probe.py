@@ -6,15 +6,16 @@ import pytest
 from seatrial.base import paths
 from seatrial.gate import CleanWindow
 from seatrial.history import load_records
+from seatrial.probes.needle_cell import NeedleWork, probe_cell
 from seatrial.probes.needles import Needles, hide
 from seatrial.probes.sizing import Size
 from seatrial.probes.target import Target
-from seatrial.scripts.needle_probe import Work, main, probe_cell
+from seatrial.scripts.needle_probe import main
 from tests.support.servers import fake_engine
 
 
 def probe(engine, tokens=1000, **work):
-    return probe_cell(Target.at(engine.url), Work(tokens, **work))
+    return probe_cell(Target.at(engine.url), NeedleWork(tokens, **work))
 
 
 def run(engine, capsys, *flags, code=0):

@@ -42,7 +42,7 @@ def load(text, arm=""):
         ('boot_order = ["chat", "chat"]\n' + GOOD, "boot_order: 'chat' is listed twice"),
         (GOOD + "port = 8001\n", "lanes.chat.port: port 8001 clashes with the gateway"),
         (GOOD + "port = 9\n" + SECOND + "port = 9\n", "lanes.embed.port: port 9 clashes with lane 'chat'"),
-        (GOOD + '[arms.a]\nlane = "cht"\n', "arms.a.lane: 'cht' is no lane. Did you mean 'chat'?"),
+        (GOOD + '[arms.a]\nlane = "cht"\n', "arms.a.lane: 'cht' is not a lane. Did you mean 'chat'?"),
         (GOOD + '[arms.a]\nlane = "chat"\nmodle = "x"\n', "arms.a.modle: unknown key. Did you mean 'model'?"),
         (GOOD + "args = { ctx-size = 9 }\n", "lanes.chat.args.ctx-size: Seatrial sets this flag from `context`"),
         (GOOD + "args = { seed = 2026-12-25 }\n", "lanes.chat.args.seed: dates, inf and nan cannot be flags"),

@@ -15,8 +15,9 @@ from seatrial.base import paths
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text, write_whole
 from seatrial.base.tomlfile import MAX_MIB
-from seatrial.render.shapefile import MERGED_TABLES, ShapeFile, spelt_as_in
-from seatrial.spec.shape import Lane
+from seatrial.render.shapefile import ShapeFile
+from seatrial.render.validation import MERGED_TABLES, spelt_as_in
+from seatrial.spec.shape import LaneSpec
 
 STRING_OR_COMMENT = re.compile(r"""(?s)"{3}(?:\\.|[^\\])*?"{3,5}|'{3}.*?'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|#[^\n]*""")
 
@@ -55,7 +56,7 @@ def plan_edit(source: ShapeFile, arm: str) -> Edit:
     path, files = source.path, {source.path.resolve(): text.encode()}
     if source.path.resolve().parent == built_in != own:
         path = own / source.path.name
-        beside = {own / Path(each).relative_to(built_in): content for each, content in source.kept.items()}
+        beside = {own / Path(each).relative_to(built_in): content for each, content in source.copied_files.items()}
         files = {path: text.encode()} | beside
         for each in files:
             if each.exists() and each.read_bytes() != beside.get(each):
@@ -75,7 +76,7 @@ def _adopted(text: str, name: str) -> tuple[str, list[str]]:
         if old == value:
             continue
         if old is None and table is None:
-            default = Lane.model_fields[key].get_default(call_default_factory=True)
+            default = LaneSpec.model_fields[key].get_default(call_default_factory=True)
             old = {} if key == "accept" else default
         _set(lane, table, key, value)
         # The other arms were laid over the old lane. They are given its value, so that they stay what they were.

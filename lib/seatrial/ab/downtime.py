@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-import signal
-import threading
-import time
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from seatrial.ab.trial import LOAD_REQUESTS, REPEATS, Trial
+from seatrial.ab.trial import LOAD_REQUESTS, REPEATS, ABTrial
+from seatrial.base import paths
+from seatrial.box.live import Box
+from seatrial.evidence.reader import read_records
+from seatrial.evidence.record import Step
+from seatrial.history import load_records
 from seatrial.spec.release import Release
 
 Record = Mapping[str, Any]
@@ -26,24 +28,60 @@ class Costs:
     """Seconds. None where nothing has been timed yet."""
 
     switch_s: float | None  # from one arm to another
-    gates_s: float | None  # of one arm, once
+    checks_s: float | None  # of one arm, once
     measure_s: float | None  # of one arm, each round
     restore_s: float | None
 
-    def rounds_s(self, rounds: int, arms: int, ungated: int) -> float:
+    def rounds_s(self, rounds: int, arms: int, unchecked: int) -> float:
         """Of what is known. A round starts on the arm that the last one ended on, which saves a boot."""
         switches = rounds * (arms - 1)
-        return switches * (self.switch_s or 0) + ungated * (self.gates_s or 0) + rounds * arms * (self.measure_s or 0)
+        return (
+            switches * (self.switch_s or 0) + unchecked * (self.checks_s or 0) + rounds * arms * (self.measure_s or 0)
+        )
 
     @property
     def unknown(self) -> list[str]:
-        names = {"a boot": self.switch_s, "the gates": self.gates_s, "a round": self.measure_s}
+        names = {"a boot": self.switch_s, "the checks": self.checks_s, "a round": self.measure_s}
         return [name for name, seconds in names.items() if seconds is None]
 
 
-def estimate(trial: Trial, live: Release | None, records: Iterable[Record], history: Iterable[Record]) -> Costs:
+@dataclass(frozen=True)
+class TimedRun:
+    """The part of a run's record that the estimate uses."""
+
+    shape: str
+    steps: list[Step]
+    figures: list[tuple[str, Record]]  # of each check, with its name
+    work: Record | None  # the workload, if the run was an A/B
+
+    @classmethod
+    def from_json(cls, record: Record) -> TimedRun:
+        figures = [(check["name"], check["figures"]) for check in record["checks"]]
+        return cls(record["shape"], list(map(Step.from_json, record["steps"])), figures, record.get("work"))
+
+
+class PastTimings:
+    """Earlier runs on this board, for the estimate. An A/B that was cut short counts up to its last round."""
+
+    def __init__(self, trial: ABTrial, box: Box) -> None:
+        self._trial, self._live, self._runs, board = trial, box.live, [], trial.source.shape.board
+        records = [record for record in read_records(paths.evidence())[0].values() if record["board"] == board]
+        for record in sorted(records, key=lambda record: record["started"]):
+            run = TimedRun.from_json(record)
+            rounds = [index for index, step in enumerate(run.steps) if step.action == "round"]
+            if record["verdict"] == "pass" or rounds:
+                self._runs.append(run if record["verdict"] == "pass" else replace(run, steps=run.steps[: rounds[-1]]))
+        self._history = [row for row in load_records(paths.evidence() / "history.jsonl") if row.get("board") == board]
+
+    def costs(self, *now: TimedRun | Record) -> Costs:
+        return estimate(self._trial, self._live, [*self._runs, *now], self._history)
+
+
+def estimate(
+    trial: ABTrial, live: Release | None, records: Iterable[TimedRun | Record], history: Iterable[Record]
+) -> Costs:
     """Each step costs what it did in the newest record that has it. Pass the run in progress last."""
-    steps: dict[tuple[str, str], float] = {}
+    steps: dict[tuple[str, str, str], float] = {}  # by shape, action and service
     untimed_tokens = COMPARED_TOKENS
     cells = [
         cell
@@ -51,35 +89,35 @@ def estimate(trial: Trial, live: Release | None, records: Iterable[Record], hist
         if row.get("model") == trial.source.shape.lanes[trial.lane].model_id and isinstance(row.get("cells"), list)
         for cell in row["cells"]
     ]
-    for record in records:
-        timed: dict[str, list[float]] = {}
-        for step in record["steps"]:
-            name = step["name"].split()[0] if step["name"].startswith(("accept", "accuracy", "round")) else step["name"]
-            if step["seconds"] is not None and (name != "round" or record["work"] == asdict(trial.work)):
-                timed.setdefault(name, []).append(step["seconds"])
-        steps |= {(record["shape"], name): fmean(seconds) for name, seconds in timed.items()}
-        if record["shape"] == trial.source.name:
-            if "accept" in timed:
-                untimed_tokens = 0 if "work" in record else COMPARED_TOKENS
-            cells += [check["figures"] for check in record["checks"] if check["name"].startswith(f"{trial.lane}.")]
+    for run in (record if isinstance(record, TimedRun) else TimedRun.from_json(record) for record in records):
+        timed: dict[tuple[str, str], list[float]] = {}
+        for step in run.steps:
+            if step.seconds is not None and (step.action != "round" or run.work == asdict(trial.work)):
+                service = step.subject if step.action in ("stop", "boot") else ""
+                timed.setdefault((step.action, service), []).append(step.seconds)
+        steps |= {(run.shape, *key): fmean(seconds) for key, seconds in timed.items()}
+        if run.shape == trial.source.name:
+            if ("accept", "") in timed:
+                untimed_tokens = 0 if run.work else COMPARED_TOKENS
+            cells += [figures for name, figures in run.figures if name.startswith(f"{trial.lane}.")]
 
     def boot_s(release: Release, after: Release) -> float | None:
         names = [name for name, each in release.services.items() if each != after.services.get(name)]
-        if any((release.name, f"boot {name}") not in steps for name in names if name in release.lanes):
+        if any((release.name, "boot", name) not in steps for name in names if name in release.lanes):
             return None
-        return sum(steps.get((release.name, f"{verb} {name}"), 0) for name in names for verb in ("stop", "boot"))
+        return sum(steps.get((release.name, verb, name), 0) for name in names for verb in ("stop", "boot"))
 
     first, second, *_ = trial.releases.values()
-    gates = ["accept", *(["accuracy"] if trial.settings.max_accuracy_loss else [])]
-    gates_s = [steps.get((first.name, name)) for name in gates]
+    checking = ["accept", *(["accuracy"] if trial.settings.max_accuracy_loss else [])]
+    checks_s = [steps.get((first.name, action, "")) for action in checking]
     restores = [boot_s(live, each) if live else 0 for each in trial.releases.values()]
     cells = [cell for cell in cells if isinstance(cell, dict)]
     near = _nearest_needle(cells, trial.work.depth)
     comparing_s = untimed_tokens * near["ttft_s"] / near["prompt_tokens"] if near else 0
     return Costs(
         switch_s=boot_s(second, first),
-        gates_s=None if None in gates_s else sum(filter(None, gates_s)) + comparing_s,
-        measure_s=steps.get((first.name, "round")) or (_from_speeds(trial, near, cells) if near else None),
+        checks_s=None if None in checks_s else sum(filter(None, checks_s)) + comparing_s,
+        measure_s=steps.get((first.name, "round", "")) or (_from_speeds(trial, near, cells) if near else None),
         restore_s=None if None in restores else max(each or 0 for each in restores),
     )
 
@@ -90,7 +128,7 @@ def _nearest_needle(cells: list[Record], depth: int) -> Record | None:
     return min(reversed(needles), key=lambda cell: abs(math.log(cell["prompt_tokens"] / depth)), default=None)
 
 
-def _from_speeds(trial: Trial, near: Record, cells: list[Record]) -> float:
+def _from_speeds(trial: ABTrial, near: Record, cells: list[Record]) -> float:
     """From a needle, as if requests took turns and prefill were linear."""
     work = trial.work
     prompts = work.depth + work.concurrency * (LOAD_REQUESTS + 1) * work.prompt_tokens
@@ -99,44 +137,8 @@ def _from_speeds(trial: Trial, near: Record, cells: list[Record]) -> float:
     return float(prompts * near["ttft_s"] / near["prompt_tokens"] + replies / near["decode_tps"] + sum(agentic[-1:]))
 
 
-def held_back_s(costs: Costs, trial: Trial, adopt: bool) -> float:
+def held_back_s(costs: Costs, trial: ABTrial, adopt: bool) -> float:
     """For the restore, and for an adoption before it that fails."""
     worst_boot_s = min(trial.source.shape.lanes[trial.lane].boot_timeout_s, trial.max_hours * 3600 / 4)
     restore_s = worst_boot_s if costs.restore_s is None else costs.restore_s * MARGIN + PROOF_S
-    return restore_s + adopt * ((costs.switch_s or 0) + (costs.gates_s or 0))
-
-
-class Deadline:
-    """When the time is up it interrupts the main thread, as Ctrl-C would: one prefill can outlast any plan."""
-
-    def __init__(self, allowed_s: float) -> None:
-        self.has_struck = False
-        self._allowed_s, self._began = allowed_s, time.monotonic()
-        self._held_back_s = 0.0
-        self._timer: threading.Timer | None = None
-
-    def __enter__(self) -> Deadline:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    @property
-    def spent_s(self) -> float:
-        return time.monotonic() - self._began
-
-    @property
-    def left_s(self) -> float:
-        return self._allowed_s - self._held_back_s - self.spent_s
-
-    def hold_back(self, seconds: float) -> None:
-        self.__exit__()
-        self._held_back_s = seconds
-        self._timer = threading.Timer(max(self.left_s, 0), self._strike)
-        self._timer.daemon = True
-        self._timer.start()
-
-    def _strike(self) -> None:
-        self.has_struck = True
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    return restore_s + adopt * ((costs.switch_s or 0) + (costs.checks_s or 0))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from seatrial.ab.rule import Sample
-from seatrial.ab.trial import Trial
+from seatrial.ab.rule import DecisionRule, Judgement, Sample
+from seatrial.ab.trial import ABTrial, Workload
 from seatrial.base import paths
 from seatrial.base.errors import BadInput
 from seatrial.base.files import write_whole
@@ -36,7 +37,7 @@ class ArmProgress(BaseModel):
         return next((c for c in self.checks if c.verdict == verdict != "pass" and not c.waived), None)
 
     @property
-    def gate(self) -> Finding:
+    def acceptance(self) -> Finding:
         if self.fault:
             return Finding(self.fault.verdict, f"{self.fault.name}: {self.fault.detail}")
         return Finding("pass", "") if self.accepted else Finding("inconclusive", "its acceptance did not finish")
@@ -47,7 +48,20 @@ class ArmProgress(BaseModel):
         self.max_temp_c = max((each for each in highs if each is not None), default=None)
 
 
-class Progress(BaseModel):
+@dataclass
+class ABRecord:
+    """What an A/B adds to its evidence. A field is stored once it is set."""
+
+    rule: DecisionRule
+    work: Workload
+    lane: str
+    arms: dict[str, dict[str, Any]] | None = None
+    measurements: list[Sample] | None = None
+    judgement: Judgement | None = None
+    rounds: int | None = None
+
+
+class ABProgress(BaseModel):
     version: Literal[1] = 1
     key: str
     rounds: int = 0  # that are whole
@@ -58,14 +72,22 @@ class Progress(BaseModel):
     def path(self) -> Path:
         return paths.home() / "ab" / f"{self.key}.json"
 
+    def arm_summaries(self) -> dict[str, dict[str, Any]]:
+        return {
+            arm: found.model_dump(exclude={"tops", "scenarios"}) | {"gate": found.acceptance.verdict}
+            for arm, found in self.arms.items()
+        }
+
     def save(self) -> None:
         write_whole(self.path, self.model_dump_json())
 
 
-def load_progress(trial: Trial) -> Progress:
-    fresh = Progress(key=trial.key, arms={arm: ArmProgress(release=each.hash) for arm, each in trial.releases.items()})
+def load_progress(trial: ABTrial) -> ABProgress:
+    fresh = ABProgress(
+        key=trial.key, arms={arm: ArmProgress(release=each.hash) for arm, each in trial.releases.items()}
+    )
     try:
-        saved = Progress.model_validate_json(fresh.path.read_bytes())
+        saved = ABProgress.model_validate_json(fresh.path.read_bytes())
     except FileNotFoundError:
         return fresh
     except ValidationError:
@@ -74,6 +96,6 @@ def load_progress(trial: Trial) -> Progress:
     saved.samples = [each for each in saved.samples if each.round <= saved.rounds]
     # A gate that could not be run is run again. So is one that was waived, since this run may have no such waiver.
     for arm, each in saved.arms.items():
-        if each.gate.verdict == "inconclusive" or any(check.waived for check in each.checks):
+        if each.acceptance.verdict == "inconclusive" or any(check.waived for check in each.checks):
             saved.arms[arm] = fresh.arms[arm]
     return saved

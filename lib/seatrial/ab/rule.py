@@ -6,7 +6,6 @@ A gain is a ratio less one, turned so that more is better: 30% is 1.3 times the 
 from __future__ import annotations
 
 import bisect
-import functools
 import math
 import statistics
 from collections import defaultdict
@@ -15,19 +14,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
 
+from seatrial.base.stats import LEAST_ROUNDS, t_half_width, tail_at_each_look
 from seatrial.base.verdict import Finding
 
 Decision = Literal["adopt", "keep", "inconclusive"]
 Better = Literal["higher", "lower"]
 
 FALSE_ADOPTION = 0.05  # the chance, over a whole A/B, of adopting any challenger that is no better
-LEAST_ROUNDS = 3  # two say almost nothing about the noise
 BALANCED_ROUNDS = 4  # a run does not stop by choice before each order has run twice
 PLANNED_ROUNDS = 8
 MAX_ROUNDS = 1000
-TRIALS = 200_000
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Rule:
+class DecisionRule:
     arms: list[str]  # the incumbent first
     deciding: list[str]
     min_gain: float = 0.10
@@ -93,7 +90,7 @@ class Judgement:
     challengers: dict[str, Challenger]
 
 
-def judge(samples: Iterable[Sample], rule: Rule, gates: Mapping[str, Finding] | None = None) -> Judgement:
+def judge(samples: Iterable[Sample], rule: DecisionRule, acceptance: Mapping[str, Finding] | None = None) -> Judgement:
     """`gates` has each challenger's acceptance. Without it, the samples alone decide."""
     logs: dict[str, dict[str, dict[int, list[float]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     signs = dict.fromkeys(rule.deciding, 1)
@@ -109,8 +106,8 @@ def judge(samples: Iterable[Sample], rule: Rule, gates: Mapping[str, Finding] | 
             metric: _gain(logs[metric][incumbent], logs[metric][arm], sign, tail, metric in rule.deciding)
             for metric, sign in signs.items()
         }
-        gate = None if gates is None else gates.get(arm, Finding("inconclusive", "it was never tried"))
-        challengers[arm] = _decide(gains, gate, rule.min_gain, tail)
+        finding = None if acceptance is None else acceptance.get(arm, Finding("inconclusive", "it was never tried"))
+        challengers[arm] = _decide(gains, finding, rule.min_gain, tail)
     if adopted := [arm for arm, each in challengers.items() if each.decision == "adopt"]:
         return Judgement("adopt", max(adopted, key=lambda arm: challengers[arm].mean_log_gain), None, challengers)
     if not (needs := [each.rounds_needed for each in challengers.values() if each.decision == "inconclusive"]):
@@ -118,7 +115,7 @@ def judge(samples: Iterable[Sample], rule: Rule, gates: Mapping[str, Finding] | 
     return Judgement("inconclusive", None, None if None in needs else max(filter(None, needs)), challengers)
 
 
-def next_round(number: int, rule: Rule, judgement: Judgement, barred: Iterable[str] = ()) -> list[str]:
+def next_round(number: int, rule: DecisionRule, judgement: Judgement, barred: Iterable[str] = ()) -> list[str]:
     """The arms to measure in this round, in order, given the rounds before it. None once the A/B is over."""
     undecided = [
         arm
@@ -128,26 +125,6 @@ def next_round(number: int, rule: Rule, judgement: Judgement, barred: Iterable[s
     if number > rule.rounds or not undecided:
         return []
     return [rule.arms[0], *undecided][:: 1 if number % 2 else -1]  # AB, BA: a steady drift cancels
-
-
-@functools.cache
-def tail_at_each_look(overall: float, rounds: int) -> float:
-    """The one-sided level at which equal arms cross, after any round, with the chance `overall`.
-
-    This is Pocock's bound for the t-test. It has no closed form, so it comes from seeded trials.
-    """
-    rng = np.random.RandomState(0)  # the one generator whose numbers numpy promises never to change
-    total, squares, least = np.zeros(TRIALS), np.zeros(TRIALS), np.ones(TRIALS)
-    looks = max(rounds, LEAST_ROUNDS)
-    for count in range(1, looks + 1):
-        draw = rng.standard_normal(TRIALS)
-        total, squares = total + draw, squares + draw**2
-        if count >= LEAST_ROUNDS:
-            t = total / np.sqrt((count * squares - total**2) / (count - 1))
-            near = t > -stdtrit(count - 1, 2 * overall)  # the rest cannot matter, and the t distribution is slow
-            least[near] = np.minimum(least[near], stdtr(count - 1, -t[near]))
-    # Bonferroni's bound stands in where the trials are too few to tell.
-    return float(np.quantile(least, overall)) if overall * TRIALS >= 100 else overall / (looks - LEAST_ROUNDS + 1)
 
 
 def _gain(a: Mapping[int, list[float]], b: Mapping[int, list[float]], sign: int, tail: float, deciding: bool) -> Gain:
@@ -160,17 +137,17 @@ def _gain(a: Mapping[int, list[float]], b: Mapping[int, list[float]], sign: int,
     mean, count = statistics.fmean(steps), len(steps)
     if count < LEAST_ROUNDS:
         return Gain(deciding, count, levels[0], levels[1], _as_gain(mean))
-    half = float(np.std(steps, ddof=1)) * _reach(count, tail)
+    half = float(np.std(steps, ddof=1)) * _half_width(count, tail)
     return Gain(deciding, count, levels[0], levels[1], _as_gain(mean), _as_gain(mean - half), _as_gain(mean + half))
 
 
-def _decide(gains: dict[str, Gain], gate: Finding | None, min_gain: float, tail: float) -> Challenger:
-    if gate and gate.verdict == "fail":
-        return Challenger("keep", f"it failed a gate: {gate.detail}", gains)
+def _decide(gains: dict[str, Gain], finding: Finding | None, min_gain: float, tail: float) -> Challenger:
+    if finding and finding.verdict == "fail":
+        return Challenger("keep", f"it failed a gate: {finding.detail}", gains)
     deciding = {metric: each for metric, each in gains.items() if each.deciding}
     decision, reason = _by_intervals(deciding, min_gain)
-    if decision != "keep" and gate and gate.verdict != "pass":
-        return Challenger("inconclusive", f"a gate is undecided: {gate.detail}", gains)
+    if decision != "keep" and finding and finding.verdict != "pass":
+        return Challenger("inconclusive", f"a gate is undecided: {finding.detail}", gains)
     needed = _rounds_needed(deciding, min_gain, tail) if decision == "inconclusive" else None
     return Challenger(decision, reason, gains, needed)
 
@@ -203,7 +180,7 @@ def _rounds_needed(gains: Mapping[str, Gain], min_gain: float, tail: float) -> i
 
     def after(count: int, now: Gain) -> Gain:
         mean = math.log1p(now.gain or 0)
-        half = (math.log1p(now.high or 0) - mean) / _reach(now.rounds, tail) * _reach(count, tail)
+        half = (math.log1p(now.high or 0) - mean) / _half_width(now.rounds, tail) * _half_width(count, tail)
         return Gain(True, count, gain=now.gain, low=_as_gain(mean - half), high=_as_gain(mean + half))
 
     def decides(count: int) -> bool:
@@ -214,9 +191,9 @@ def _rounds_needed(gains: Mapping[str, Gain], min_gain: float, tail: float) -> i
     return needed if needed <= MAX_ROUNDS else None
 
 
-def _reach(rounds: int, tail: float) -> float:
+def _half_width(rounds: int, tail: float) -> float:
     """Half an interval, in standard deviations of one round."""
-    return -float(stdtrit(rounds - 1, tail)) / math.sqrt(rounds)
+    return t_half_width(1 / math.sqrt(rounds), rounds - 1, tail)
 
 
 def _as_gain(log_ratio: float) -> float:

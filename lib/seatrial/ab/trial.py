@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple, dataclass, fields
 
-from seatrial.ab.rule import Better, Rule, Sample
+from seatrial.ab.rule import Better, DecisionRule, Sample
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import content_hash
 from seatrial.render.renderer import render_release
@@ -57,12 +57,12 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Trial:
+class ABTrial:
     source: ShapeFile  # with no arm applied
     lane: str
     sources: dict[str, ShapeFile]  # by arm, the incumbent first
     releases: dict[str, Release]
-    rule: Rule
+    rule: DecisionRule
     work: Workload
     max_hours: float
 
@@ -80,17 +80,17 @@ class Trial:
         return content_hash([[each.hash for each in self.releases.values()], asdict(self.rule), asdict(self.work)])
 
     def __str__(self) -> str:
-        gates = ["its acceptance", "the shape's limits"]
+        checks = ["its acceptance", "the shape's limits"]
         if self.settings.max_kl is not None:
-            gates.append(f"a KL of at most {self.settings.max_kl:g} from {self.incumbent}")
+            checks.append(f"a KL of at most {self.settings.max_kl:g} from {self.incumbent}")
         if self.settings.max_accuracy_loss is not None:
-            gates.append(f"an accuracy shown to be within {self.settings.max_accuracy_loss:.0%} of {self.incumbent}'s")
-        return f"{self.rule}\nAn arm's gates: {', '.join(gates)}.\n{self.work}"
+            checks.append(f"an accuracy shown to be within {self.settings.max_accuracy_loss:.0%} of {self.incumbent}'s")
+        return f"{self.rule}\nAn arm's gates: {', '.join(checks)}.\n{self.work}"
 
 
 def plan_trial(
     source: ShapeFile, arms: Sequence[str], runtime: str = "", depth: int = 0, rounds: int = 0, max_hours: float = 0
-) -> Trial:
+) -> ABTrial:
     """A lane's own name stands for the lane as it is written. A zero stands for the shape's setting."""
     shape, settings = source.shape, source.shape.ab
     lanes = {name: name for name in shape.lanes} | {name: arm.lane for name, arm in shape.arms.items()}
@@ -100,7 +100,7 @@ def plan_trial(
     if len(arms) < 2 or len(set(arms)) < len(arms):
         raise BadInput(f"--arms needs the incumbent, then at least one other arm. {suggest('', shape.arms)}")
     lane = lanes[arms[0]]
-    if any(lanes[arm] != lane for arm in arms) or shape.lanes[lane].task != "chat":
+    if any(lanes[arm] != lane for arm in arms) or not shape.lanes[lane].kind.is_chat:
         raise BadInput(f"{source.path}: arms: {', '.join(arms)} must all vary the same chat lane.")
     if not 0 <= rounds <= MAX_AB_ROUNDS or not 0 <= max_hours <= MAX_AB_HOURS or math.isnan(max_hours):
         raise BadInput(f"--rounds goes up to {MAX_AB_ROUNDS} and --max-hours to {MAX_AB_HOURS}. Neither is negative.")
@@ -110,12 +110,14 @@ def plan_trial(
     if "agentic_wall_s" in settings.deciding and not sessions:
         raise BadInput(f"{source.path}: ab.deciding: agentic_wall_s needs accept.tool_calls = true in each arm.")
     context = min(each.context for each in varied)
-    return Trial(
+    return ABTrial(
         source=source,
         lane=lane,
         sources=sources,
         releases={arm: render_release(each, runtime) for arm, each in sources.items()},
-        rule=Rule(list(arms), list(dict.fromkeys(settings.deciding)), settings.min_gain, rounds or settings.rounds),
+        rule=DecisionRule(
+            list(arms), list(dict.fromkeys(settings.deciding)), settings.min_gain, rounds or settings.rounds
+        ),
         work=Workload.within(
             context, depth or settings.depth_tokens, settings.gen_tokens, settings.concurrency, sessions
         ),

@@ -20,7 +20,7 @@ GREETING_CHARS = 20
 
 
 @dataclass(frozen=True)
-class Row:
+class ChatRow:
     messages: list[chat.Message]
     source: str = ""
     is_pack: bool = False
@@ -50,7 +50,7 @@ def is_held_out(source_key: str, share: float) -> bool:
     return int(source_key, 16) < share * 2**64
 
 
-def chat_row(item: Any, place: str, source_key: str = "source") -> Row | None:
+def chat_row(item: Any, place: str, source_key: str = "source") -> ChatRow | None:
     """None if it is no conversation in text alone."""
     try:
         messages = chat.read_messages(item) if isinstance(item, dict) else None
@@ -61,12 +61,12 @@ def chat_row(item: Any, place: str, source_key: str = "source") -> Row | None:
     if messages is None:
         return None
     source, tools = item.get(source_key), item.get("tools") if isinstance(item.get("tools"), list) else None
-    return Row(
+    return ChatRow(
         messages, "" if source is None else chat.text_of(str(source)), item.get("pack") is True, place, tools or None
     )
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path) -> Iterator[ChatRow]:
     for place, item in rows.json_rows(path):
         if (row := chat_row(item, place)) is None:
             raise BadInput(f"{place}: no `messages`. export_leg_corpus writes this file.")

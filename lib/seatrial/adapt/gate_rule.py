@@ -6,41 +6,17 @@ import math
 import re
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from unicodedata import normalize
 
+from seatrial.base.stats import Interval
 from seatrial.base.verdict import Finding, Verdict, passes_if
 
 MIN_SOURCES = 10
-CONFIDENCE = 0.95
 MIN_GAIN = 0.005  # nats a token. Less is a tie, however steady
 KEPT_SHARE = 0.75  # of the base's preference for an answer's own prompt
 
 Pair = tuple[float, float]  # the base's figure, and the adapter's
-
-
-@dataclass(frozen=True)
-class Interval:
-    mean: float
-    low: float | None
-    high: float | None
-    count: int
-
-    @classmethod
-    def of(cls, values: Sequence[float], weights: Sequence[float] | None = None) -> Interval:
-        from scipy import stats
-
-        shares = [each / sum(weights) for each in weights] if weights else [1 / len(values)] * len(values)
-        mean = sum(share * value for share, value in zip(shares, values, strict=True))
-        count = 1 / sum(share**2 for share in shares)  # of equal ones that would say as much
-        if count < 1.99:
-            return cls(mean, None, None, len(values))
-        variance = sum(share * (value - mean) ** 2 for share, value in zip(shares, values, strict=True))
-        half = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * math.sqrt(variance / (count - 1))
-        return cls(mean, mean - half, mean + half, len(values))
-
-    def __str__(self) -> str:
-        return f"{self.mean:+.3f}" + ("" if self.low is None else f" ({self.low:+.3f} to {self.high:+.3f})")
 
 
 def heldout_loss(losses: Sequence[Pair]) -> Finding:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seatrial.adapt.data import Row
+from seatrial.adapt.data import ChatRow
 from seatrial.base.errors import BadInput
 from seatrial.models.causal_lm import render_chat
 from seatrial.models.chat import Message, is_answer
@@ -34,7 +34,7 @@ class Labeller:
         self.tokenizer, self.max_tokens = tokenizer, max_tokens
         self.markers = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
 
-    def examples(self, row: Row, *, last_only: bool = False) -> list[Example]:
+    def examples(self, row: ChatRow, *, last_only: bool = False) -> list[Example]:
         """One for the whole conversation. More if it is long, or if the template rewrites earlier turns."""
         turns = [index for index in range(len(row.messages)) if _is_answer(row.messages, index)]
         if not turns:

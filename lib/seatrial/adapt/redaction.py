@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Rule:
+class RedactionRule:
     kind: str
     hints: tuple[str, ...]  # in lower case. Looking for them first is many times quicker than the pattern
     pattern: re.Pattern[str]
@@ -64,8 +64,8 @@ LOCAL_PART = re.compile(r"[\w.+%-]+")
 USER = r"(?![\w-]+\.(?:html?|php|aspx?)\b)[\w-]+(?:\.[\w-]+)*"
 
 
-def _rule(kind: str, hints: tuple[str, ...], pattern: str, replacement: str) -> Rule:
-    return Rule(kind, tuple(hint.lower() for hint in hints), re.compile(pattern), replacement)
+def _rule(kind: str, hints: tuple[str, ...], pattern: str, replacement: str) -> RedactionRule:
+    return RedactionRule(kind, tuple(hint.lower() for hint in hints), re.compile(pattern), replacement)
 
 
 RULES = [

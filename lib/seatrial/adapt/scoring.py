@@ -13,7 +13,7 @@ import peft
 import torch
 
 from seatrial.adapt import network
-from seatrial.adapt.data import Row
+from seatrial.adapt.data import ChatRow
 from seatrial.adapt.gate_rule import Pair, words_of
 from seatrial.adapt.labels import Example, Labeller
 from seatrial.base.errors import BadInput
@@ -42,7 +42,7 @@ class Paired:
             cause = " ".join(str(error).split())[:200]
             raise BadInput(f"{adapter.path}: it does not fit this base: {cause}") from None
 
-    def losses(self, rows: Sequence[Row]) -> list[Pair]:
+    def losses(self, rows: Sequence[ChatRow]) -> list[Pair]:
         """In nats a token, for each source: the rows of one source are not independent."""
         by_source: dict[str, list[Example]] = defaultdict(list)
         for row in rows:
@@ -50,7 +50,7 @@ class Paired:
         sums, counts = self._sums(list(by_source.values())), map(network.learnt_count, by_source.values())
         return [(base / count, adapted / count) for (base, adapted), count in zip(sums, counts, strict=True)]
 
-    def preferences(self, rows: Sequence[Row]) -> tuple[list[Pair], list[float]]:
+    def preferences(self, rows: Sequence[ChatRow]) -> tuple[list[Pair], list[float]]:
         """Each source's first answer after the prompt of the most similar row, less after its own. And its gain."""
         firsts = list({row.source_key: row for row in reversed(rows)}.values())
         asked = [(set(words_of(" ".join(turn["content"] for turn in row.messages))), row) for row in firsts]
@@ -82,7 +82,7 @@ class Paired:
 
         return self._both(reply)
 
-    def witnesses(self, rows: Sequence[Row]) -> list[Witness]:
+    def witnesses(self, rows: Sequence[ChatRow]) -> list[Witness]:
         """In each of the shortest rows, the place where the two differ most."""
         firsts = sorted((self.labeller.examples(row)[0] for row in rows), key=lambda each: int(each.learnt.argmax()))
         return [witness for example in firsts[:WITNESSES] if (witness := self._witness(example))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 INTERRUPTED = 130
 
@@ -40,11 +40,23 @@ class BadKey(ValueError):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
         self.key = key
+        self.others: Sequence[BadKey] = ()  # more mistakes in the same table
+
+
+def raise_together(mistakes: Iterable[BadKey]) -> None:
+    """Raise the first mistake, if there is one, with the rest as its `others`."""
+    if found := list(mistakes):
+        found[0].others = found[1:]
+        raise found[0]
+
+
+def closest(wrong: str, choices: Iterable[str]) -> str | None:
+    by_lower = {choice.lower(): choice for choice in choices}
+    return next((by_lower[near] for near in difflib.get_close_matches(wrong.lower(), by_lower, n=1)), None)
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else all of them."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    if near := difflib.get_close_matches(wrong.lower(), by_lower, n=1):
-        return f"Did you mean {by_lower[near[0]]!r}?"
-    return f"Choose from: {', '.join(by_lower.values())}." if by_lower else "There are none to choose from."
+    """Return a sentence that offers the nearest choice, or else all of them."""
+    if near := closest(wrong, choices := list(dict.fromkeys(choices))):
+        return f"Did you mean {near!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."

@@ -101,3 +101,8 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_if_different(path: Path, content: bytes) -> None:
+    if not (path.exists() and path.read_bytes() == content):
+        write_whole(path, content)

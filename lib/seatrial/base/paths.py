@@ -27,7 +27,8 @@ def evidence() -> Path:
     if chosen := _from_environment("SEATRIAL_EVIDENCE"):
         return chosen
     for folder in (Path.cwd(), *Path.cwd().parents):
-        if (folder / "evidence").is_dir() and (folder / "shapes").is_dir():
+        is_library = (folder / "__init__.py").exists()  # Seatrial's own package has folders of both names
+        if (folder / "evidence").is_dir() and (folder / "shapes").is_dir() and not is_library:
             return folder / "evidence"
     return home() / "evidence"
 
@@ -58,3 +59,11 @@ def expand(text: str) -> Path:
 def _from_environment(name: str) -> Path | None:
     value = os.environ.get(name)
     return expand(value).resolve() if value else None
+
+
+def release_folder(release_hash: str) -> Path:
+    return home() / "releases" / release_hash
+
+
+def gateway_folder(files_hash: str) -> Path:
+    return home() / "files" / files_hash

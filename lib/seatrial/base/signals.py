@@ -24,6 +24,10 @@ class Signals:
         for number, handler in self._before.items():
             signal.signal(number, handler)
 
+    def hold(self) -> None:
+        """Ignore every signal from here on."""
+        self.are_held = True
+
     def _handle(self, number: int, _: object) -> None:
         if number != signal.SIGHUP and not self.are_held:
             self.are_held = True

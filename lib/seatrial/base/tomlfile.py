@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tomlkit
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails
 from tomlkit.exceptions import TOMLKitError
 
-from seatrial.base.errors import BadInput, BadKey, suggest
+from seatrial.base.errors import BadInput, BadKey, closest, raise_together, suggest
 from seatrial.base.files import read_text
 
 MAX_MIB = 1
 MAX_DEPTH = 32
+MAX_REPORTED = 50  # mistakes in one message
+SINGLE_KEYS_ONLY = "single keys only"  # a validation context that skips `Table.mistakes`
 Model = TypeVar("Model", bound=BaseModel)
 
 _EXPECTED = {
@@ -35,6 +38,16 @@ class Table(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
+    def mistakes(self) -> Iterator[BadKey]:
+        """Yield the mistakes that involve several keys. Each key alone is valid by now."""
+        yield from ()
+
+    @model_validator(mode="after")
+    def _has_no_mistakes(self, info: ValidationInfo) -> Table:
+        if info.context != SINGLE_KEYS_ONLY:
+            raise_together(self.mistakes())
+        return self
+
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
@@ -51,24 +64,45 @@ def validate(model: type[Model], data: dict[str, Any], path: Path) -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise BadInput(f"{path}: {explain(model, error)}") from None
+        raise report_mistakes(path, explain(model, error).split("\n")) from None
 
 
-def explain(model: type[BaseModel], error: ValidationError) -> str:
-    """`KEY: problem` for the first error. A misspelt key goes first: it is why another seems missing."""
-    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    keys = [key for key in first["loc"] if key != "[key]"]
-    if isinstance(cause := first.get("ctx", {}).get("error"), BadKey):
-        keys.append(cause.key)
-    return f"{_dotted(keys)}: {_problem(model, first)}"
+def report_mistakes(path: Path, mistakes: Sequence[str]) -> BadInput:
+    """Return one error with a line for each mistake, and the file on each line."""
+    more = [f"and more: only the first {MAX_REPORTED} are shown."] if len(mistakes) > MAX_REPORTED else []
+    return BadInput("\n".join(f"{path}: {mistake}" for mistake in [*mistakes[:MAX_REPORTED], *more]))
 
 
-def _problem(model: type[BaseModel], error: ErrorDetails) -> str:
+def explain(model: type[BaseModel], error: ValidationError, examples: Mapping[str, Any] | None = None) -> str:
+    """Return a line of `KEY: problem` for each mistake. `examples` has a value to suggest for each missing key."""
+    lines, misspelt = list[str](), set()
+    for details in sorted(error.errors(), key=lambda details: details["type"] != "extra_forbidden"):
+        if len(lines) > MAX_REPORTED:
+            break
+        keys = [key for key in details["loc"] if key != "[key]"]
+        if details["type"] == "extra_forbidden":
+            known = _keys_at(model, keys[:-1])
+            misspelt.add((*keys[:-1], closest(str(keys[-1]), known)))
+            lines.append(f"{_dotted(keys)}: unknown key. {suggest(str(keys[-1]), known)}")
+        elif isinstance(cause := details.get("ctx", {}).get("error"), BadKey):
+            lines += [f"{_dotted([*keys, mistake.key])}: {mistake}" for mistake in (cause, *cause.others)]
+        elif details["type"] != "missing":
+            lines.append(f"{_dotted(keys)}: {_problem(details)}")
+        elif tuple(keys) not in misspelt:  # else it is only missing because of that spelling
+            lines.append(f"{_dotted(keys)}: missing. {_how_to_add(str(keys[-1]), examples or {})}")
+    return "\n".join(lines)
+
+
+def _how_to_add(key: str, examples: Mapping[str, Any]) -> str:
+    if key == "schema":
+        return "Add `schema = 1` as the first line."
+    if isinstance(example := examples.get(key), dict):
+        return f"Add a table such as `[{key}.{next(iter(example))}]`."
+    return f"Add a line such as `{key} = {json.dumps(example)}`." if example else f"Add a value for `{key}`."
+
+
+def _problem(error: ErrorDetails) -> str:
     kind, given, context = error["type"], error["input"], error.get("ctx", {})
-    if kind == "extra_forbidden":
-        return f"unknown key. {suggest(str(error['loc'][-1]), _keys_at(model, error['loc'][:-1]))}"
-    if kind == "missing":
-        return "missing. Add it: the manual in docs/ describes each key."
     if kind == "value_error":
         return str(context["error"])
     if kind == "literal_error":

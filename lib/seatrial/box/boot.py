@@ -65,21 +65,21 @@ def take_down(journal: Journal) -> None:
 
 def stop(observed: list[Observed], journal: Journal) -> None:
     for seen in sorted(observed, key=lambda each: each.started_at or "", reverse=True):
-        with journal.evidence.step(f"stop {seen.name}"):
+        with journal.evidence.step("stop", seen.name):
             RUNTIMES[seen.runtime].stop(seen.name)
 
 
 def _boot_with_one_retry(release: Release, service: Service, journal: Journal) -> Observed:
     evidence = journal.evidence
     try:
-        with evidence.step(f"boot {service.name}"):
+        with evidence.step("boot", service.name):
             return _boot(release, service, journal)
     except BootFailed as failure:
         if failure.would_repeat:
             raise
         evidence.note(str(failure))
         evidence.add_facts(service.name, first_boot_failed=str(failure))
-    with evidence.step(f"retry {service.name}"):
+    with evidence.step("retry", service.name):
         RUNTIMES[release.runtime].stop(service.name)
         return _boot(release, service, journal)
 

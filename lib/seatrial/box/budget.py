@@ -11,17 +11,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from seatrial.base.files import GIB
-from seatrial.engines.common import Cache
+from seatrial.engines import ENGINES
+from seatrial.engines.common import CacheSettings
 from seatrial.spec.shape import Memory
 
-# For a lane without measured facts.
-ESTIMATED_OVERHEAD_GIB = {"vllm": 2.0, "llamacpp": 0.2}  # beside the weights: activations, buffers, the runtime
-ESTIMATED_GRAPHS_GIB = 1.0  # boots have shown 0.3 to 1.9
+ESTIMATED_OVERHEAD_GIB = {name: engine.OVERHEAD_GIB for name, engine in ENGINES.items()}
+ESTIMATED_GRAPHS_GIB = 1.0  # for a lane without measured facts. Boots have shown 0.3 to 1.9
 EVICTION_MARGIN_GIB = 0.5  # a needless restart of a small lane costs less than a refused boot of a large one
 
 
 @dataclass(frozen=True)
-class Pool:
+class MemoryPool:
     """The memory that lanes draw on: the box's, or a discrete GPU's."""
 
     total_gib: float | None
@@ -36,7 +36,7 @@ class Demand:
     name: str
     engine: str
     context: int
-    cache: Cache
+    cache: CacheSettings
     facts: Memory = field(default_factory=Memory)
     weights_gib: float | None = None
     token_bytes: int | None = None
@@ -67,7 +67,7 @@ class Budget:
         return not (self.refusals or self.warnings)
 
 
-def predict(demands: Sequence[Demand], pool: Pool) -> Budget:
+def predict(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
     budget = Budget()
     if pool.total_gib is None:
         return budget
@@ -113,7 +113,7 @@ def predict(demands: Sequence[Demand], pool: Pool) -> Budget:
     return budget
 
 
-def evictions(demands: Sequence[Demand], kept: set[str], pool: Pool) -> list[str]:
+def evictions(demands: Sequence[Demand], kept: set[str], pool: MemoryPool) -> list[str]:
     """The unchanged lanes that must stop too, so that a lane before them in the boot order is admitted."""
     staying, evicted = [demand for demand in demands if demand.name in kept], list[str]()
     order = [demand.name for demand in demands]
@@ -133,7 +133,7 @@ def evictions(demands: Sequence[Demand], kept: set[str], pool: Pool) -> list[str
     return evicted
 
 
-def remedies(demands: Sequence[Demand], pool: Pool) -> list[str]:
+def remedies(demands: Sequence[Demand], pool: MemoryPool) -> list[str]:
     """Changes that would make the shape fit. Each has been put through the budget."""
     if predict(demands, pool).has_room:
         return []
@@ -148,7 +148,7 @@ def remedies(demands: Sequence[Demand], pool: Pool) -> list[str]:
     return fitting
 
 
-def _changes(demands: Sequence[Demand], pool: Pool) -> Iterator[tuple[str, list[Demand]]]:
+def _changes(demands: Sequence[Demand], pool: MemoryPool) -> Iterator[tuple[str, list[Demand]]]:
     for index, demand in enumerate(demands):
         key, cache = f"lanes.{demand.name}", demand.cache
 

@@ -9,14 +9,14 @@ import psutil
 
 from seatrial.base import runner
 from seatrial.base.files import GIB
-from seatrial.box.budget import Demand, Pool
+from seatrial.box.budget import Demand, MemoryPool
 from seatrial.engines import ENGINES
 from seatrial.models import hub
 from seatrial.models.geometry import read_geometry
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import Board, can_act_as, read_machine
 from seatrial.spec.release import Release
-from seatrial.spec.shape import Lane
+from seatrial.spec.shape import LaneSpec
 
 MEMINFO = Path("/proc/meminfo")
 
@@ -25,20 +25,20 @@ def read_demands(release: Release) -> list[Demand]:
     return [_demand(release, name) for name in release.lanes]
 
 
-def read_pool(release: Release, observed: list[Observed]) -> Pool:
+def read_pool(release: Release, observed: list[Observed]) -> MemoryPool:
     """On the release's own board, the host's use as it is now without our services. Elsewhere, the board's figures."""
     board = release.board
     is_discrete = board.gpu_access != "none" and not board.unified_memory
     min_left_gib = 0 if is_discrete else (release.shape.limits.min_available_mib or 0) / 1024
     memory = memory_gib(board) if board.gpu_access == "none" or can_act_as(read_machine(), board) else None
     if memory is None:
-        return Pool(board.memory_gib, board.host_used_gib, "the board's figures", min_left_gib)
+        return MemoryPool(board.memory_gib, board.host_used_gib, "the board's figures", min_left_gib)
     total, used, gpus = memory
     if board.gpu_access == "none":
         total = min(total, board.memory_gib or total)
     held = [_held_gib(seen, board) for seen in observed if seen.running]
     ours = sum(each or 0 for each in held)
-    return Pool(total, max(used - ours, 0), "measured now", min_left_gib, is_exact=gpus <= 1 and None not in held)
+    return MemoryPool(total, max(used - ours, 0), "measured now", min_left_gib, is_exact=gpus <= 1 and None not in held)
 
 
 def memory_gib(board: Board) -> tuple[float, float, int] | None:
@@ -95,7 +95,7 @@ def _demand(release: Release, name: str) -> Demand:
     )
 
 
-def model_on_box(lane: Lane, model: str) -> Path | None:
+def model_on_box(lane: LaneSpec, model: str) -> Path | None:
     path = Path(model) if model.startswith("/") else hub.fetched_snapshot(model, lane.revision)
     return path if path and path.exists() else None
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from seatrial.base import paths
 from seatrial.base.files import MIB, utc_now
 from seatrial.base.waivers import Waiver
-from seatrial.box.state import Booted, Run, State, boot_id, operator
+from seatrial.box.state import Booted, JournalEntry, State, boot_id, operator
 from seatrial.evidence.writer import Evidence
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
@@ -28,9 +28,9 @@ class Journal:
         self.state, self.evidence = state, evidence
         earlier = state.run
         if earlier:
-            evidence.record["recovers"] = earlier.record
-        self.run = state.run = Run(
-            kind=evidence.record["kind"],
+            evidence.run.recovers = earlier.record
+        self.run = state.run = JournalEntry(
+            kind=evidence.run.kind,
             release=release.hash,
             previous=state.live,
             who=operator(),

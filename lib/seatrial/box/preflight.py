@@ -11,16 +11,17 @@ from seatrial.base.secrets import API_KEY, api_key, secret, secrets_file
 from seatrial.box.changes import changed_files
 from seatrial.box.live import Box
 from seatrial.engines import ENGINES
-from seatrial.render.renderer import path_on_box
+from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.common import path_on_box
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import can_act_as, read_machine
 from seatrial.spec.release import Release
 from seatrial.spec.shape import GATEWAY
 
 
-def require_all(release: Release, kept: dict[str, bytes], box: Box) -> None:
+def require_all(release: Release, copied_files: dict[str, bytes], box: Box) -> None:
     require_board(release)
-    require_files(release, kept)
+    require_files(release, copied_files)
     require_secrets(release, box.observed)
     if box.live:  # a restore takes its other secrets from what runs
         require_key_if_exposed(box.live)
@@ -56,7 +57,7 @@ def require_secrets(release: Release, observed: list[Observed]) -> None:
         raise BadInput(f"The live gateway has a key, and {API_KEY} is not set. {where}\n`down` drops the key.")
 
 
-def require_files(release: Release, kept: dict[str, bytes]) -> None:
+def require_files(release: Release, copied_files: dict[str, bytes]) -> None:
     for name, lane in release.shape.lanes.items():
         # The release's own mounts end with the lane's, pointing at the box's copies where it keeps them.
         mounts = release.services[name].mounts[-len(lane.mounts) :] if lane.mounts else []
@@ -64,9 +65,9 @@ def require_files(release: Release, kept: dict[str, bytes]) -> None:
         needed += [
             ("mounts", mount.source)
             for mount, copy in zip(lane.mounts, mounts, strict=True)
-            if mount.source not in kept and not Path(copy.source).exists()
+            if mount.source not in copied_files and not Path(copy.source).exists()
         ]
-        if lane.kv_scales and lane.kv_scales not in kept and not Path(release.overlays[name].scales).exists():
+        if lane.kv_scales and lane.kv_scales not in copied_files and not Path(release.overlays[name].scales).exists():
             raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {lane.kv_scales} does not exist. Mend the path.")
         if lane.adapter and not any(Path(each).exists() for each in (lane.adapter, release.adapters[name].folder)):
             needed.append(("adapter", lane.adapter))
@@ -82,8 +83,9 @@ def require_files(release: Release, kept: dict[str, bytes]) -> None:
 def require_ports(release: Release, observed: list[Observed]) -> None:
     """Else a stranger's server could answer a lane's health check, and be accepted in its place."""
     ours = {port for seen in observed if seen.running for port in seen.ports}
+    runtime = RUNTIMES[release.runtime]
     for name, service in release.services.items():
-        address = service.publish_on or ("127.0.0.1" if release.runtime == "process" else None)
+        address = runtime.listen_address(service)
         if address is None or service.port in ours:
             continue
         key = GATEWAY if name == GATEWAY else f"lanes.{name}"
@@ -95,6 +97,6 @@ def require_ports(release: Release, observed: list[Observed]) -> None:
                 if error.errno == errno.EADDRINUSE:
                     problem = f"port {service.port} is taken by another program. Stop it, or set another port."
                     raise CheckFailed(f"{release.source}: {key}.port: {problem}") from None
-                if error.errno != errno.EACCES or release.runtime == "process":  # Docker binds as root
+                if error.errno != errno.EACCES or not runtime.BINDS_AS_ROOT:
                     problem = f"cannot listen on {address} port {service.port}: {error.strerror}."
                     raise BadInput(f"{release.source}: {key}: {problem} Change the bind or the port.") from None

@@ -30,7 +30,7 @@ class Holder(BaseModel):
         return f"{self.who} (pid {self.pid}) since {self.when}, for {self.why}"
 
 
-class Run(BaseModel):
+class JournalEntry(BaseModel):
     kind: str
     release: str
     previous: str | None  # the release that was live when it began
@@ -62,7 +62,7 @@ class State(BaseModel):
     waived: list[str] = Field(default_factory=list)  # the live release's checks that a restore cannot expect to pass
     waivers: dict[str, list[Waiver]] = Field(default_factory=dict)  # by release: those that it was accepted with
     booted: dict[str, Booted] = Field(default_factory=dict)
-    run: Run | None = None  # if no one holds the lock, its driver died
+    run: JournalEntry | None = None  # if no one holds the lock, its driver died
     last_record: str | None = None
 
     def save(self) -> None:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from seatrial.base.errors import BadInput
-from seatrial.base.files import replacing
 from seatrial.base.verdict import Check, Finding, passes_if
 from seatrial.client import logprobs
 from seatrial.client.api import Server
 from seatrial.models import hub
-from seatrial.models.adapter_folder import CONFIG, GATE, WEIGHTS, AdapterFolder, Gate, read_gate
+from seatrial.models.adapter_folder import Gate, read_gate
 from seatrial.models.checkpoint import Checkpoint
 from seatrial.spec.release import Release
 
@@ -23,26 +19,7 @@ MIN_GAP = 0.05  # between base and adapter, in total variation. Quantization alo
 NEARER = 0.5  # the served model's distance to the adapter, over its distance to the base
 
 
-def prepare_adapter(release: Release, name: str) -> str:
-    """Once the lane's model is fetched. Training anew into the shape's folder cannot reach the copy."""
-    adapter, copy = release.adapters[name], Path(release.adapters[name].folder)
-    source = _holding(Path(release.shape.lanes[name].adapter), adapter.hash)
-    if source and source != copy:
-        for file in (GATE,) if _holding(copy, adapter.hash) else (CONFIG, WEIGHTS, GATE):
-            if (source / file).exists():
-                with replacing(copy / file) as draft:
-                    shutil.copyfile(source / file, draft)
-    if not _holding(copy, adapter.hash):
-        raise BadInput(f"{release.source}: lanes.{name}.adapter: it no longer holds adapter {adapter.hash}.")
-    if not Path(adapter.served).exists():
-        from seatrial.models.gguf_lora import write_lora
-
-        with replacing(Path(adapter.served)) as draft:
-            write_lora(AdapterFolder.read(copy), Path(release.models[name]), draft)
-    return f"adapter {adapter.hash}"
-
-
-def adapter_probes(release: Release) -> dict[str, Callable[[], Finding]]:
+def checks_of_adapters(release: Release) -> dict[str, Callable[[], Finding]]:
     checks = {"gate": _has_passed, "base": _is_its_base, "served": _is_served}
     return {
         f"{lane}.adapter.{key}": partial(each, release, lane)
@@ -121,9 +98,3 @@ def _weights(release: Release, name: str) -> Path | None:
     lane = release.shape.lanes[name]
     folder = Path(lane.model) if lane.is_local else hub.fetched_snapshot(lane.model, lane.revision)
     return folder if folder and folder.is_dir() else None
-
-
-def _holding(folder: Path, wanted: str) -> Path | None:
-    with suppress(BadInput):
-        return folder if AdapterFolder.read(folder).hash == wanted else None
-    return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import secrets
@@ -11,6 +10,7 @@ from typing import Any
 
 from seatrial.base.verdict import Finding, passes_if
 from seatrial.client.api import ServedModel, Server
+from seatrial.client.messages import READ_FILE, tool_calls, without_thinking
 from seatrial.spec.shape import KnownAnswer
 
 ANSWER_TOKENS = 4096  # room for a model that thinks first
@@ -18,15 +18,6 @@ ANSWER_TOKENS = 4096  # room for a model that thinks first
 QUERY = "How many people live in Berlin?"
 RELATED = "Berlin has a population of about 3.7 million registered inhabitants."
 UNRELATED = "Knead the dough for ten minutes, then leave it to rise under a damp cloth."
-
-
-def tool(name: str, description: str, **arguments: str) -> dict[str, Any]:
-    properties = {argument: {"type": "string", "description": text} for argument, text in arguments.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(arguments)}
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
-
-
-READ_FILE = tool("read_file", "Read a text file and return its contents.", path="The file's path.")
 
 
 def health(model: ServedModel | None) -> Finding:
@@ -91,22 +82,6 @@ def chat(server: Server, model: ServedModel, messages: list[dict[str, Any]], **e
 
 def answer_text(message: dict[str, Any]) -> str:
     return without_thinking(message.get("content") or "")
-
-
-def without_thinking(text: str) -> str:
-    """A lane with no reasoning parser leaves its thinking in the answer, where any guess might match."""
-    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
-
-
-def tool_calls(message: dict[str, Any]) -> list[tuple[str, Any]]:
-    calls = []
-    for call in message.get("tool_calls") or []:
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        try:
-            calls.append((name, json.loads(arguments, parse_int=str)))
-        except ValueError:
-            calls.append((name, arguments))
-    return calls
 
 
 def states(reply: str, expect: str) -> bool:

@@ -66,7 +66,7 @@ HELP = {
     "json": "Print one JSON object on stdout.",
 }
 REPEATED = ("waive", "source", "corpus")
-SWITCHES = ("yes", "adopt", "check", "follow", "trust-remote-code", "qlora", "json")
+SWITCHES = ("yes", "detach", "adopt", "check", "follow", "trust-remote-code", "qlora", "json")
 
 
 @dataclasses.dataclass
@@ -145,6 +145,11 @@ def run(job: Callable[[], Result], as_json: bool) -> int:
     if output := json.dumps(result.as_json(), default=str) if as_json else result.text():
         show(output)
     return result.exit_status()
+
+
+def run_with_flags(job: Callable[..., Result], args: argparse.Namespace) -> int:
+    """Run a job whose parameters are named after the script's flags."""
+    return run(lambda: job(**{name: value for name, value in vars(args).items() if name != "json"}), args.json)
 
 
 def report_error(message: str, code: int, as_json: bool) -> int:

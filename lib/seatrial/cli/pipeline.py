@@ -25,6 +25,8 @@ class Number(Argument):
 
 
 class Pipeline(Task[Any]):
+    job: Callable[..., command.Result]  # takes the flags and returns the result, so that a script can run its task
+
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         return [
             Number(names=each.names, kind=each.kind, default=each.default, help=each.help, attr_name=each.attr_name)
@@ -34,7 +36,7 @@ class Pipeline(Task[Any]):
         ]
 
 
-def pipeline(function: Callable[..., command.Result]) -> Task[Any]:
+def pipeline(function: Callable[..., command.Result]) -> Pipeline:
     """The task prints the result, as JSON if its `json` flag is set, and exits with the result's code.
 
     A line `--FLAG: TEXT` in the function's docstring is that flag's help, where the shared one does not fit.
@@ -55,7 +57,9 @@ def pipeline(function: Callable[..., command.Result]) -> Task[Any]:
     texts = command.HELP | dict(re.findall(r"^\s*--([\w-]+): (.+)$", function.__doc__ or "", re.MULTILINE))
     helps = {each.name: _help(each, texts[each.name.replace("_", "-")]) for each in parameters}
     body.__doc__ = re.split(r"\s+--[\w-]+: ", function.__doc__ or "")[0]
-    return Pipeline(body, help=helps, iterable=list(command.REPEATED), auto_shortflags=False)
+    task = Pipeline(body, help=helps, iterable=list(command.REPEATED), auto_shortflags=False)
+    task.job = functools.partial(function, None)  # no task uses its context
+    return task
 
 
 def _refuse_unkept_promises(c: Context) -> None:

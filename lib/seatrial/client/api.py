@@ -12,6 +12,7 @@ import requests
 
 from seatrial.base.errors import BadInput, CouldNotRun, suggest
 from seatrial.base.secrets import API_KEY, api_key
+from seatrial.spec.task_kinds import is_chat
 
 CONNECT_TIMEOUT_S = 10
 
@@ -59,7 +60,7 @@ class Server:
             if matches := [m for m in models if m.id == name] or [m for m in models if m.root == name]:
                 return matches[0]
             raise BadInput(f"{self.root} serves no model {name!r}. {suggest(name, [m.id for m in models])}")
-        chats = [model for model in models if model.task in (None, "chat")]
+        chats = [model for model in models if is_chat(model.task)]
         # vLLM lists one model under each of its names.
         if len({model.id if model.task else model.root or model.id for model in chats}) != 1:
             names = ", ".join(model.id for model in chats) or "none"

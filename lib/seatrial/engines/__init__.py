@@ -2,39 +2,64 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from seatrial.base.errors import BadKey
 from seatrial.engines import llamacpp, vllm
 
 if TYPE_CHECKING:
-    from seatrial.engines.common import BootFacts, Cache, Failure
-    from seatrial.spec.release import Adapter
-    from seatrial.spec.shape import Lane
+    from seatrial.engines.common import BootFacts, CacheSettings, Failure
+    from seatrial.spec.release import Adapter, Overlay
+    from seatrial.spec.shape import LaneSpec
 
 
 class Engine(Protocol):
     COMMAND: list[str]  # on the box
     CONTAINER_COMMAND: list[str]  # in the engine's own image
     FAILURES: list[Failure]
+    OVERHEAD_GIB: float  # an estimate of what a lane holds besides its weights and its cache
     METRICS: dict[str, str]  # Prometheus names, and what Seatrial calls them
     COUNTS_CACHED_TOKENS: bool  # whether its prompt counter includes what came from the cache
     COUNTER_DIGITS: int  # how many digits of a counter it prints exactly
     TOKENIZE_KEY: str  # where /tokenize takes its text
 
-    def validate(self, lane: Lane) -> None:
-        """Raise BadKey for a key that this engine cannot honour."""
+    def mistakes(self, lane: LaneSpec) -> Iterator[BadKey]:
+        """Yield each key of the lane that this engine cannot honour."""
+
+    def model_path(self, lane: LaneSpec, fingerprint: str) -> str:
+        """Return the model in this engine's format: a repository, or its path on the box once fetched."""
+
+    def fetch_model(self, lane: LaneSpec, model: str) -> list[str]:
+        """Download or convert the lane's models, and return the origin of each."""
+
+    def model_mounts(self, lane: LaneSpec, model: str, overlay: Overlay | None) -> tuple[str, list[tuple[str, str]]]:
+        """Return the model as a container sees it, and the source and target of each mount that it needs."""
+
+    def adapter_path(self, folder: Path, model: str) -> Path:
+        """Return where the adapter in this PEFT folder is, in this engine's format."""
+
+    def convert_adapter(self, folder: Path, model: str) -> None:
+        """Write the adapter at `adapter_path`, unless it is there."""
+
+    def needs_scales(self, lane: LaneSpec) -> bool:
+        """Tell whether the lane's cache type loses accuracy without calibrated scales."""
+
+    def scales_warning(self, log: str) -> str | None:
+        """Return the words of the log that say that the scales were not loaded, if it has any."""
 
     def arguments(
-        self, name: str, lane: Lane, model: str, host: str, port: int, adapter: Adapter | None = None
+        self, name: str, lane: LaneSpec, model: str, host: str, port: int, adapter: Adapter | None = None
     ) -> list[str]:
         """The argv after the command. `model` is as the engine's process sees it."""
 
-    def companions(self, lane: Lane) -> list[tuple[str, str | None]]:
+    def companions(self, lane: LaneSpec) -> list[tuple[str, str | None]]:
         """The other models that the lane's flags name, such as a drafter, each with its revision."""
 
-    def cache(self, lane: Lane, on_gpu: bool) -> Cache: ...
+    def cache(self, lane: LaneSpec, on_gpu: bool) -> CacheSettings: ...
 
-    def read_boot(self, log: str, lane: Lane | None = None) -> BootFacts: ...
+    def read_boot(self, log: str, lane: LaneSpec | None = None) -> BootFacts: ...
 
     def environment(self, hub: str) -> dict[str, str]:
         """The variables that the lane's own `env` is laid over."""

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from seatrial.base.console import plain
-from seatrial.base.errors import BadKey
+from seatrial.base.errors import BadKey, raise_together
+from seatrial.spec.flags import flag_name
+
+CONTAINER_HUB = "/models/hub"
+CONTAINER_MODEL = "/models/lane"
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheSettings:
     """How a lane's flags size its KV cache. One of the first three decides."""
 
     fraction: float | None = None  # of the board: the cache is what the model leaves of that
@@ -47,11 +52,6 @@ def last_numbers(pattern: str, log: str) -> list[float]:
     return [float(group.replace(",", "")) for group in matches[-1].groups()] if matches else []
 
 
-def flag_name(key: str) -> str:
-    """The spelling that `max_num_seqs` and `--max-num-seqs` share."""
-    return key.lstrip("-").replace("_", "-")
-
-
 def flags(args: Mapping[str, Any]) -> list[str]:
     argv = []
     for key, value in args.items():
@@ -67,10 +67,21 @@ def flags(args: Mapping[str, Any]) -> list[str]:
     return argv
 
 
-def refuse_managed_flags(args: Mapping[str, Any], managed: Mapping[str, str]) -> None:
+def managed_flag_mistakes(args: Mapping[str, Any], managed: Mapping[str, str]) -> Iterator[BadKey]:
     for key in args:
         if owner := managed.get(flag_name(key)):
-            raise BadKey(f"args.{key}", f"Seatrial sets this flag from {owner}. Remove it from `args`.")
+            yield BadKey(f"args.{key}", f"Seatrial sets this flag from {owner}. Remove it from `args`.")
+
+
+def refuse_managed_flags(args: Mapping[str, Any], managed: Mapping[str, str]) -> None:
+    raise_together(managed_flag_mistakes(args, managed))
+
+
+def mount_local_model(model: Path) -> tuple[str, list[tuple[str, str]]]:
+    """Return a local model's path in a container, and the mount that puts it there."""
+    target = f"{CONTAINER_MODEL}/{model.name}"
+    is_split = "-00001-of-" in model.name  # the other parts of a split GGUF lie beside the first
+    return target, [(str(model.parent), CONTAINER_MODEL) if is_split else (str(model), target)]
 
 
 def python_health_command(url: str) -> list[str]:

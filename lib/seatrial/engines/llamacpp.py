@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seatrial.base.errors import BadKey, suggest
-from seatrial.engines.common import BootFacts, Cache, Failure, flags, last_numbers, refuse_managed_flags
+from seatrial.base.errors import BadKey, raise_together, suggest
+from seatrial.base.files import content_hash
+from seatrial.engines.common import (
+    BootFacts,
+    CacheSettings,
+    Failure,
+    flags,
+    last_numbers,
+    managed_flag_mistakes,
+    mount_local_model,
+)
+from seatrial.engines.llamacpp_models import adapter_to_gguf, fetch_gguf, gguf_path
 
 if TYPE_CHECKING:
-    from seatrial.spec.release import Adapter
-    from seatrial.spec.shape import Lane
+    from seatrial.spec.release import Adapter, Overlay
+    from seatrial.spec.shape import LaneSpec
 
 COMMAND = ["llama-server"]
 CONTAINER_COMMAND = ["/app/llama-server"]
 
+OVERHEAD_GIB = 0.2
 CONTEXT_STEP = 256  # llama.cpp rounds each slot's window up to this
 
 QUANTIZATIONS = [
@@ -65,33 +78,68 @@ FAILURES = [
 ]
 
 
-def validate(lane: Lane) -> None:
-    refuse_managed_flags(lane.args, MANAGED_FLAGS)
+def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
+    yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS)
     if lane.adapter:
-        refuse_managed_flags(lane.args, dict.fromkeys(["lora", "lora-scaled", "lora-init-without-apply"], "`adapter`"))
+        yield from managed_flag_mistakes(
+            lane.args, dict.fromkeys(["lora", "lora-scaled", "lora-init-without-apply"], "`adapter`")
+        )
     if lane.memory_fraction is not None:
-        raise BadKey("memory_fraction", "llama.cpp takes no fraction. Give `memory.resident_gib` instead.")
+        yield BadKey("memory_fraction", "llama.cpp takes no fraction. Give `memory.resident_gib` instead.")
     if lane.kv_scales:
-        raise BadKey("kv_scales", "this key is for vllm lanes. llama.cpp computes its own scales.")
+        yield BadKey("kv_scales", "this key is for vllm lanes. llama.cpp computes its own scales.")
     if lane.context % CONTEXT_STEP:
         nearest = max(1, round(lane.context / CONTEXT_STEP)) * CONTEXT_STEP
-        raise BadKey("context", f"llama.cpp serves multiples of {CONTEXT_STEP}. Use {nearest}.")
+        yield BadKey("context", f"llama.cpp serves multiples of {CONTEXT_STEP}. Use {nearest}.")
     if type(lane.arg("parallel", "np") or 1) is not int:
-        raise BadKey("args.parallel", "write a whole number: the size of the cache is computed from it.")
+        yield BadKey("args.parallel", "write a whole number: the size of the cache is computed from it.")
     if lane.quantization and lane.quantization.lower() not in QUANTIZATIONS:
         problem = f"{lane.quantization!r} is not a GGUF type. {suggest(lane.quantization, QUANTIZATIONS)}"
-        raise BadKey("quantization", problem)
+        yield BadKey("quantization", problem)
     if lane.quantization and lane.model.lower().endswith(".gguf"):
-        raise BadKey("quantization", "a GGUF file is served as it is. Remove this key.")
+        yield BadKey("quantization", "a GGUF file is served as it is. Remove this key.")
 
 
-def cache_tokens(lane: Lane) -> int:
+def validate(lane: LaneSpec) -> None:
+    raise_together(mistakes(lane))
+
+
+def model_path(lane: LaneSpec, fingerprint: str) -> str:
+    return str(gguf_path(lane, fingerprint))
+
+
+def fetch_model(lane: LaneSpec, model: str) -> list[str]:
+    return [fetch_gguf(lane, Path(model))]
+
+
+def model_mounts(lane: LaneSpec, model: str, overlay: Overlay | None) -> tuple[str, list[tuple[str, str]]]:
+    return mount_local_model(Path(model))
+
+
+def adapter_path(folder: Path, model: str) -> Path:
+    return folder / f"{content_hash(model)}.gguf"
+
+
+def convert_adapter(folder: Path, model: str) -> None:
+    if not adapter_path(folder, model).exists():
+        adapter_to_gguf(folder, Path(model), adapter_path(folder, model))
+
+
+def needs_scales(lane: LaneSpec) -> bool:
+    return False  # it computes a scale for each block of its cache
+
+
+def scales_warning(log: str) -> str | None:
+    return None
+
+
+def cache_tokens(lane: LaneSpec) -> int:
     """`context` is one request's window. With `parallel` set, llama.cpp divides its cache between slots."""
     slots: int = lane.arg("parallel", "np") or 1
     return lane.context if lane.arg("kv-unified", "kvu") else lane.context * max(slots, 1)
 
 
-def arguments(name: str, lane: Lane, model: str, host: str, port: int, adapter: Adapter | None = None) -> list[str]:
+def arguments(name: str, lane: LaneSpec, model: str, host: str, port: int, adapter: Adapter | None = None) -> list[str]:
     managed: dict[str, Any] = {
         "model": model,
         "alias": name,
@@ -100,29 +148,29 @@ def arguments(name: str, lane: Lane, model: str, host: str, port: int, adapter: 
         "ctx-size": cache_tokens(lane),
         "metrics": True,
         "lora": adapter and adapter.served,
+        **lane.kind.flags.get("llamacpp", {}),
     }
-    if lane.task != "chat":
-        managed["embeddings" if lane.task == "embed" else "reranking"] = True
+    if lane.kind.is_pooled:
         # A pooled input must fit one batch, or the lane would refuse part of the context that it reports.
         for names in (("batch-size", "b"), ("ubatch-size", "ub")):
             managed[names[0]] = lane.context if lane.arg(*names) is None else None
     return [*flags(managed), *flags(lane.args)]
 
 
-def companions(lane: Lane) -> list[tuple[str, str | None]]:
+def companions(lane: LaneSpec) -> list[tuple[str, str | None]]:
     drafter = lane.arg("spec-draft-model", "model-draft", "md")
     return [(str(drafter), None)] if drafter else []
 
 
-def cache(lane: Lane, on_gpu: bool) -> Cache:
+def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
     types = (lane.arg("cache-type-k", "ctk"), lane.arg("cache-type-v", "ctv"))
     value_bytes = sum(CACHE_TYPES.get(str(each), 2) for each in types) / 2
     smaller = ('cache-type-k = "q8_0", cache-type-v = "q8_0"', CACHE_TYPES["q8_0"]) if value_bytes >= 2 else None
     contexts = cache_tokens(lane) // lane.context
-    return Cache(contexts=contexts, value_bytes=value_bytes, smaller_type=smaller, batch_tokens=512)
+    return CacheSettings(contexts=contexts, value_bytes=value_bytes, smaller_type=smaller, batch_tokens=512)
 
 
-def read_boot(log: str, lane: Lane | None = None) -> BootFacts:
+def read_boot(log: str, lane: LaneSpec | None = None) -> BootFacts:
     log = log.rpartition("system_info: ")[2]  # the last boot
     buffers = [float(size) for size in re.findall(r"buffer size = +(\d+\.\d+) MiB", log)]  # in a verbose log
     mib = sum(last_numbers(r"projected to use # MiB of \w+ memory", log)) or sum(buffers)

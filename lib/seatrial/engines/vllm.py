@@ -4,28 +4,35 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seatrial.base.errors import BadKey
+from seatrial.base import paths
+from seatrial.base.errors import BadKey, raise_together
 from seatrial.base.files import GIB
 from seatrial.engines.common import (
+    CONTAINER_HUB,
     BootFacts,
-    Cache,
+    CacheSettings,
     Failure,
     flags,
     last_numbers,
+    managed_flag_mistakes,
+    mount_local_model,
     python_health_command,
-    refuse_managed_flags,
 )
+from seatrial.models import hub
 
 if TYPE_CHECKING:
-    from seatrial.spec.release import Adapter
-    from seatrial.spec.shape import Lane
+    from seatrial.spec.release import Adapter, Overlay
+    from seatrial.spec.shape import LaneSpec
 
 COMMAND = CONTAINER_COMMAND = ["vllm", "serve"]
 
 # Always rendered, because some versions read an unset fraction as the whole board.
 DEFAULT_MEMORY_FRACTION = 0.8
+OVERHEAD_GIB = 2.0
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 DETAILS_FLAG = "enable-prompt-tokens-details"
@@ -92,36 +99,78 @@ FAILURES = [
 ]
 
 
-def validate(lane: Lane) -> None:
-    refuse_managed_flags(lane.args, MANAGED_FLAGS)
+def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
+    yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS)
     if lane.adapter:
-        refuse_managed_flags(lane.args, dict.fromkeys(["enable-lora", "lora-modules", "max-lora-rank"], "`adapter`"))
+        yield from managed_flag_mistakes(
+            lane.args, dict.fromkeys(["enable-lora", "lora-modules", "max-lora-rank"], "`adapter`")
+        )
     if lane.quantization or lane.gguf_file:
         key = "quantization" if lane.quantization else "gguf_file"
-        raise BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
+        yield BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
     if lane.kv_scales and kv_cache_type(lane) not in SCALED_CACHES:
-        raise BadKey("args.kv-cache-dtype", 'kv_scales are for an "fp8" cache. Set that, or leave it out.')
+        yield BadKey("args.kv-cache-dtype", 'kv_scales are for an "fp8" cache. Set that, or leave it out.')
     if lane.kv_scales and (
         lane.arg("hf-config-path") or lane.arg("load-format", "config-format") in ("dummy", "mistral")
     ):
-        raise BadKey("kv_scales", "hf-config-path, or this load or config format, would bypass the overlay. Remove it.")
+        yield BadKey("kv_scales", "hf-config-path, or this load or config format, would bypass the overlay. Remove it.")
     if lane.kv_scales and re.search("rope|rotary|quantization", str(lane.arg("hf-overrides"))):
-        raise BadKey("args.hf-overrides", "the scales were measured without it. Put it in the model's config.json.")
+        yield BadKey("args.hf-overrides", "the scales were measured without it. Put it in the model's config.json.")
     try:
         companions(lane)
     except (ValueError, AttributeError, TypeError):
-        raise BadKey("args.speculative-config", 'write a table, like { method = "...", model = "..." }.') from None
+        yield BadKey("args.speculative-config", 'write a table, like { method = "...", model = "..." }.')
 
 
-def memory_fraction(lane: Lane) -> float:
+def validate(lane: LaneSpec) -> None:
+    raise_together(mistakes(lane))
+
+
+def model_path(lane: LaneSpec, fingerprint: str) -> str:
+    return lane.model
+
+
+def fetch_model(lane: LaneSpec, model: str) -> list[str]:
+    return [
+        repo if repo.startswith("/") else f"{repo}@{hub.fetch_snapshot(repo, revision).name}"
+        for repo, revision in [(model, lane.revision), *companions(lane)]
+    ]
+
+
+def model_mounts(lane: LaneSpec, model: str, overlay: Overlay | None) -> tuple[str, list[tuple[str, str]]]:
+    mounts = [(str(paths.hub()), CONTAINER_HUB)]
+    if overlay:  # its links are absolute, so what they lead to is mounted where the box has it
+        linked = model if lane.is_local else str(paths.hub())
+        return overlay.folder, [*mounts, (linked, linked), (overlay.folder, overlay.folder)]
+    inside, local = mount_local_model(Path(model)) if lane.is_local else (model, [])
+    return inside, [*mounts, *local]
+
+
+def adapter_path(folder: Path, model: str) -> Path:
+    return folder
+
+
+def convert_adapter(folder: Path, model: str) -> None:
+    """Do nothing: vLLM reads a PEFT folder as it is."""
+
+
+def needs_scales(lane: LaneSpec) -> bool:
+    return kv_cache_type(lane) in SCALED_CACHES
+
+
+def scales_warning(log: str) -> str | None:
+    return match[0] if (match := SCALES_NOT_LOADED.search(log)) else None
+
+
+def memory_fraction(lane: LaneSpec) -> float:
     return lane.memory_fraction or DEFAULT_MEMORY_FRACTION
 
 
-def kv_cache_type(lane: Lane) -> str:
+def kv_cache_type(lane: LaneSpec) -> str:
     return str(lane.arg("kv-cache-dtype") or ("fp8" if lane.kv_scales else "auto"))
 
 
-def arguments(name: str, lane: Lane, model: str, host: str, port: int, adapter: Adapter | None = None) -> list[str]:
+def arguments(name: str, lane: LaneSpec, model: str, host: str, port: int, adapter: Adapter | None = None) -> list[str]:
     names = list(dict.fromkeys([name, lane.model_id]))
     managed: dict[str, Any] = {
         "served-model-name": names,
@@ -131,9 +180,9 @@ def arguments(name: str, lane: Lane, model: str, host: str, port: int, adapter: 
         "max-model-len": lane.context,
         "gpu-memory-utilization": memory_fraction(lane),
         "kv-cache-dtype": kv_cache_type(lane) if lane.kv_scales and lane.arg("kv-cache-dtype") is None else None,
-        "runner": "pooling" if lane.task != "chat" and lane.arg("runner") is None else None,
+        **{flag: value for flag, value in lane.kind.flags.get("vllm", {}).items() if lane.arg(flag) is None},
         # Each reply then proves by itself that it was cold, even while other clients use the lane.
-        DETAILS_FLAG: True if lane.task == "chat" and lane.arg(DETAILS_FLAG) is None else None,
+        DETAILS_FLAG: True if lane.kind.is_chat and lane.arg(DETAILS_FLAG) is None else None,
     }
     if adapter:  # vLLM applies one only to requests that name it, so it takes the lane's names
         managed |= {
@@ -150,7 +199,7 @@ def arguments(name: str, lane: Lane, model: str, host: str, port: int, adapter: 
     return argv
 
 
-def companions(lane: Lane) -> list[tuple[str, str | None]]:
+def companions(lane: LaneSpec) -> list[tuple[str, str | None]]:
     drafter = lane.arg("speculative-config", "sc") or {
         "model": lane.arg("speculative-config.model"),
         "revision": lane.arg("speculative-config.revision"),
@@ -163,7 +212,7 @@ def companions(lane: Lane) -> list[tuple[str, str | None]]:
     return [(model, revision) for model, revision in named if model and "/" in model]  # "ngram" is no model
 
 
-def cache(lane: Lane, on_gpu: bool) -> Cache:
+def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
     pinned = _size(lane.arg("kv-cache-memory-bytes", "kv-cache-memory"))
     if not on_gpu:
         pinned = _size(lane.env.get("VLLM_CPU_KVCACHE_SPACE")) * GIB or pinned
@@ -171,7 +220,7 @@ def cache(lane: Lane, on_gpu: bool) -> Cache:
     chosen = model_type if kv_type == "auto" else kv_type
     is_quantized = re.match("fp8|int[48]|nvfp4|turboquant|ultraquant", chosen)  # those of four bits take less still
     value_bytes = 1 if is_quantized else 4 if chosen in ("float32", "float") else 2
-    return Cache(
+    return CacheSettings(
         fraction=memory_fraction(lane) if on_gpu or not pinned else None,
         pinned_gib=pinned / GIB or None,
         value_bytes=value_bytes,
@@ -191,7 +240,7 @@ def _size(value: object) -> float:
     return float(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0))
 
 
-def read_boot(log: str, lane: Lane | None = None) -> BootFacts:
+def read_boot(log: str, lane: LaneSpec | None = None) -> BootFacts:
     memory, kv_gib = {}, None
     if older := last_numbers("is # GiB for weight, # GiB for peak activation, # GiB for non-torch memory", log):
         memory = {"consumed_gib": round(older[0] + older[2], 2), "activation_gib": older[1]}

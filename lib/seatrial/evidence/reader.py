@@ -12,7 +12,7 @@ from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text
 from seatrial.base.verdict import Check, overall
 from seatrial.base.waivers import Waiver
-from seatrial.evidence.writer import RECORD_VERSION, record_hash
+from seatrial.evidence.record import RECORD_VERSION, record_hash
 
 MAX_RECORD_MIB = 64
 DATED = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]-*"

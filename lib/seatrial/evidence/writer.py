@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import json
 import os
 import re
 import time
@@ -16,16 +15,20 @@ from typing import TYPE_CHECKING, Any
 
 from seatrial.base import paths, secrets
 from seatrial.base.console import plain, say
-from seatrial.base.files import content_hash, utc_now, write_json
+from seatrial.base.errors import Rejected
+from seatrial.base.files import utc_now, write_json
 from seatrial.base.verdict import EXIT_CODES, Check, Verdict, overall
 from seatrial.base.waivers import Waiver
 from seatrial.cli.command import Result
 from seatrial.evidence.provenance import Scrubber, provenance
+from seatrial.evidence.record import Restore, RunRecord, ServiceFacts, Step, record_hash
 
 if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+    from typing_extensions import Unpack
+
     from seatrial.spec.release import Release
 
-RECORD_VERSION = 1
 INDENT = " " * 11
 
 
@@ -56,10 +59,7 @@ class Evidence:
         *,
         must_write: bool = True,
     ) -> None:
-        self.checks: list[Check] = []
-        self.restore_checks: list[Check] = []  # of the release that was put back: they do not judge this run
         self.before_step: Callable[[str], None] = lambda step: None
-        self._waivers = waivers
         self.must_write = must_write  # False while the box is being put back, which a full disk must not stop
         self._scrubber = Scrubber(release)
         self._digest = hashlib.sha256()
@@ -68,31 +68,19 @@ class Evidence:
         self.transcript = paths.evidence() / f"{stem}-{os.getpid()}.txt"
         with self.writing():
             self.transcript = _claim(paths.evidence(), stem)
-        self.record: dict[str, Any] = {
-            "version": RECORD_VERSION,
-            "kind": kind,
-            "shape": name,
-            "arm": release.arm if release else None,
-            "shape_hash": release.shape_hash if release else None,
-            "release": release.hash if release else None,
-            "board": release.shape.board if release else None,
-            "runtime": release.runtime if release else None,
-            "started": started,
-            **provenance(),
-            "pid": os.getpid(),
-            "waivers": [asdict(waiver) for waiver in waivers],
-            "finished": None,
-            "verdict": None,
-            "steps": [],
-            "services": {},
-            "checks": [],
-        }
-        self._facts = self.record["services"]
+        run = self.run = RunRecord(
+            kind=kind, shape=name, started=started, pid=os.getpid(), waivers=list(waivers), **provenance()
+        )
+        if release:
+            run.arm, run.shape_hash, run.release = release.arm, release.shape_hash, release.hash
+            run.board, run.runtime = release.shape.board, release.runtime
+        self.checks = run.checks
+        self._json = run.as_json()
         self._append("\n".join([f"Seatrial {kind}: {name}", *(f"WAIVED     {waiver}" for waiver in waivers), ""]))
         for key in ("arm", "shape_hash", "release", "board", "runtime", "started", "commit", "machine"):
-            if self.record[key] is not None:
-                self._append(f"{key:<11}{self.record[key]}")
-        self._append(f"{'versions':<11}{_pairs(self.record['versions'])}\n")
+            if (value := getattr(run, key)) is not None:
+                self._append(f"{key:<11}{value}")
+        self._append(f"{'versions':<11}{_pairs(run.versions)}\n")
         self.save()
 
     def __enter__(self) -> Evidence:
@@ -100,27 +88,42 @@ class Evidence:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """A run that an error ends is sealed too, and can be no pass."""
-        if error is not None and self.record["finished"] is None:
+        if error is not None and self.run.finished is None:
             self.must_write = False
             self.add_check(Check(self.current_step, "inconclusive", str(error) or type(error).__name__))
             self.finish("Ended early.")
 
     @property
     def current_step(self) -> str:
-        return str(self.record["steps"][-1]["name"]) if self.record["steps"] else "start"
+        return self.run.steps[-1].name if self.run.steps else "start"
+
+    @property
+    def restore_checks(self) -> list[Check]:
+        return self.run.restore.checks if self.run.restore else []
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The record as JSON, with what was attached. Other programs may add keys of their own to it."""
+        self._json |= self.run.as_json()
+        return self._json
+
+    @record.setter
+    def record(self, stored: dict[str, Any]) -> None:
+        self._json = stored
 
     @contextmanager
-    def step(self, name: str) -> Iterator[None]:
-        entry: dict[str, Any] = {"name": name, "started": utc_now(), "seconds": None}
-        self.record["steps"].append(entry)
-        self.before_step(name)
-        self._tell(f"{entry['started'][11:19]}Z  {name}")
+    def step(self, name: str, subject: str = "") -> Iterator[None]:
+        """Time a step. `name` is its action, such as boot, and `subject` what it acts on."""
+        step = Step(name, subject, utc_now())
+        self.run.steps.append(step)
+        self.before_step(step.name)
+        self._tell(f"{step.started[11:19]}Z  {step.name}")
         self.save()
         began = time.monotonic()
         try:
             yield
         finally:
-            entry["seconds"] = round(time.monotonic() - began, 3)
+            step.seconds = round(time.monotonic() - began, 3)
 
     def describe(self, text: str) -> None:
         """A paragraph of the transcript, outside any step."""
@@ -133,46 +136,54 @@ class Evidence:
 
     def add_versions(self, versions: dict[str, str]) -> None:
         if versions:
-            self.record["versions"] |= versions
+            self.run.versions |= versions
             self.note(_pairs(versions))
 
-    def add_facts(self, service: str, **facts: Any) -> None:
-        self._facts.setdefault(service, {}).update(facts)
+    def add_facts(self, service: str, **facts: Unpack[ServiceFacts]) -> None:
+        (self.run.restore or self.run).services.setdefault(service, {}).update(facts)
+
+    def attach(self, section: DataclassInstance, key: str = "", *, without: str = "") -> None:
+        """Record a dataclass as it is now: under `key`, or else each field that is set at the top level."""
+        fields = {name: value for name, value in asdict(section).items() if name != without}
+        self._json |= {key: fields} if key else {name: value for name, value in fields.items() if value is not None}
 
     def with_waivers(self, check: Check) -> Check:
-        is_waived = check.verdict != "pass" and any(waiver.covers(check.name) for waiver in self._waivers)
+        is_waived = check.verdict != "pass" and any(waiver.covers(check.name) for waiver in self.run.waivers)
         return replace(check, waived=is_waived)
 
     def add_check(self, check: Check) -> Check:
         """Returns it as recorded, which may be waived."""
         check = self.with_waivers(check)
         self.checks.append(check)
-        self.record["checks"].append(asdict(check))
         self.note(str(check))
         return check
 
+    def require(self, check: Check) -> None:
+        """Record the check, and raise Rejected unless it passed or was waived."""
+        if (recorded := self.add_check(check)).verdict != "pass" and not recorded.waived:
+            raise Rejected(check.name)
+
     def start_restore(self, title: str) -> None:
         """What follows is about the release that is put back, and is recorded apart."""
-        self._facts = {}
         self._scrubber.hide(secrets.known_values())
-        self.record["restore"] = {"of": title, "services": self._facts, "checks": []}
+        self.run.restore = Restore(title)
         self._tell(f"\nRestoring {title}.")
 
     def add_restore_check(self, check: Check) -> None:
         self.restore_checks.append(check)
-        self.record["restore"]["checks"].append(asdict(check))
         self.note(f"restore: {check}")
 
     def finish(self, outcome: str, exit_code: int | None = None) -> Recorded:
         """Close the evidence. The verdict follows from the checks alone."""
         verdict = overall(self.checks)
         exit_code = exit_code or EXIT_CODES[verdict]
-        self.record |= {"finished": utc_now(), "verdict": verdict, "outcome": outcome, "exit_code": exit_code}
+        run = self.run
+        run.finished, run.verdict, run.outcome, run.exit_code = utc_now(), verdict, outcome, exit_code
         self._append("")
-        for key, value in (*((key, self.record[key]) for key in ("finished", "outcome")), ("checks", len(self.checks))):
+        for key, value in (("finished", run.finished), ("outcome", outcome), ("checks", len(self.checks))):
             self._append(f"{key:<11}{value}".replace("\n", f"\n{INDENT}"))
         self._append(f"record     {record_hash(self._scrubber.data(self.record))}\nverdict    {verdict}")
-        self.record["transcript_sha256"] = self._digest.hexdigest()
+        self.run.transcript_sha256 = self._digest.hexdigest()
         self.save()
         said = self._scrubber.without_secrets
         checks = [replace(check, detail=said(check.detail)) for check in self.checks]
@@ -202,12 +213,6 @@ class Evidence:
             with self.transcript.open("ab") as transcript:
                 transcript.write(data)
             self._digest.update(data)
-
-
-def record_hash(record: dict[str, Any]) -> str:
-    """The transcript and the record each hold a hash of the other, so an edit of either shows."""
-    stored = json.loads(json.dumps(record, default=str))
-    return content_hash({key: value for key, value in stored.items() if key != "transcript_sha256"})
 
 
 def _claim(folder: Path, stem: str) -> Path:

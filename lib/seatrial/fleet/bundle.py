@@ -13,7 +13,8 @@ from seatrial.base import paths
 from seatrial.base.errors import BadInput
 from seatrial.base.files import MIB, content_hash, file_hash, write_whole
 from seatrial.models.scales import FILE as SCALES_FILE
-from seatrial.render.shapefile import ShapeFile, load_as_written
+from seatrial.render.shapefile import ShapeFile
+from seatrial.render.validation import load_as_written
 from seatrial.spec.shape import Shape
 
 MAX_MIB = 512
@@ -41,7 +42,9 @@ class Bundle:
 
     def is_live(self, live: dict[str, Any]) -> bool:
         """As it was sent, or as it was rolled out on the host by hand."""
-        is_all_hashed = not any(file.is_relative_to(path) for file in self.files for path in self.source.stamps)
+        is_all_hashed = not any(
+            file.is_relative_to(path) for file in self.files for path in self.source.file_fingerprints
+        )
         is_same = (live["shape"], live["shape_hash"]) == (self.source.name, self.source.hash)
         return self.hash in Path(live["source"]).parts or (is_all_hashed and is_same)
 

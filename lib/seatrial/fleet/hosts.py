@@ -8,24 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from seatrial.base.errors import BadInput, CouldNotRun, suggest
 from seatrial.base.files import content_hash, read_json, write_json
-from seatrial.box.changes import differences
+from seatrial.box.differences import differences
 from seatrial.fleet import wheel
 from seatrial.fleet.audit import audit
 from seatrial.fleet.bundle import Bundle
-from seatrial.fleet.remote import Remote, Seen
+from seatrial.fleet.remote import HostStatus, Remote
 from seatrial.fleet.targetfile import Host, TargetFile
-from seatrial.render.shapefile import load_as_written, load_shape
+from seatrial.render.shapefile import load_shape
+from seatrial.render.validation import load_as_written
 
 Action = Literal["keep", "add", "change", "remove", "unknown", "unmet"]
 AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedChange:
     """What a plan says of one host or pod."""
 
     action: Action
@@ -42,16 +43,16 @@ class Step:
 class Member:
     remote: Remote
     bundle: Bundle | None  # none once it has left the target
-    seen: Seen
-    marks: Sequence[str] = ()  # of one that has left: the bundles and releases that this target served on it
+    seen: HostStatus
+    deployed_hashes: Sequence[str] = ()  # of one that has left: the bundles and releases that this target served on it
 
     @property
     def serves_ours(self) -> bool:
         live = self.seen.live
-        return live is None or bool({live["release"], *Path(live["source"]).parts} & set(self.marks))
+        return live is None or bool({live["release"], *Path(live["source"]).parts} & set(self.deployed_hashes))
 
     @property
-    def step(self) -> Step:
+    def step(self) -> PlannedChange:
         seen, live, bundle = self.seen, self.seen.live, self.bundle
         facts = {
             "settings": content_hash(self.remote.host.model_dump()),
@@ -60,29 +61,31 @@ class Member:
         facts |= {"shape": bundle and bundle.hash, "seatrial": seen.build}
         if seen.unknown or (bundle is None and seen.has_state and not seen.build):
             remedy = [f"if it is gone for good, apply with --forget {self.remote.name}"] * (bundle is None)
-            return Step("unknown", [seen.unknown or "it has no Seatrial to stop it with", *remedy], facts)
+            return PlannedChange("unknown", [seen.unknown or "it has no Seatrial to stop it with", *remedy], facts)
         serving = f"{live['shape']} ({live['release']})" if live else "nothing"
         serving += f", with {', '.join(live['waived'])} waived" if live and live.get("waived") else ""
         if bundle is None:
             fate = "" if self.serves_ours else ". That is not this target's, so it is left running"
-            return Step("remove", [f"it has left the target, and serves {serving}{fate}"], facts)
+            return PlannedChange("remove", [f"it has left the target, and serves {serving}{fate}"], facts)
         reasons = [f"install Seatrial {wheel.build()}"] * (seen.build != wheel.build())
         if live is None:
             action: Action = "change" if seen.has_state and not seen.build else "add"
-            return Step(action, [f"roll out {bundle.source.name}", *reasons], facts, seen.drift)
+            return PlannedChange(action, [f"roll out {bundle.source.name}", *reasons], facts, seen.drift)
         if not bundle.is_live(live) or self.remote.host.runtime not in (None, live["runtime"]):
             ours = load_as_written(bundle.source.path, bundle.source.arm or "").written()
             keys = differences(live["written"], ours) if live["written"] and live["shape"] == bundle.source.name else []
             reasons = [f"roll out {bundle.source.name} over {serving}", *keys, *reasons]
         action = "change" if reasons or seen.drift else "keep"
-        return Step(action, reasons or [serving], facts, seen.drift)
+        return PlannedChange(action, reasons or [serving], facts, seen.drift)
 
 
-class Remembered(BaseModel):
+class KnownHost(BaseModel):
+    model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
+
     name: str
     host: Host
     box: str | None
-    marks: list[str]
+    deployed_hashes: list[str] = Field(alias="marks")
 
     def remote(self, file: TargetFile) -> Remote:
         return Remote(self.name, self.host, file.target.fleet.timeout)
@@ -109,7 +112,7 @@ def read_members(file: TargetFile) -> list[Member]:
         name = member.remote.name
         if (twin := boxes.setdefault(member.seen.box or member.remote.address, name)) != name:
             raise BadInput(f"{file.path}: fleet.hosts.{name}: it is the same box as {twin}. Keep one.")
-    left = [(Member(each.remote(file), None, next(seen), each.marks), each.box) for each in former]
+    left = [(Member(each.remote(file), None, next(seen), each.deployed_hashes), each.box) for each in former]
     return members + [member for member, box in left if (member.seen.box or box) not in boxes]
 
 
@@ -122,10 +125,14 @@ def remember(file: TargetFile, members: Sequence[Member]) -> None:
             same = [
                 each for each in known if each.box == member.seen.box or each.remote(file).address == remote.address
             ]
-            marks = {bundle.hash, *(mark for each in same for mark in each.marks)}
-            marks |= {live["release"]} if live and bundle.is_live(live) else set()
+            deployed_hashes = {bundle.hash, *(digest for each in same for digest in each.deployed_hashes)}
+            deployed_hashes |= {live["release"]} if live and bundle.is_live(live) else set()
             known = [each for each in known if each not in same]
-            known.append(Remembered(name=remote.name, host=remote.host, box=member.seen.box, marks=sorted(marks)))
+            known.append(
+                KnownHost(
+                    name=remote.name, host=remote.host, box=member.seen.box, deployed_hashes=sorted(deployed_hashes)
+                )
+            )
     _store(file, known)
 
 
@@ -139,7 +146,7 @@ def forget(file: TargetFile, names: Sequence[str]) -> None:
     _store(file, [each for each in remembered if not (each in left and each.name in names)])
 
 
-def start_rollout(remote: Remote, seen: Seen, bundle: Bundle | None, fleet: str | None, waiver: list[Any]) -> str:
+def start_rollout(remote: Remote, seen: HostStatus, bundle: Bundle | None, fleet: str | None, waiver: list[Any]) -> str:
     """The path of its record on the host. From here the host needs nothing more of us."""
     if remote.host.ssh and seen.build != wheel.build():
         audit(fleet, remote.name, "install", build=wheel.build(), before=seen.build)
@@ -160,10 +167,10 @@ def finish_rollout(
     return record, copy
 
 
-def _remembered(file: TargetFile) -> list[Remembered]:
+def _remembered(file: TargetFile) -> list[KnownHost]:
     path = file.folder / "hosts.json"
-    return [Remembered.model_validate(each) for each in read_json(path, 64)["hosts"]] if path.exists() else []
+    return [KnownHost.model_validate(each) for each in read_json(path, 64)["hosts"]] if path.exists() else []
 
 
-def _store(file: TargetFile, hosts: list[Remembered]) -> None:
+def _store(file: TargetFile, hosts: list[KnownHost]) -> None:
     write_json(file.folder / "hosts.json", {"version": 1, "hosts": [each.model_dump() for each in hosts]})

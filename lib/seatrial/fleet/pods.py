@@ -19,7 +19,7 @@ from seatrial.base.files import locked_folder, write_whole
 from seatrial.base.secrets import required
 from seatrial.client.api import Refused
 from seatrial.fleet.audit import audit
-from seatrial.fleet.hosts import Step
+from seatrial.fleet.hosts import PlannedChange
 from seatrial.fleet.runpod import Api, Pod
 from seatrial.fleet.targetfile import RunPod, TargetFile
 
@@ -96,7 +96,7 @@ class Pods:
             elif rental.id is None and now - rental.made > SETTLE_S:
                 rental.ended = rental.made
 
-    def plan(self) -> tuple[dict[str, Step], list[str]]:
+    def plan(self) -> tuple[dict[str, PlannedChange], list[str]]:
         """Each pod's step, and why the plan cannot be applied."""
         self.refresh()
         spec, overdue, steps, kept = self.spec, self.overdue(), {}, list[Rental]()
@@ -104,8 +104,12 @@ class Pods:
             reason = "past its deadline" if rental in overdue else _unwanted(rental, spec, len(kept))
             kept += [] if reason else [rental]
             facts: dict[str, Any] = {"id": rental.id, "overdue": rental in overdue}
-            step = Step("remove", [reason, str(rental)], facts) if reason else Step("keep", [str(rental)], facts)
-            steps[rental.name] = step if rental.id else Step("unknown", ["RunPod has not confirmed it"], facts)
+            step = (
+                PlannedChange("remove", [reason, str(rental)], facts)
+                if reason
+                else PlannedChange("keep", [str(rental)], facts)
+            )
+            steps[rental.name] = step if rental.id else PlannedChange("unknown", ["RunPod has not confirmed it"], facts)
         if spec is None:
             return steps, []
         wanted = max(spec.count - len(kept), 0)
@@ -116,9 +120,11 @@ class Pods:
             what = f"{wanted} x {spec.gpu_type} at ${price:.2f} an hour"
             facts = {"count": wanted, "usd_per_hour": price, "spec": spec.pod_hash, "total": spec.max_usd_total}
             steps["new pods"] = (
-                Step("add", [f"{what}, for {hours:.1f} hours"], facts)
+                PlannedChange("add", [f"{what}, for {hours:.1f} hours"], facts)
                 if hours * HOUR >= SHORTEST_S
-                else Step("unmet", [f"none: max_usd_total is spent or promised, so {what} cannot be paid for"], facts)
+                else PlannedChange(
+                    "unmet", [f"none: max_usd_total is spent or promised, so {what} cannot be paid for"], facts
+                )
             )
         only_ends = not wanted and len(kept) < len(self.live)
         is_over = hourly > spec.max_usd_per_hour + 1e-9 and not only_ends

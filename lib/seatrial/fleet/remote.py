@@ -41,7 +41,7 @@ class Unreachable(CouldNotRun):
 
 
 @dataclass(frozen=True)
-class Seen:
+class HostStatus:
     """A host as it answered."""
 
     box: str | None = None  # the same for one machine and home, by whatever address
@@ -63,18 +63,18 @@ class Remote:
     def address(self) -> str:
         return content_hash([self.host.ssh, self.host.ssh_args, self.host.env.get("SEATRIAL_HOME")])
 
-    def look(self) -> Seen:
+    def look(self) -> HostStatus:
         try:
             code, lines = self._request({"do": "look"}, self.timeout_s)
             box = next((content_hash(line) for line in lines if line.startswith("seatrial-box ")), None)
             if code == ABSENT:
-                return Seen(box, has_state="seatrial-has-state" in lines)
+                return HostStatus(box, has_state="seatrial-has-state" in lines)
             answer = self._answer(code, lines)
         except SeatrialError as error:
-            return Seen(unknown=str(error))
+            return HostStatus(unknown=str(error))
         if answer["busy"]:
-            return Seen(box, f"it is locked by {answer['busy']}")
-        return Seen(box, None, answer["build"], True, answer["live"], answer["drift"], answer["record"])
+            return HostStatus(box, f"it is locked by {answer['busy']}")
+        return HostStatus(box, None, answer["build"], True, answer["live"], answer["drift"], answer["record"])
 
     def ask(self, request: dict[str, Any], *, shown: bool = False) -> dict[str, Any]:
         """It may take hours. A dead connection is noticed by ssh itself."""

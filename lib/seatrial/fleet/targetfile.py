@@ -200,7 +200,7 @@ class Acceptance(Table):
     slope: Slope | None = None
 
 
-class Target(Table):
+class TargetSpec(Table):
     schema_version: Literal[1] = Field(alias="schema")
     name: Name | None = None
     fleet: Fleet = Fleet()
@@ -221,7 +221,7 @@ class Target(Table):
         return gate.queue or next(iter(self.queue))
 
     @model_validator(mode="after")
-    def _names_agree(self) -> Target:
+    def _names_agree(self) -> TargetSpec:
         if sum(each.size for each in self.queue.values()) > MAX_TRIALS:
             largest = max(self.queue, key=lambda name: self.queue[name].size)
             raise BadKey(f"queue.{largest}", f"the queues make more than the limit of {MAX_TRIALS:,} trials. Cut it.")
@@ -256,7 +256,7 @@ class Target(Table):
 @dataclass(frozen=True)
 class TargetFile:
     path: Path
-    target: Target
+    target: TargetSpec
     folder: Path  # of its state
 
     @property
@@ -273,7 +273,7 @@ def load_target(path: str | Path = "") -> TargetFile:
     found = paths.expand(str(path or DEFAULT_FILE)).resolve()
     if not (path or found.exists()):
         raise BadInput(f"There is no {DEFAULT_FILE} here. Write one as docs/fleet.md shows, or pass --target.")
-    target, owners = validate(Target, read_toml(found), found), state_owners()
+    target, owners = validate(TargetSpec, read_toml(found), found), state_owners()
     named = paths.home() / "fleets" / (target.name or f"{found.name.partition('.')[0]}-{content_hash(str(found))}")
     folder = next((each for each, owner in owners.items() if owner == found), named)
     if (owner := owners.get(folder, found)) != found and owner.exists():

@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from seatrial.base.errors import BadInput
 from seatrial.base.files import MIB, locked_folder, read_text, write_whole
+from seatrial.base.stats import t_half_width
 from seatrial.base.verdict import Finding, Verdict
 
 MAX_DATABASE_MIB = 4096
@@ -100,10 +101,8 @@ def keep_newest(path: Path, suites: Iterable[Suite]) -> None:
         write_whole(path, Stored(results=[kept[key] for key in sorted(kept)]).model_dump_json(indent=2) + "\n")
 
 
-def paired_gate(incumbent: Mapping[str, float], challenger: Mapping[str, float], max_loss: float) -> Finding:
+def paired_check(incumbent: Mapping[str, float], challenger: Mapping[str, float], max_loss: float) -> Finding:
     """Passes only if the challenger is shown to lose less than `max_loss` of the full score, scenario by scenario."""
-    from scipy.special import stdtrit
-
     steps = [(challenger[name] - score) / 100 for name, score in incumbent.items() if name in challenger]
     count, asked = len(steps), len(incumbent.keys() | challenger.keys())
     if count < max(2, (1 - MAX_EXCLUDED) * asked):
@@ -111,7 +110,7 @@ def paired_gate(incumbent: Mapping[str, float], challenger: Mapping[str, float],
     # Half a win and half a loss are added, or a few scenarios on which both arms agree would prove them equal.
     mean = sum(steps) / (count + 1)
     variance = (sum(step**2 for step in steps) + 1) / (count + 1) - mean**2
-    half = float(stdtrit(count - 1, CONFIDENCE)) * math.sqrt(variance / (count + 1))
+    half = t_half_width(math.sqrt(variance / (count + 1)), count - 1, tail=1 - CONFIDENCE)
     figures = {"change": fmean(steps), "low": mean - half, "high": mean + half, "scenarios": count}
     detail = "{change:+.1%} ({low:+.1%} to {high:+.1%}) on {scenarios} scenarios".format(**figures)
     verdict: Verdict = "pass" if mean - half > -max_loss else "fail" if mean + half < 0 else "inconclusive"

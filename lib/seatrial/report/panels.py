@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from statistics import geometric_mean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seatrial.ab.rule import Gain
 from seatrial.base.verdict import Verdict, worst
+from seatrial.evidence.record import Step
 from seatrial.report.charts import Axis, Chart, Dot, Series, thinned
 from seatrial.research import runs
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Record = Mapping[str, Any]
 
@@ -26,7 +29,7 @@ SENSORS = (  # column of the timeline, title, the check with its limit, and whic
 
 
 @dataclass(frozen=True)
-class Run:
+class RunPanel:
     name: str
     record: Record
     seconds: float | None
@@ -52,7 +55,7 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class Research:
-    run: runs.Run
+    run: runs.ResearchRun
     chart: Chart | None
 
 
@@ -76,7 +79,7 @@ def chain(record: Record) -> list[Link]:
     return links
 
 
-def research(run: runs.Run) -> Research:
+def research(run: runs.ResearchRun) -> Research:
     """A line through the best so far, and a hollow dot for each correct experiment that was not kept."""
     timed = [(row, row.geomean) for row in run.rows if row.correctness and row.geomean]
     dots = [Dot(row.number, ratio, is_doubtful=row.status not in ("baseline", "keep")) for row, ratio in timed]
@@ -89,9 +92,9 @@ def research(run: runs.Run) -> Research:
     return Research(run, Chart("speed over the reference's", "experiment", x, y, [Series("", steps, dots)]))
 
 
-def run(name: str, record: Record) -> Run:
+def run(name: str, record: Record) -> RunPanel:
     seconds = _since(record["started"], record["finished"]) if record["finished"] else None
-    return Run(name, record, seconds, list(_timelines(record)))
+    return RunPanel(name, record, seconds, list(_timelines(record)))
 
 
 def comparison(name: str, record: Record) -> Comparison:
@@ -110,17 +113,19 @@ def comparison(name: str, record: Record) -> Comparison:
 
 def heat_maps(history: Sequence[Record]) -> Iterator[HeatMap]:
     for row in history:
-        kinds: dict[str, dict[tuple[int, float], Record]] = defaultdict(dict)
-        for cell in sorted(_cells(row, "needle", "tokens", "depth"), key=lambda cell: str(cell.get("date"))):
-            kinds[str(cell.get("variant", "single"))][cell["tokens"], cell["depth"]] = cell
-        for variant, cells in kinds.items():
-            tokens, depths = (sorted(set(side)) for side in zip(*cells, strict=True))
-            yield HeatMap(f"{title(row)} · {variant}", tokens, depths, cells)
+        cells = [
+            (str(cell.get("variant", "single")), str(cell.get("date")), (cell["tokens"], cell["depth"]), cell)
+            for cell in _cells(row, "needle", "tokens", "depth")
+        ]
+        for variant, group in _grouped(cells, ["variant", "date", "place", "cell"]):
+            newest = dict(zip(group["place"], group["cell"], strict=True))
+            tokens, depths = (sorted(set(side)) for side in zip(*newest, strict=True))
+            yield HeatMap(f"{title(row)} · {variant}", tokens, depths, newest)
 
 
 def load_curves(history: Sequence[Record]) -> Iterator[tuple[str, Chart]]:
     for row in history:
-        curves: dict[str, list[tuple[float, Dot]]] = defaultdict(list)
+        points = []
         for cell in _cells(row, "load", "output_tps"):
             work, latency = cell["workload"], cell.get("e2e_ms")
             load = work.get("rate") or work.get("concurrency")
@@ -130,9 +135,8 @@ def load_curves(history: Sequence[Record]) -> Iterator[tuple[str, Chart]]:
                 name = f"{work.get('prompt_tokens')} in, {work.get('gen_tokens')} out"
                 name += f", depth {work['depth']}" if work.get("depth") else ""
                 dot = Dot(cell["output_tps"], latency["p50"] / 1000, label, is_doubtful)
-                curves[name + ", by rate" * bool(work.get("rate"))].append((load, dot))
-        ordered = {name: [dot for _, dot in sorted(each, key=lambda pair: pair[0])] for name, each in curves.items()}
-        if ordered:
+                points.append((f"{name}, by rate" if work.get("rate") else name, load, dot))
+        if ordered := {name: list(curve["dot"]) for name, curve in _grouped(points, ["name", "load", "dot"])}:
             yield title(row), _dotted("median latency, s", "output tokens/s", ordered)
 
 
@@ -144,12 +148,12 @@ def _timelines(record: Record) -> Iterator[Chart]:
     samples = record.get("samples") or {}
     if len(timeline := samples.get("timeline", [])) < 2:
         return
-    steps = [(_since(samples["started"], step["started"]), step) for step in record["steps"] if step["seconds"]]
+    steps = [(_since(samples["started"], step.started), step) for step in map(Step.from_json, record["steps"])]
     unit, seconds = ("minutes", 60) if timeline[-1][0] > 600 else ("seconds", 1)
     bands = [
-        (at / seconds, (at + step["seconds"]) / seconds, step["name"].split()[0], step["name"])
+        (at / seconds, (at + step.seconds) / seconds, step.action, step.name)
         for at, step in steps
-        if -step["seconds"] < at < timeline[-1][0]
+        if step.seconds and -step.seconds < at < timeline[-1][0]
     ]
     limits = {check["name"]: check["figures"].get("limit") for check in record["checks"]}
     for column, name, check, worse in SENSORS:
@@ -161,11 +165,12 @@ def _timelines(record: Record) -> Iterator[Chart]:
 
 
 def _rounds(metric: str, record: Record) -> Chart | None:
-    values: dict[str, dict[int, list[float]]] = {arm: defaultdict(list) for arm in record["rule"]["arms"]}
-    for sample in record["measurements"]:
-        if sample["metric"] == metric:
-            values[sample["arm"]][sample["round"]].append(sample["value"])
-    dots = {arm: [Dot(number, geometric_mean(each)) for number, each in by.items()] for arm, by in values.items() if by}
+    rows = [(row["arm"], row["round"], row["value"]) for row in record["measurements"] if row["metric"] == metric]
+    means = {
+        arm: samples.groupby("round")["value"].agg(geometric_mean)
+        for arm, samples in _grouped(rows, ["arm", "round", "value"])
+    }
+    dots = {arm: list(map(Dot, means[arm].index, means[arm])) for arm in record["rule"]["arms"] if arm in means}
     if not dots:
         return None
     chart, last = _dotted(metric, "round", dots), max(dot.x for each in dots.values() for dot in each)
@@ -177,6 +182,15 @@ def _rounds(metric: str, record: Record) -> Chart | None:
         chart.y,
         chart.series,
     )
+
+
+def _grouped(rows: Sequence[tuple[Any, ...]], columns: list[str]) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Group rows by their first column, each group sorted by the second."""
+    if rows:
+        import pandas as pd
+
+        for key, group in pd.DataFrame(rows, columns=columns).groupby(columns[0], sort=False):
+            yield str(key), group.sort_values(columns[1], kind="stable")
 
 
 def _dotted(y_title: str, x_title: str, dots: Mapping[str, list[Dot]]) -> Chart:

@@ -29,7 +29,7 @@ class Header(BaseModel):
     setup: Setup
 
 
-class Row(BaseModel):
+class Experiment(BaseModel):
     version: Literal[1] = 1
     number: int
     date: str
@@ -50,21 +50,21 @@ class Row(BaseModel):
 
 
 @dataclass
-class Run:
+class ResearchRun:
     folder: Path
     header: Header
-    rows: list[Row]
+    rows: list[Experiment]
 
     @classmethod
-    def load(cls, folder: Path) -> Run:
+    def load(cls, folder: Path) -> ResearchRun:
         try:
             header = Header.model_validate_json(read_text(folder / HEADER, 1))
-            return cls(folder, header, [Row.model_validate(each) for each in load_records(folder / LEDGER)])
+            return cls(folder, header, [Experiment.model_validate(each) for each in load_records(folder / LEDGER)])
         except ValidationError as error:
             raise BadInput(f"{folder}: damaged, or from a newer Seatrial ({error.errors()[0]['msg']}).") from None
 
     @classmethod
-    def find(cls, repository: Repository, tag: str = "") -> Run:
+    def find(cls, repository: Repository, tag: str = "") -> ResearchRun:
         """Without a tag, that of the branch that is checked out."""
         name = tag or repository.branch.removeprefix(BRANCH)
         folder = folder_of(repository, name)
@@ -76,10 +76,10 @@ class Run:
         return cls.load(folder)
 
     @property
-    def best(self) -> Row | None:
+    def best(self) -> Experiment | None:
         return next((row for row in reversed(self.rows) if row.status in ("baseline", "keep")), None)
 
-    def append(self, row: Row) -> None:
+    def append(self, row: Experiment) -> None:
         if not self.rows:
             write_whole(self.folder / HEADER, self.header.model_dump_json(indent=2) + "\n")
         append_record(self.folder / LEDGER, row.model_dump())

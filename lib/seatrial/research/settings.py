@@ -26,14 +26,14 @@ class Setup(Table):
     noise: float = Field(default=0.03, ge=0, lt=1)
 
 
-class Settings(Table):
+class ResearchSettings(Table):
     schema_version: Literal[1] = Field(alias="schema")
     agent: list[str] = Field(default_factory=list)
     setups: list[Setup] = Field(min_length=1)
 
 
-def load_settings(root: Path) -> Settings:
-    return validate(Settings, read_toml(root / FILE), root / FILE)
+def load_settings(root: Path) -> ResearchSettings:
+    return validate(ResearchSettings, read_toml(root / FILE), root / FILE)
 
 
 def setup_for(root: Path, board: str) -> Setup:

@@ -7,12 +7,34 @@ from typing import Protocol
 
 from seatrial.base.errors import CouldNotRun
 from seatrial.runtimes import compose, process
+from seatrial.runtimes.common import LaneInputs
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import RuntimeName
 from seatrial.spec.release import Release, Service
+from seatrial.spec.shape import GatewaySpec, Shape
 
 
 class Runtime(Protocol):
+    BINDS_AS_ROOT: bool  # so it can listen on ports that the user cannot
+
+    def lane_service(self, inputs: LaneInputs) -> Service:
+        """Render a lane's service, without its hash."""
+
+    def gateway_files(self, gateway: GatewaySpec) -> dict[str, str]:
+        """Return the files that the gateway needs besides its source, by name."""
+
+    def gateway_service(self, shape: Shape, lanes: dict[str, Service], files_hash: str) -> Service:
+        """Render the gateway's service, without its hash."""
+
+    def listen_address(self, service: Service) -> str | None:
+        """Return the address of the box on which the service takes its port, if it takes one there."""
+
+    def store(self, release: Release) -> None:
+        """Write the files that `start` needs."""
+
+    def has_argv(self, service: Service, seen: Observed) -> bool:
+        """Tell whether what runs was started with the service's argv."""
+
     def versions(self, release: Release) -> dict[str, str]:
         """The runtime's own parts. Raises CouldNotRun, with the remedy, if one is missing."""
 

@@ -12,15 +12,33 @@ from typing import Any
 from seatrial.base import paths, runner
 from seatrial.base.console import say
 from seatrial.base.errors import CouldNotRun
+from seatrial.base.paths import release_folder
 from seatrial.base.secrets import secret
-from seatrial.render.store import COMPOSE_FILE, release_folder
-from seatrial.runtimes.compose_file import HASH_LABEL, STOP_GRACE_S
+from seatrial.runtimes import compose_services
+from seatrial.runtimes.compose_file import COMPOSE_FILE, HASH_LABEL, STOP_GRACE_S, write_compose_folder
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY
 
 PROJECT_LABEL = "com.docker.compose.project"
 SERVICE_LABEL = "com.docker.compose.service"
+BINDS_AS_ROOT = True
+
+lane_service = compose_services.lane_service
+gateway_files = compose_services.gateway_files
+gateway_service = compose_services.gateway_service
+
+
+def listen_address(service: Service) -> str | None:
+    return service.publish_on
+
+
+def store(release: Release) -> None:
+    write_compose_folder(release, release_folder(release.hash))
+
+
+def has_argv(service: Service, seen: Observed) -> bool:
+    return seen.argv == service.argv
 
 
 @functools.cache

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import io
 import re
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
+from seatrial.base import paths
+from seatrial.base.files import write_whole
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY
 
 HASH_LABEL = "seatrial.hash"
 STOP_GRACE_S = 30
 STACK_BYTES = 64 * 2**20
+COMPOSE_FILE = "compose.yaml"
 
 
 def compose_yaml(release: Release, project: str) -> str:
@@ -93,3 +97,10 @@ def _quoted(value: Any) -> Any:
     if isinstance(value, list):
         return [_quoted(each) for each in value]
     return DoubleQuotedScalarString(value) if isinstance(value, str) else value
+
+
+def write_compose_folder(release: Release, folder: Path) -> None:
+    """All that a plain `docker compose up` needs there."""
+    for name, text in release.gateway_files.items():
+        write_whole(folder / GATEWAY / name, text)
+    write_whole(folder / COMPOSE_FILE, compose_yaml(release, paths.project()))

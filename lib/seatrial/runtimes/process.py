@@ -22,9 +22,11 @@ import psutil
 
 from seatrial.base import paths, runner
 from seatrial.base.errors import CouldNotRun
+from seatrial.base.files import content_hash, write_if_different
 from seatrial.base.secrets import secret
 from seatrial.client.api import is_healthy
 from seatrial.engines import llamacpp_programs
+from seatrial.runtimes import process_services
 from seatrial.runtimes.compose_file import STOP_GRACE_S
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
@@ -36,8 +38,27 @@ MARK_HASH, MARK_HEALTH = "SEATRIAL_SERVICE_HASH", "SEATRIAL_SERVICE_HEALTH"
 # Only what it takes to find programs and libraries. Engines read their flags from variables too
 # (LLAMA_ARG_*, VLLM_*), and the shape alone must reproduce a deployment.
 INHERITED = ("PATH", "HOME", "USER", "LANG", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_HOME")
+BINDS_AS_ROOT = False
 
 _children: dict[str, subprocess.Popen[bytes]] = {}  # started by this driver, so their exit codes are known
+
+
+lane_service = process_services.lane_service
+gateway_files = process_services.gateway_files
+gateway_service = process_services.gateway_service
+
+
+def listen_address(service: Service) -> str | None:
+    return service.publish_on or "127.0.0.1"
+
+
+def store(release: Release) -> None:
+    for name, text in release.gateway_files.items():
+        write_if_different(paths.gateway_folder(content_hash(release.gateway_files)) / name, text.encode())
+
+
+def has_argv(service: Service, seen: Observed) -> bool:
+    return seen.argv[-len(service.arguments) :] == service.arguments  # an interpreter or a wrapper may come first
 
 
 def versions(release: Release) -> dict[str, str]:

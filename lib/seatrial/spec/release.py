@@ -52,7 +52,7 @@ class Adapter(BaseModel):
 
 
 class Release(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, populate_by_name=True, serialize_by_alias=True)
 
     version: Literal[1] = 1
     hash: str
@@ -65,7 +65,7 @@ class Release(BaseModel):
     board: Board
     services: dict[str, Service]  # in boot order, the gateway last
     models: dict[str, str]  # by lane: its repository, or its model's path on the box once fetched
-    stamps: dict[str, str]  # of the local files that are too large to keep a copy of, by path
+    file_fingerprints: dict[str, str] = Field(alias="stamps")  # by path, of local files too large to copy
     gateway_files: dict[str, str]  # the gateway's source, and for Compose its Dockerfile
     overlays: dict[str, Overlay] = Field(default_factory=dict)  # by lane
     adapters: dict[str, Adapter] = Field(default_factory=dict)  # by lane

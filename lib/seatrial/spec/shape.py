@@ -5,17 +5,18 @@ from __future__ import annotations
 import ipaddress
 import json
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
-from seatrial.base.errors import BadKey, suggest
+from seatrial.base.errors import BadKey, closest, suggest
 from seatrial.base.secrets import API_KEY, SECRET_NAME, SECRET_VALUE
 from seatrial.base.tomlfile import Table
-from seatrial.engines.common import flag_name
 from seatrial.spec.board import EngineName, RuntimeName
+from seatrial.spec.flags import flag_name
+from seatrial.spec.task_kinds import TASK_KINDS, Task, TaskKind, is_chat
 
-Task = Literal["chat", "embed", "rerank"]
 Metric = Literal["decode_tps", "ttft_s", "output_tps", "agentic_wall_s"]
 GATEWAY = "gateway"
 MAX_LANES = 64
@@ -59,7 +60,7 @@ Count = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(ge=0)]
 
 
-class Gateway(Table):
+class GatewaySpec(Table):
     bind: Annotated[str, AfterValidator(_address)] = "127.0.0.1"
     port: Port = 8001
     read_timeout_s: float = Field(default=7200, gt=0)
@@ -112,10 +113,10 @@ class Accept(Table):
 
     def default_needles(self, task: str | None, context: int | None) -> list[int]:
         tokens = min(1000, (context or 2**31) - self.reply_tokens)
-        return [tokens] if task in (None, "chat") and tokens >= 200 else []
+        return [tokens] if is_chat(task) and tokens >= 200 else []
 
 
-class Lane(Table):
+class LaneSpec(Table):
     engine: EngineName
     task: Task = "chat"
     model: Text
@@ -138,6 +139,10 @@ class Lane(Table):
     accept: Accept = Accept()
 
     @property
+    def kind(self) -> TaskKind:
+        return TASK_KINDS[self.task]
+
+    @property
     def is_local(self) -> bool:
         """Whether `model` is a path on the box, as against a Hugging Face repository."""
         return self.model.startswith(("/", "./", "../", "~")) or self.model.lower().endswith(".gguf")
@@ -157,31 +162,29 @@ class Lane(Table):
         """The value in `args` of the flag with any of these names, or None."""
         return next((value for key, value in self.args.items() if flag_name(key) in names), None)
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Lane:
+    def mistakes(self) -> Iterator[BadKey]:
         if not self.is_local and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.model):
-            raise BadKey("model", "write a repository as ORG/NAME, or a path that starts with / or ./")
+            yield BadKey("model", "write a repository as ORG/NAME, or a path that starts with / or ./")
         written = [f"args.{key}" for key in self.args if flag_name(key) in ("api-key", "hf-token", "hft")]
         written += [f"env.{key}" for key in self.env if SECRET_NAME.search(key) or key in self.secrets]
         written += [f"env.{key}" for key, value in self.env.items() if SECRET_VALUE.fullmatch(value)]
-        if written:
-            raise BadKey(written[0], "a shape holds no secret. Name its variable in `secrets`.")
+        for key in dict.fromkeys(written):
+            yield BadKey(key, "a shape holds no secret. Name its variable in `secrets`.")
         if {"VLLM_API_KEY", "LLAMA_API_KEY"} & set(self.secrets):
-            raise BadKey("secrets", f"the gateway holds the key, and would be locked out. Set {API_KEY} instead.")
+            yield BadKey("secrets", f"the gateway holds the key, and would be locked out. Set {API_KEY} instead.")
         for values, key in (
             ([flag_name(key) for key in self.args], "args"),
             ([mount.target for mount in self.mounts], "mounts"),
         ):
             if twice := _repeated(values):
-                raise BadKey(key, f"{twice!r} is given twice. Keep one.")
-        if self.task != "chat" and self.accept != Accept():
-            raise BadKey("accept", f"these checks are for chat lanes, and this task is {self.task!r}.")
-        if self.adapter and self.task != "chat":
-            raise BadKey("adapter", f"adapters are for chat lanes, and this task is {self.task!r}.")
+                yield BadKey(key, f"{twice!r} is given twice. Keep one.")
+        if not self.kind.is_chat and self.accept != Accept():
+            yield BadKey("accept", f"these checks are for chat lanes, and this task is {self.task!r}.")
+        if self.adapter and not self.kind.is_chat:
+            yield BadKey("adapter", f"adapters are for chat lanes, and this task is {self.task!r}.")
         room = self.context - self.accept.reply_tokens
         if any(tokens > room for tokens in self.needle_tokens):
-            raise BadKey("accept.needle_tokens", f"a needle and its reply must fit. Use at most {room}.")
-        return self
+            yield BadKey("accept.needle_tokens", f"a needle and its reply must fit. Use at most {room}.")
 
 
 class Arm(Table):
@@ -210,9 +213,9 @@ class Shape(Table):
     summary: str = ""
     runtime: RuntimeName | None = None
     boot_order: list[str] | None = None
-    gateway: Gateway = Gateway()
+    gateway: GatewaySpec = GatewaySpec()
     limits: Limits = Limits()
-    lanes: dict[Name, Lane] = Field(min_length=1, max_length=MAX_LANES)
+    lanes: dict[Name, LaneSpec] = Field(min_length=1, max_length=MAX_LANES)
     arms: dict[Name, Arm] = Field(default_factory=dict)
     ab: AB = AB()
 
@@ -220,28 +223,27 @@ class Shape(Table):
         """As plain data, without defaults: so a key that a later version adds changes no hash."""
         return self.model_dump(by_alias=True, exclude_defaults=True)
 
-    @model_validator(mode="after")
-    def _names_agree(self) -> Shape:
+    def mistakes(self) -> Iterator[BadKey]:
         if GATEWAY in self.lanes:
-            raise BadKey(f"lanes.{GATEWAY}", "that name is taken by the gateway. Rename the lane.")
+            yield BadKey(f"lanes.{GATEWAY}", "that name is taken by the gateway. Rename the lane.")
         if self.boot_order is not None:
             for name in self.boot_order:
                 if name not in self.lanes:
-                    raise BadKey("boot_order", f"{name!r} is not a lane. {suggest(name, self.lanes)}")
-            if missing := [name for name in self.lanes if name not in self.boot_order]:
-                raise BadKey("boot_order", f"lane {missing[0]!r} is missing. Add it where it should boot.")
+                    yield BadKey("boot_order", f"{name!r} is not a lane. {suggest(name, self.lanes)}")
+            meant = {name if name in self.lanes else closest(name, self.lanes) for name in self.boot_order}
+            for name in [name for name in self.lanes if name not in meant]:
+                yield BadKey("boot_order", f"lane {name!r} is missing. Add it where it should boot.")
             if twice := _repeated(self.boot_order):
-                raise BadKey("boot_order", f"{twice!r} is listed twice. Keep one.")
+                yield BadKey("boot_order", f"{twice!r} is listed twice. Keep one.")
         owners = {self.gateway.port: "the gateway"}
         for name, lane in self.lanes.items():
             if lane.port is not None and lane.port in owners:
                 problem = f"port {lane.port} clashes with {owners[lane.port]}. Change it, or leave it out."
-                raise BadKey(f"lanes.{name}.port", problem)
+                yield BadKey(f"lanes.{name}.port", problem)
             owners[lane.port or 0] = f"lane {name!r}"
         for name, arm in self.arms.items():
             if arm.lane not in self.lanes:
-                raise BadKey(f"arms.{name}.lane", f"{arm.lane!r} is no lane. {suggest(arm.lane, self.lanes)}")
-        return self
+                yield BadKey(f"arms.{name}.lane", f"{arm.lane!r} is not a lane. {suggest(arm.lane, self.lanes)}")
 
 
 def _repeated(values: list[str]) -> str | None:

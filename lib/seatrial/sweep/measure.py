@@ -16,6 +16,7 @@ from typing import Any
 from seatrial.base import runner
 from seatrial.base.console import Elapsed, say
 from seatrial.base.errors import CheckFailed, CouldNotRun
+from seatrial.base.tables import table
 from seatrial.base.verdict import Check
 from seatrial.box.live import read_box
 from seatrial.client.api import Server
@@ -31,7 +32,7 @@ FRESH_CODE = {"PYTHONDONTWRITEBYTECODE": "1"}
 
 
 @dataclass(frozen=True)
-class Cell:
+class SweepCell:
     L: int
     kernel: str
     median_us: float
@@ -46,7 +47,7 @@ class Cell:
 class Timings:
     timer: str
     copy_gb_s: float  # bytes read and written
-    cells: list[Cell]
+    cells: list[SweepCell]
     geomean: dict[str, float]
     skipped: dict[str, str]
     versions: dict[str, str]
@@ -54,7 +55,7 @@ class Timings:
     clean: bool | None
     unclean_because: list[str]
 
-    def by_length(self, kernel: str) -> dict[int, Cell]:
+    def by_length(self, kernel: str) -> dict[int, SweepCell]:
         return {cell.L: cell for cell in self.cells if cell.kernel == kernel}
 
     def results_check(self, tolerance: float) -> Check:
@@ -115,7 +116,7 @@ def measure(sweep: Sweep, folder: Path, servers: Sequence[str] = ()) -> Timings:
     )
 
 
-def summed_up(found: dict[str, Any]) -> list[Cell]:
+def summed_up(found: dict[str, Any]) -> list[SweepCell]:
     samples, cells = defaultdict(list), []
     for length, kernel, time_us in found["samples"]:
         samples[length, kernel].append(time_us)
@@ -127,7 +128,7 @@ def summed_up(found: dict[str, Any]) -> list[Cell]:
         ratio = statistics.median(samples[each["L"], "reference"]) / median
         of_copy = gb_s and gb_s / found["copy_gb_s"]
         cells.append(
-            Cell(each["L"], each["kernel"], median, (high - low) / median, ratio, gb_s, of_copy, each["error"])
+            SweepCell(each["L"], each["kernel"], median, (high - low) / median, ratio, gb_s, of_copy, each["error"])
         )
     return cells
 
@@ -155,3 +156,16 @@ def _run_worker(sweep: Sweep, folder: Path) -> dict[str, Any]:
             times = ncu.call_times(ncu.read_launches(log), len(found["samples"]))
             found["samples"] = [[*sample[:2], time] for sample, time in zip(found["samples"], times, strict=True)]
     return found
+
+
+def timings_table(timings: Timings) -> str:
+    rows = [
+        [c.L, c.kernel, c.median_us, f"{c.spread:.1%}", c.gb_s, c.of_copy and f"{c.of_copy:.0%}", f"{c.ratio:.3f}"]
+        for c in timings.cells
+    ]
+    lines = [
+        f"Timed by {timings.timer} on {timings.versions['device']}, which copies {timings.copy_gb_s:.0f} GB/s.",
+        table(["L", "kernel", "median us", "spread", "GB/s", "of copy", "ratio"], rows),
+        "Geomean ratio: " + ", ".join(f"{name} {ratio:.3f}" for name, ratio in timings.geomean.items()),
+    ]
+    return "\n".join(lines + [f"Skipped {name}: {why}" for name, why in timings.skipped.items()])

@@ -4,46 +4,58 @@ from __future__ import annotations
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from seatrial.base.stats import t_half_width
 from seatrial.base.verdict import Check, Finding, Verdict, passes_if
 from seatrial.fleet.targetfile import Acceptance, Pareto, Slope
 from seatrial.waves.trials import Config, Trial, ranked, shown, sign
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def judge(name: str, gate: Acceptance, trials: Sequence[Trial]) -> Iterator[Check]:
+
+def judge(name: str, rules: Acceptance, trials: Sequence[Trial]) -> Iterator[Check]:
     """Until the queue has ended, each is inconclusive: later results could turn it either way."""
     is_open = any(trial.state == "pending" for trial in trials)
-    for rule, finding in _findings(gate, trials):
+    for rule, finding in _findings(rules, trials):
         so_far = replace(finding, verdict="inconclusive", detail=f"so far, {finding.detail}")
         yield (so_far if is_open else finding).named(f"{name}.{rule}")
 
 
-def _findings(gate: Acceptance, trials: Sequence[Trial]) -> Iterator[tuple[str, Finding]]:
+def _findings(rules: Acceptance, trials: Sequence[Trial]) -> Iterator[tuple[str, Finding]]:
     done = [trial for trial in trials if trial.state == "done"]
-    if gate.min_runs:
+    if rules.min_runs:
         yield (
             "runs",
-            Finding(passes_if(len(done) >= gate.min_runs), f"{len(done)} are done, and it asks for {gate.min_runs}"),
+            Finding(passes_if(len(done) >= rules.min_runs), f"{len(done)} are done, and it asks for {rules.min_runs}"),
         )
-    if gate.min_done_share:
+    if rules.min_done_share:
         share = len(done) / len(trials) if trials else 0
-        detail = f"{len(done)} of {len(trials)} are done, and it asks for {100 * gate.min_done_share:g}%"
-        yield "done_share", Finding(passes_if(share >= gate.min_done_share), detail)
-    for parameter, least in gate.coverage.items():
-        counts = Counter(json.dumps(trial.params[parameter]) for trial in done)
-        values = dict.fromkeys(json.dumps(trial.params[parameter]) for trial in trials)
-        value = min(values, key=counts.__getitem__, default="each value")
-        detail = f"{value} has the fewest results, {counts[value]}, and it asks for {least}"
-        yield f"coverage.{parameter}", Finding(passes_if(counts[value] >= least), detail)
-    if gate.target is not None:
-        yield "target", _target(gate.target, trials)
-    if gate.pareto:
-        yield "pareto", _pareto(gate.pareto, ranked(trials))
-    if gate.slope:
-        yield "slope", _slope(gate.slope, trials, done)
+        detail = f"{len(done)} of {len(trials)} are done, and it asks for {100 * rules.min_done_share:g}%"
+        yield "done_share", Finding(passes_if(share >= rules.min_done_share), detail)
+    for parameter, least in rules.coverage.items():
+        counts = _results_by(parameter, trials)["done"]
+        value, count = (counts.idxmin(), int(counts.min())) if trials else ("each value", 0)
+        detail = f"{value} has the fewest results, {count}, and it asks for {least}"
+        yield f"coverage.{parameter}", Finding(passes_if(count >= least), detail)
+    if rules.target is not None:
+        yield "target", _target(rules.target, trials)
+    if rules.pareto:
+        yield "pareto", _pareto(rules.pareto, ranked(trials))
+    if rules.slope:
+        yield "slope", _slope(rules.slope, trials, done)
+
+
+def _results_by(parameter: str, trials: Sequence[Trial]) -> pd.DataFrame:
+    """Count the `done` and the `planned` trials at each value of the parameter."""
+    import pandas as pd
+
+    rows = [(json.dumps(trial.params[parameter]), trial.state == "done") for trial in trials]
+    table = pd.DataFrame(rows, columns=["value", "done"])
+    return table.groupby("value", sort=False).agg(done=("done", "sum"), planned=("done", "size"))
 
 
 def _target(target: float, trials: Sequence[Trial]) -> Finding:
@@ -81,13 +93,12 @@ def _slope(rule: Slope, trials: Sequence[Trial], done: Sequence[Trial]) -> Findi
         return Finding("inconclusive", f"a value of {rule.over} is not a number{' above zero' * rule.log}")
     if len(xs) < 4 or len(set(xs)) < 2:
         return Finding("inconclusive", f"a slope needs four results, at two or more values of {rule.over}")
-    kept, planned = Counter(map(json.dumps, xs)), Counter(json.dumps(trial.params[rule.over]) for trial in trials)
-    if thin := [value for value, count in planned.items() if kept[value] * 2 <= count]:
-        counts = f"{rule.over}={thin[0]} has {kept[thin[0]]} results of {planned[thin[0]]}"
+    if len(thin := _results_by(rule.over, trials).query("done * 2 <= planned")):
+        counts = f"{rule.over}={thin.index[0]} has {thin['done'].iloc[0]} results of {thin['planned'].iloc[0]}"
         return Finding("inconclusive", f"{counts}, so the slope would be that of the survivors")
     line = stats.linregress([math.log2(x) if rule.log else x for x in xs], [trial.value for trial in done])
     slope, (least, most) = float(line.slope), rule.bounds
-    half = 0 if len({trial.value for trial in done}) == 1 else float(line.stderr * stats.t.ppf(0.975, len(xs) - 2))
+    half = 0 if len({trial.value for trial in done}) == 1 else t_half_width(float(line.stderr), len(xs) - 2)
     low, high = slope - half, slope + half
     verdict: Verdict = (
         "pass" if least < low and high < most else "fail" if high <= least or low >= most else "inconclusive"

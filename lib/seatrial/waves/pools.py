@@ -23,7 +23,7 @@ Ended = tuple[Trial, dict[str, Any]]  # with what `attempt` returned, and its `w
 LOST_RETRIES = 3  # by Ray, when a node or a worker dies. They are not the trial's fault, so they cost it no attempt
 
 
-class Pool(Protocol):
+class WorkerPool(Protocol):
     running: dict[Any, Trial]
 
     def lacks(self, spec: Queue) -> str | None:
@@ -40,7 +40,7 @@ class Pool(Protocol):
 
 
 @contextmanager
-def opened(address: str, max_pending: int) -> Iterator[Pool]:
+def opened(address: str, max_pending: int) -> Iterator[WorkerPool]:
     pool = Cluster(address) if address else Local(max_pending)
     try:
         yield pool

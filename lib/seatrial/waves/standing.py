@@ -10,7 +10,7 @@ from typing import Any
 from seatrial.base.errors import suggest
 from seatrial.base.tables import table
 from seatrial.base.verdict import Check, Verdict
-from seatrial.fleet.targetfile import Target
+from seatrial.fleet.targetfile import TargetSpec
 from seatrial.waves import acceptance
 from seatrial.waves.store import Store
 from seatrial.waves.trials import Trial, expand, ranked, shown
@@ -19,7 +19,7 @@ LEADERS, PROBLEMS, EVENTS = 5, 5, 10
 
 
 @dataclass
-class QueueStanding:
+class QueueStatus:
     done: int
     failed: int  # the quarantined among them
     quarantined: int
@@ -28,7 +28,7 @@ class QueueStanding:
     problems: list[str]
 
     @classmethod
-    def of(cls, name: str, trials: list[Trial], waiting: int) -> QueueStanding:
+    def of(cls, name: str, trials: list[Trial], waiting: int) -> QueueStatus:
         counts = Counter(trial.state for trial in trials)
         leaders = [
             {"queue": name, "params": c.params, "metric": c.done[0].spec.metric, "value": c.value, "runs": len(c.done)}
@@ -41,13 +41,13 @@ class QueueStanding:
 
 
 @dataclass
-class Standing:
+class WaveStatus:
     done: int
     failed: int
     quarantined: int
     pending: int
     best: dict[str, Any] | None  # of the first queue, or of its battery once that has results
-    queues: dict[str, QueueStanding]
+    queues: dict[str, QueueStatus]
     checks: list[Check]
     events: list[dict[str, str]]
 
@@ -62,11 +62,11 @@ class Standing:
         return "\n".join(lines)
 
 
-def standing(target: Target, store: Store) -> Standing:
+def standing(target: TargetSpec, store: Store) -> WaveStatus:
     trials, queues = expand(target, store.attempts()), {}
     for name, spec in target.queue.items():
         waits = any(trial.state == "pending" for trial in trials.get(spec.battery_of, ()))
-        queues[name] = QueueStanding.of(name, trials[name], spec.size * waits)
+        queues[name] = QueueStatus.of(name, trials[name], spec.size * waits)
     first = next((name for name, spec in target.queue.items() if not spec.battery_of), "")
     deciding = [name for name, spec in target.queue.items() if spec.battery_of == first] + [first] * bool(first)
     best = next((queues[name].leaders[0] for name in deciding if queues[name].leaders), None)
@@ -74,10 +74,10 @@ def standing(target: Target, store: Store) -> Standing:
         sum(getattr(each, key) for each in queues.values()) for key in ("done", "failed", "quarantined", "pending")
     )
     checks = list(_checks(target, trials, queues))
-    return Standing(done, failed, quarantined, pending, best, queues, checks, store.events(EVENTS))
+    return WaveStatus(done, failed, quarantined, pending, best, queues, checks, store.events(EVENTS))
 
 
-def _checks(target: Target, trials: dict[str, list[Trial]], queues: dict[str, QueueStanding]) -> Iterator[Check]:
+def _checks(target: TargetSpec, trials: dict[str, list[Trial]], queues: dict[str, QueueStatus]) -> Iterator[Check]:
     """Every trial must be done, unless a gate says how many will do."""
     counted = {target.queue_of(gate) for gate in target.acceptance.values() if gate.min_runs or gate.min_done_share}
     for name, each in queues.items():
@@ -90,7 +90,7 @@ def _checks(target: Target, trials: dict[str, list[Trial]], queues: dict[str, Qu
             yield from acceptance.judge(name, gate, trials[queue])
 
 
-def _unbounded(target: Target, trials: dict[str, list[Trial]]) -> Iterator[Check]:
+def _unbounded(target: TargetSpec, trials: dict[str, list[Trial]]) -> Iterator[Check]:
     """A bound says nothing of a result that lacks its figure. A queue that never prints it has no use for it."""
     printed = {name: {f for t in queue for each in t.attempts for f in each.figures} for name, queue in trials.items()}
     anywhere = set().union(*printed.values())

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, Literal
 
 from seatrial.base.files import content_hash
-from seatrial.fleet.targetfile import PLACEHOLDER, SEED, Purge, Queue, Target
+from seatrial.fleet.targetfile import PLACEHOLDER, SEED, Purge, Queue, TargetSpec
 
 State = Literal["done", "pending", "failed", "quarantined"]
 Params = dict[str, Any]
@@ -100,7 +99,7 @@ def read_figures(last_line: str) -> dict[str, float]:
         return {}
 
 
-def expand(target: Target, attempts: Mapping[str, list[Attempt]]) -> dict[str, list[Trial]]:
+def expand(target: TargetSpec, attempts: Mapping[str, list[Attempt]]) -> dict[str, list[Trial]]:
     """By queue. A battery has no trials until the queue that it reruns has ended."""
     queues: dict[str, list[Trial]] = {}
     for name in sorted(target.queue, key=lambda name: bool(target.queue[name].battery_of)):
@@ -120,16 +119,21 @@ def expand(target: Target, attempts: Mapping[str, list[Attempt]]) -> dict[str, l
 
 
 def ranked(trials: Sequence[Trial]) -> list[Config]:
-    """Best first, by the mean over their seeds. One that lost a seed comes after all that did not."""
-    groups: dict[str, list[Trial]] = defaultdict(list)
-    for trial in trials:
-        groups[json.dumps(_without_seed(trial.params), sort_keys=True)].append(trial)
-    keyed: list[tuple[bool, float, int, Config]] = []
-    for group in groups.values():
-        if done := [trial for trial in group if trial.state == "done"]:
-            config = Config(_without_seed(done[0].params), done, len(done) == len(group))
-            keyed.append((not config.is_whole, config.value * sign(done[0].spec.better), len(keyed), config))
-    return [config for *_, config in sorted(keyed)]
+    """Rank configs by their mean over seeds, best first. One that lost a seed comes after all that did not."""
+    if not any(done := [trial.state == "done" for trial in trials]):
+        return []
+    import pandas as pd
+
+    configs = [json.dumps(_without_seed(trial.params), sort_keys=True) for trial in trials]
+    scores = [trial.value * sign(trial.spec.better) if ok else math.nan for trial, ok in zip(trials, done, strict=True)]
+    groups = pd.DataFrame({"config": configs, "score": scores, "is_whole": done}).groupby("config", sort=False)
+    table = groups.agg({"is_whole": "all", "score": "mean"}).dropna()
+    best_first = table.sort_values(["is_whole", "score"], ascending=[False, True], kind="stable")
+    members, ranking = groups.indices, []
+    for config, is_whole in best_first["is_whole"].items():
+        results = [trials[index] for index in map(int, members[config]) if done[index]]
+        ranking.append(Config(_without_seed(results[0].params), results, is_whole))
+    return ranking
 
 
 def sign(better: str | None) -> int:

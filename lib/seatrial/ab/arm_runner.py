@@ -1,0 +1,124 @@
+"""An arm's turn in an A/B: boot it, check it the first time, and measure it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from seatrial.ab.measurement import measure_arm
+from seatrial.ab.progress import ABProgress, ABRecord
+from seatrial.ab.trial import ABTrial, samples_csv
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import CheckFailed, CouldNotRun, Rejected
+from seatrial.base.files import write_whole
+from seatrial.base.tables import shown
+from seatrial.base.verdict import Check, Finding, passes_if
+from seatrial.box.boot import bring_up, make_room
+from seatrial.box.journal import Journal
+from seatrial.box.measured import measure_memory
+from seatrial.box.sampler import Sampler
+from seatrial.checks.acceptance import release_checks, run_checks, stability_checks
+from seatrial.client import logprobs
+from seatrial.client.api import Refused, Server
+from seatrial.probes.accuracy import TOOL_SUITE, paired_check
+from seatrial.probes.accuracy_tool import run_tool
+from seatrial.probes.target import Target
+
+
+@dataclass
+class ArmRunner:
+    """An arm's turn in an A/B: boot it, take it through its gates if this is its first, and measure it."""
+
+    trial: ABTrial
+    progress: ABProgress
+    journal: Journal
+
+    def take(self, arm: str, number: int) -> None:
+        """A gate that the arm does not pass is left in its progress. It does not end the run."""
+        release, found, evidence = self.trial.releases[arm], self.progress.arms[arm], self.journal.evidence
+        make_room(release, self.journal)  # first, so that the last arm's memory is not held against this one
+        with Sampler(release.board) as sampler:
+            try:
+                healthy = bring_up(release, self.journal)
+                if not found.accepted:
+                    with evidence.step("accept", arm):
+                        self.require(arm, run_checks(release_checks(release, healthy, sampler)))
+                        memory, _ = measure_memory(release, self.trial.lane, self.journal)
+                        found.kv_tokens, found.kv_gib = memory["kv_tokens"], memory["kv_gib"]
+                        self.require(arm, self._divergence(arm))
+                    self.require(arm, self._accuracy(arm))
+                    found.accepted = True
+                try:
+                    self._measure(arm, number)
+                finally:  # if the lane died, that is the cause to give
+                    held = run_checks(stability_checks(release, healthy, sampler))
+                    self.require(arm, [check for check in held if check.verdict != "pass"], stop=False)
+            except (CheckFailed, Refused) as error:
+                self.require(arm, [Check(evidence.current_step, "fail", str(error))], stop=False)
+            except Rejected:
+                pass
+            finally:
+                found.saw(sampler.samples)
+                self.save()
+
+    def require(self, arm: str, checks: Iterable[Check], *, stop: bool = True) -> None:
+        """An arm's checks are kept apart from the run's: a challenger that fails one is a decision, not a fault."""
+        evidence = self.journal.evidence
+        for check in map(evidence.with_waivers, checks):
+            self.progress.arms[arm].checks.append(check)
+            evidence.note(f"{arm}: {check}")
+            if stop and check.verdict != "pass" and not check.waived:
+                raise Rejected(check.name)
+
+    def save(self) -> None:
+        trial, evidence = self.trial, self.journal.evidence
+        evidence.attach(
+            ABRecord(trial.rule, trial.work, trial.lane, self.progress.arm_summaries(), self.progress.samples)
+        )
+        with evidence.writing():
+            self.progress.save()
+            write_whole(evidence.transcript.with_suffix(".csv"), samples_csv(self.progress.samples))
+
+    def _measure(self, arm: str, number: int) -> None:
+        trial, evidence = self.trial, self.journal.evidence
+        with evidence.step("round", f"{number} of {arm}"):
+            target = Target.at(trial.releases[arm].url, trial.lane)
+            samples = measure_arm(target, trial.work, arm, number, trial.rule.deciding, evidence.note).samples
+            self.progress.samples += samples
+            means = {s.metric: geometric_mean(t.value for t in samples if t.metric == s.metric) for s in samples}
+            evidence.note(", ".join(f"{metric} {shown(mean)}" for metric, mean in means.items()))
+
+    def _divergence(self, arm: str) -> list[Check]:
+        trial, found, most = self.trial, self.progress.arms[arm], self.trial.settings.max_kl
+        why = "the server gave too few log-probabilities"
+        try:
+            with Elapsed("next-token probabilities"):
+                found.tops = logprobs.read_tops(Server(trial.releases[arm].url), trial.lane)
+        except CouldNotRun as error:
+            why = str(error)
+        if arm == trial.incumbent:
+            return []
+        if found.tops and (reference := self.progress.arms[trial.incumbent].tops):
+            found.divergence = logprobs.compare(reference, found.tops)
+        if most is None:
+            self.journal.evidence.note(f"{arm} against {trial.incumbent}: {found.divergence or why}")
+            return []
+        if found.divergence is None:
+            return [Check("kl", "inconclusive", why)]
+        return [Check("kl", passes_if(found.divergence.kl <= most), f"{found.divergence}; the limit is {most:g}")]
+
+    def _accuracy(self, arm: str) -> list[Check]:
+        trial, release, found = self.trial, self.trial.releases[arm], self.progress.arms[arm]
+        if (max_loss := trial.settings.max_accuracy_loss) is None:
+            return []
+        target, filed_under = Target.at(release.url, trial.lane), release.configuration(trial.lane)
+        suites = run_tool(target, trial.settings.accuracy_args, filed_under, self.journal.evidence)
+        if (suite := next((each for each in suites if each.suite == TOOL_SUITE), None)) is None:
+            return [Finding("inconclusive", "ab.accuracy_args ran no tool scenarios").named("accuracy")]
+        found.scenarios = suite.scenarios
+        if arm == trial.incumbent:
+            return [suite.finding().named("accuracy")]
+        return [
+            paired_check(self.progress.arms[trial.incumbent].scenarios, found.scenarios, max_loss).named("accuracy")
+        ]

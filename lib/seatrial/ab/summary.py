@@ -1,0 +1,34 @@
+"""An A/B's judgement in words and as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from seatrial.ab.progress import ArmProgress
+from seatrial.ab.rule import Judgement
+from seatrial.base.tables import table
+
+
+def gains_table(judgement: Judgement) -> str:
+    rows = [
+        [arm, metric, "yes" if each.deciding else "no", each.rounds, each.incumbent, each.challenger, str(each)]
+        for arm, challenger in judgement.challengers.items()
+        for metric, each in challenger.metrics.items()
+    ]
+    return table(["arm", "metric", "deciding", "rounds", "incumbent", "challenger", "gain (interval)"], rows)
+
+
+def conclusion(judgement: Judgement) -> str:
+    reasons = "; ".join(f"{arm}: {each.reason}" for arm, each in judgement.challengers.items())
+    if judgement.winner:
+        return f"{judgement.decision} {judgement.winner}. {reasons}."
+    needed = f" About {judgement.rounds_needed} rounds in all are needed." if judgement.rounds_needed else ""
+    return f"inconclusive. {reasons}.{needed}"
+
+
+def arms_table(arms: Mapping[str, ArmProgress]) -> str:
+    rows = [
+        [arm, found.acceptance.verdict, found.kv_tokens, found.min_available_mib, found.max_temp_c]
+        for arm, found in arms.items()
+    ]
+    return table(["arm", "checks", "KV tokens", "lowest free MiB", "highest C"], rows)

@@ -1,0 +1,232 @@
+"""Exporting a corpus as training and held-out rows: filtered, redacted, and split by source."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TextIO
+
+from seatrial.adapt import data, inputs
+from seatrial.adapt.data import HELD_OUT, MANIFEST, TRAIN, ChatRow
+from seatrial.adapt.gate_rule import MIN_SOURCES
+from seatrial.adapt.redaction import redact
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput
+from seatrial.base.files import file_hash, read_json, replacing, utc_now, write_json
+from seatrial.cli import command
+from seatrial.models import chat
+
+FORMAT = "seatrial.corpus"
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    min_crs: float = 0.74
+    heldout_share: float = 0.2
+    max_chars: int = 2000
+    source_key: str = "source"
+    grow: bool = False
+
+
+@dataclass
+class ExportedCorpus(command.Result):
+    read: int = 0
+    exported: int = 0  # new rows: a long pack gives several
+    skipped: dict[str, int] = field(default_factory=Counter)
+    first_skipped: dict[str, str] = field(default_factory=dict)  # by reason: where
+    redacted: dict[str, int] = field(default_factory=dict)
+    train: int = 0
+    heldout: int = 0
+    heldout_sources: int = 0
+    data: str = ""
+    inputs: dict[str, str] = field(default_factory=dict)  # each file that was read, with its SHA-256
+
+    def skip(self, reason: str, place: str) -> None:
+        self.skipped[reason] = self.skipped.get(reason, 0) + 1
+        self.first_skipped.setdefault(reason, place)
+
+    def skips(self) -> list[str]:
+        return [
+            f"Skipped {count:,} as {why}, first at {self.first_skipped[why]}" for why, count in self.skipped.items()
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def text(self) -> str:
+        lines = [f"Read {self.read:,}, exported {self.exported:,} rows.", *self.skips()]
+        lines += (
+            [f"Redacted: {', '.join(f'{n:,} {kind}' for kind, n in self.redacted.items())}"] if self.redacted else []
+        )
+        lines.append(f"Data {self.data}: {self.train:,} rows to train on, {self.heldout:,} held out.")
+        if self.heldout_sources < MIN_SOURCES:
+            lines.append(
+                f"Warning: {self.heldout_sources} held-out sources, and the gate needs {MIN_SOURCES}. See --source-key."
+            )
+        return "\n".join(lines)
+
+
+class Split:
+    """Writes each new row on its source's side."""
+
+    def __init__(self, train: TextIO, heldout: TextIO, share: float) -> None:
+        self.files, self.share, self.counts = {False: train, True: heldout}, share, {False: 0, True: 0}
+        self.seen: set[str] = set()
+        self.is_held_out: dict[str, bool] = {}
+
+    def keep(self, row: ChatRow, is_held_out: bool) -> None:
+        self.is_held_out.setdefault(row.source_key, is_held_out)
+        self._write(row, row.key, is_held_out)
+
+    def add(self, row: ChatRow) -> bool:
+        if (key := row.key) in self.seen:
+            return False
+        source = row.source_key
+        self._write(row, key, self.is_held_out.setdefault(source, data.is_held_out(source, self.share)))
+        return True
+
+    def _write(self, row: ChatRow, key: str, is_held_out: bool) -> None:
+        self.seen.add(key)
+        self.counts[is_held_out] += 1
+        self.files[is_held_out].write(row.as_line())
+
+
+def export_leg_corpus(files: Sequence[Path], out: Path, options: ExportOptions | None = None) -> ExportedCorpus:
+    options, result, opened = options or ExportOptions(), ExportedCorpus(), list[Path]()
+    files = inputs.listed(files)
+    earlier = _earlier_inputs(out, options.grow)
+    with (
+        replacing(out / TRAIN) as train_draft,
+        replacing(out / HELD_OUT) as heldout_draft,
+        train_draft.open("w", encoding="utf-8", errors="replace") as train,
+        heldout_draft.open("w", encoding="utf-8", errors="replace") as heldout,
+        Elapsed("exporting"),
+    ):
+        split, redacted = Split(train, heldout, options.heldout_share), Counter[str]()
+        for name in (TRAIN, HELD_OUT) if earlier else ():
+            for row in data.read_rows(out / name):
+                split.keep(row, name == HELD_OUT)
+        for place, item in (each for path in files for each in inputs.read_items(path, opened)):
+            result.read += 1
+            rows = _rows(item, place, options, redacted)
+            if isinstance(rows, str):
+                result.skip(rows, place)
+            elif added := sum(map(split.add, rows)):
+                result.exported += added
+            else:
+                result.skip("duplicate", place)
+        if not (result.exported or (earlier and "duplicate" in result.skipped)):
+            raise BadInput(
+                " ".join([f"No row to export, of {result.read:,} read.", *(f"{s}." for s in result.skips())])
+            )
+        result.inputs = {str(path): file_hash(path) for path in opened}
+    result.redacted, result.data = dict(+redacted), data.data_hash(out)
+    result.train, result.heldout = split.counts[False], split.counts[True]
+    result.heldout_sources = sum(split.is_held_out.values())
+    _write_manifest(out, result, options, earlier)
+    return result
+
+
+def parts(text: str, most_chars: int) -> Iterator[str]:
+    """All of the text, cut between paragraphs where it can be, else between lines, sentences or words."""
+    start = 0
+    while len(text) - start > most_chars:
+        cuts = (text.rfind(gap, start + most_chars // 2, start + most_chars) + 1 for gap in ("\n\n", "\n", ". ", " "))
+        end = next(filter(None, cuts), start + most_chars)
+        yield text[start:end].strip()
+        start = end
+    yield text[start:].strip()
+
+
+def _rows(item: Any, place: str, options: ExportOptions, redacted: Counter[str]) -> list[ChatRow] | str:
+    """Or the reason why it gives none."""
+    if not isinstance(item, dict):
+        return "unknown_form"
+    if item.keys() & {inputs.PACK_TEXT, "source_concept"}:
+        return _pack_rows(item, options, redacted)
+    if (row := data.chat_row(item, place, options.source_key.lower())) is None:
+        return "unknown_form"
+    turns = list(row.messages)
+    while turns and not chat.is_answer(turns[-1]):
+        turns.pop()
+    if not turns:
+        return "no_answer"
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
+        return "no_prompt"
+    try:
+        return [
+            replace(
+                row,
+                messages=_redacted(turns, redacted),
+                tools=_redacted(row.tools, redacted),
+                source=redact(row.source, Counter()),
+            )
+        ]
+    except RecursionError:
+        raise BadInput(f"{place}: nested too deeply.") from None
+
+
+def _pack_rows(pack: dict[str, Any], options: ExportOptions, redacted: Counter[str]) -> list[ChatRow] | str:
+    text, concept = pack.get(inputs.PACK_TEXT), pack.get("source_concept")
+    try:
+        crs = float(str(pack.get("crs")).replace(",", "."))
+    except ValueError:
+        return "no_crs"
+    if not options.min_crs <= crs <= 1:
+        return "low_crs" if 0 <= crs < options.min_crs else "no_crs"
+    if not (isinstance(text, str) and text.strip()):
+        return "no_text"
+    if concept is None or not str(concept).strip():
+        return "no_source"
+    source = redact(chat.text_of(str(concept)).strip(), redacted)
+    pieces, rows = list(filter(None, parts(redact(text, redacted).strip(), options.max_chars))), []
+    for number, piece in enumerate(pieces, 1):
+        prompt = f"Restate the pack {source}" + (f", part {number} of {len(pieces)}." if len(pieces) > 1 else ".")
+        rows.append(
+            ChatRow([{"role": "user", "content": prompt}, {"role": "assistant", "content": piece}], source, True)
+        )
+    return rows
+
+
+def _redacted(value: Any, counts: Counter[str]) -> Any:
+    if isinstance(value, dict):  # with its key, as `"password": "..."` would be found in text
+        return {key: _redacted_under(key, inner, counts) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_redacted(inner, counts) for inner in value]
+    return redact(value, counts) if isinstance(value, str) else value
+
+
+def _redacted_under(key: str, value: Any, counts: Counter[str]) -> Any:
+    is_secret = isinstance(value, str) and "[secret]" in redact(json.dumps({key: "value"}), counts)
+    return "[secret]" if is_secret else _redacted(value, counts)
+
+
+def _earlier_inputs(out: Path, grow: bool) -> list[dict[str, str]]:
+    manifest = read_json(out / MANIFEST, 64) if (out / MANIFEST).is_file() else {}
+    if manifest.get("format") == FORMAT:
+        if manifest.get("version") != 1:
+            raise BadInput(f"{out / MANIFEST}: it is from a newer Seatrial. Upgrade.")
+        return list(manifest["inputs"]) if grow else []
+    if theirs := [path for path in (out, out / TRAIN, out / HELD_OUT, out / MANIFEST) if path.is_file()]:
+        raise BadInput(f"--out: {theirs[0]} is not from an export, and would be lost. Choose another folder.")
+    return []
+
+
+def _write_manifest(out: Path, result: ExportedCorpus, options: ExportOptions, earlier: list[dict[str, str]]) -> None:
+    read = [{"name": Path(path).name, "sha256": digest} for path, digest in result.inputs.items()]
+    counts = {TRAIN: result.train, HELD_OUT: result.heldout}
+    write_json(
+        out / MANIFEST,
+        {
+            "format": FORMAT,
+            "version": 1,
+            "written": utc_now(),
+            "options": asdict(options),
+            "inputs": earlier + [each for each in read if each not in earlier],
+            "files": {name: {"rows": rows, "sha256": file_hash(out / name)} for name, rows in counts.items()},
+        }
+        | {key: getattr(result, key) for key in ("data", "read", "exported", "skipped", "redacted")},
+    )

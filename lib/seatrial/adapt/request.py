@@ -1,0 +1,52 @@
+"""What an adapt run is asked to do, and the result that it reports."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from seatrial.evidence.writer import Recorded
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    """All that changes what is learnt."""
+
+    rank: int = 8
+    alpha: int = 0
+    lr: float = 2e-4
+    epochs: float = 2.0
+    batch_size: int = 4
+    max_tokens: int = 1024
+    seed: int = 0
+    qlora: bool = False
+
+
+@dataclass(frozen=True)
+class AdaptRequest:
+    corpus: Sequence[str]
+    board: str = ""
+    shape: str = ""
+    lane: str = ""
+    base: str = ""
+    out: str = ""
+    probes: str = ""
+    regression: str = ""
+    rank: int = TrainSettings.rank
+    lr: float = TrainSettings.lr
+    epochs: float = TrainSettings.epochs
+    qlora: bool = False
+
+
+@dataclass
+class Adapted(Recorded):
+    folder: Path
+    skipped: list[str]
+    hashes: dict[str, str]
+
+
+@dataclass
+class AdaptRecord:
+    hashes: dict[str, str]  # of the base, the data, the adapter and the release, as each becomes known
+    skipped: list[str] | None = None

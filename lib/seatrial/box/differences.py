@@ -1,0 +1,88 @@
+"""How two shapes or two services differ, in words that name the key or the flag."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+from seatrial.base.files import content_hash
+from seatrial.runtimes.observed import Observed
+from seatrial.spec.release import Release, Service
+from seatrial.spec.shape import GATEWAY
+
+MAX_VALUE_CHARS = 60  # a longer value is not shown
+FLAG = re.compile(r"--?[A-Za-z]")
+
+
+def service_differences(old: Service | Observed, new: Service) -> list[str]:
+    """Name each flag, variable and mount that changed, such as `--batch-size 512 -> 256`."""
+    before, after = _flag_values(old.argv), _flag_values(new.argv)
+    found = [_flag_change(flag, before.get(flag), after.get(flag)) for flag in {**before, **after} if flag]
+    if isinstance(old, Service):  # an observed process shows no mounts, and more variables and words than were rendered
+        found += [f"env {name} changed" for name in {**old.env, **new.env} if old.env.get(name) != new.env.get(name)]
+        found += [f"secret {name} changed" for name, _ in sorted(set(old.secrets.items()) ^ set(new.secrets.items()))]
+        found += [f"mount {mount.target} changed" for mount in set(old.mounts) ^ set(new.mounts)]
+        found += [
+            _flag_change(key, str(getattr(old, key)), str(getattr(new, key))) for key in ("gpu_access", "publish_on")
+        ]
+        found += [] if new.name == GATEWAY else [_flag_change("command", " ".join(old.command), " ".join(new.command))]
+        found.append(_flag_change("model", *(_flag_values(service.arguments)[""] for service in (old, new))))
+    if new.name != GATEWAY:
+        found.append(_flag_change("image", old.image, new.image))
+    elif isinstance(old, Service) and (old.image, old.command) != (new.image, new.command):
+        found.append("its code or its base image changed")
+    unexplained = "its model or a mounted file changed" if isinstance(old, Service) else "it is from another release"
+    is_reordered = isinstance(old, Service) and old.argv != new.argv
+    return list(dict.fromkeys(filter(None, found))) or [
+        "its flags are in another order" if is_reordered else unexplained
+    ]
+
+
+def _flag_values(argv: list[str]) -> dict[str, str]:
+    """Map each flag to its values. The words before the first flag are under the empty name."""
+    values, flag = {"": ""}, ""
+    for word in argv:
+        if FLAG.match(word):
+            flag, _, word = word.partition("=")
+        values[flag] = f"{values.get(flag, '')} {word}".strip()
+    return values
+
+
+def _flag_change(flag: str, old: str | None, new: str | None) -> str | None:
+    if old == new:
+        return None
+    if not (old or new):  # a switch
+        return f"{flag} {'removed' if new is None else 'added'}"
+    shown = [old or "unset", new or "unset"]
+    if max(map(len, shown)) > MAX_VALUE_CHARS:
+        shown = [PurePosixPath(value).name if value.startswith("/") else value for value in shown]
+    is_readable = shown[0] != shown[1] and max(map(len, shown)) <= MAX_VALUE_CHARS
+    return f"{flag} {' -> '.join(shown)}" if is_readable else f"{flag} changed"
+
+
+def shape_differences(old: Release, new: Release) -> list[str]:
+    """Each key whose value differs, as `KEY: OLD -> NEW`."""
+    return list(differences(_comparable(old), _comparable(new)))
+
+
+def _comparable(release: Release) -> dict[str, Any]:
+    board = f"{release.shape.board} ({content_hash(release.board.model_dump(exclude_defaults=True))})"
+    return release.shape.written() | {"runtime": release.runtime, "boot_order": release.lanes, "board": board}
+
+
+def differences(before: dict[str, Any], after: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in {**before, **after}:
+        old, new = before.get(key), after.get(key)
+        if prefix in ("lanes.", "arms.") and None in (old, new):
+            yield f"{prefix}{key}: {'added' if old is None else 'removed'}"
+        elif {type(old), type(new)} - {type(None)} == {dict}:
+            yield from differences(old or {}, new or {}, f"{prefix}{key}.")
+        elif _shown(old) != _shown(new):
+            yield f"{prefix}{key}: {_shown(old)} -> {_shown(new)}"
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)

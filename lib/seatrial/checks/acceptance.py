@@ -1,0 +1,179 @@
+"""Acceptance: which checks a release gets, in what order, and running them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.verdict import Check, Finding
+from seatrial.box.sampler import Sampler
+from seatrial.checks import box_checks, lane_checks, scales_checks
+from seatrial.checks.adapter_checks import checks_of_adapters
+from seatrial.client.api import Refused, ServedModel, Server
+from seatrial.evidence.writer import Evidence
+from seatrial.probes.agent_sessions import run_sessions
+from seatrial.probes.needle_cell import NeedleWork, probe_cell
+from seatrial.probes.target import Target
+from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.observed import Observed
+from seatrial.spec.release import Release
+from seatrial.spec.shape import Accept, Shape
+from seatrial.spec.task_kinds import TASK_KINDS
+
+CheckFunction = Callable[[], Finding]
+CheckList = dict[str, CheckFunction]  # by name, in order. Listing them asks nothing of the server
+
+
+@dataclass
+class Subject:
+    """A model to check, and what is expected of it."""
+
+    server: Server
+    names: list[str]  # the server may know it by any of these
+    task: str
+    context: int | None
+    accept: Accept
+    needle_tokens: list[int]
+
+    @cached_property
+    def served(self) -> ServedModel | None:
+        models = {model.id: model for model in self.server.models()}
+        return next((models[name] for name in self.names if name in models), None)
+
+    @cached_property
+    def target(self) -> Target:
+        if self.served is None or not self.served.ready:
+            raise CouldNotRun("not run, since the lane is not ready")
+        return Target(self.server, self.served)
+
+    def ask(self, check: Callable[..., Finding], *more: object) -> CheckFunction:
+        return lambda: check(self.server, self.target.model, *more)
+
+
+def release_checks(release: Release, before: dict[str, Observed], sampler: Sampler) -> CheckList:
+    """The lanes' checks, between proof that it is the release that runs and proof that it held up."""
+    subjects = subjects_of_shape(Server(release.url), release.shape)
+    scales: CheckList = {
+        f"{name}.kv_scales": partial(scales_checks.scales_in_use, release, name, before.get(name))
+        for name in release.overlays
+    }
+    quick = serving_checks(release, before) | scales | checks_of_adapters(release)
+    return quick | slow_checks(subjects) | stability_checks(release, before, sampler)
+
+
+def stability_checks(release: Release, before: dict[str, Observed], sampler: Sampler) -> CheckList:
+    """That the box held up since `before`. They send no request."""
+    limits = release.shape.limits
+    checks: CheckList = {f"{name}.stayed_up": partial(_stayed_up, release, name, before) for name in release.services}
+    if release.file_fingerprints:
+        checks["files"] = partial(box_checks.files_unchanged, release)
+    checks["oom"] = partial(box_checks.no_oom_kill, sampler)
+    if limits.min_available_mib is not None:
+        checks["limits.memory"] = partial(box_checks.memory_limit, sampler, limits.min_available_mib)
+    if limits.max_temp_c is not None:
+        checks["limits.temperature"] = partial(box_checks.temperature_limit, sampler, limits.max_temp_c)
+    return checks
+
+
+def serving_checks(release: Release, before: dict[str, Observed]) -> CheckList:
+    """Enough to prove that a release serves, in seconds."""
+    checks: CheckList = {
+        f"{name}.release": partial(box_checks.as_released, service, before.get(name))
+        for name, service in release.services.items()
+    }
+    return checks | quick_checks(subjects_of_shape(Server(release.url), release.shape))
+
+
+def quick_checks(subjects: Iterable[Subject]) -> CheckList:
+    checks: CheckList = {}
+    for subject in subjects:
+        own: CheckList = {"health": partial(_health, subject)}
+        if subject.context:
+            own["context"] = subject.ask(lane_checks.context, subject.context)
+        if (kind := TASK_KINDS.get(subject.task)) is None:  # a newer gateway's
+            own[subject.task] = partial(Finding, "inconclusive", "this Seatrial has no check for that task")
+        elif kind.is_chat and subject.accept.known_answers:
+            for number, known in enumerate(subject.accept.known_answers, 1):
+                own[f"known_answer.{number}"] = subject.ask(lane_checks.known_answer, known)
+        else:
+            own[kind.check if kind.is_chat else subject.task] = subject.ask(getattr(lane_checks, kind.check))
+        checks |= {f"{subject.names[0]}.{name}": check_function for name, check_function in own.items()}
+    return checks
+
+
+def slow_checks(subjects: Iterable[Subject]) -> CheckList:
+    checks: CheckList = {}
+    for subject in subjects:
+        lane, accept = subject.names[0], subject.accept
+        if accept.tool_calls:
+            checks[f"{lane}.tool_call"] = subject.ask(lane_checks.tool_call)
+        if accept.tool_calls and accept.agentic_sessions:
+            checks[f"{lane}.agentic"] = partial(_agentic, subject)
+        for tokens in subject.needle_tokens:
+            for name, stream in (("streamed", True), ("plain", False)):
+                work = NeedleWork(tokens, stream=stream, gen_tokens=accept.reply_tokens)
+                checks[f"{lane}.needle.{tokens}.{name}"] = partial(_needle, subject, work)
+    return checks
+
+
+def run_checks(checks: CheckList) -> Iterator[Check]:
+    """One at a time, so that a caller can stop at the first that does not pass."""
+    for name, check_function in checks.items():
+        try:
+            with Elapsed(name):
+                finding = check_function()
+        except Refused as error:  # a refused key says nothing about the lane; any other error is its answer
+            finding = Finding("inconclusive" if error.status in (401, 403) else "fail", str(error))
+        except (CouldNotRun, BadInput) as error:
+            finding = Finding("inconclusive", str(error))
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            finding = Finding("fail", f"the reply is not in the OpenAI form ({type(error).__name__}: {error})")
+        yield finding.named(name)
+
+
+def record_box(evidence: Evidence, services: dict[str, Observed], sampler: Sampler) -> None:
+    for name, seen in services.items():
+        evidence.add_facts(name, hash=seen.hash, argv=seen.argv, image=seen.image, started_at=seen.started_at)
+    evidence.attach(sampler.samples, "samples")
+    evidence.note(str(sampler.samples))
+
+
+def subjects_of_shape(server: Server, shape: Shape) -> list[Subject]:
+    return [
+        Subject(server, [name, lane.model_id], lane.task, lane.context, lane.accept, lane.needle_tokens)
+        for name, lane in shape.lanes.items()
+    ]
+
+
+def subjects_as_served(server: Server, model: str) -> list[Subject]:
+    """A gateway tells each lane's task. Any other server is taken to chat."""
+    listed = server.models()
+    models = listed if not model and all(each.task for each in listed) else [server.chat_model(model)]
+    return [
+        Subject(
+            server, [each.id], each.task or "chat", None, Accept(), Accept().default_needles(each.task, each.context)
+        )
+        for each in models
+    ]
+
+
+def _health(subject: Subject) -> Finding:
+    return lane_checks.health(subject.served)
+
+
+def _agentic(subject: Subject) -> Finding:
+    return run_sessions(subject.target, subject.accept.agentic_sessions).finding()
+
+
+def _needle(subject: Subject, work: NeedleWork) -> Finding:
+    cell = probe_cell(subject.target, work)
+    if cell.verdict == "pass" and not cell.cold:  # the check is of a cold prefill, so that needs proof
+        cell.verdict = "inconclusive"
+    return cell.finding()
+
+
+def _stayed_up(release: Release, name: str, before: dict[str, Observed]) -> Finding:
+    return box_checks.stayed_up(before.get(name), RUNTIMES[release.runtime].observe(name).get(name))

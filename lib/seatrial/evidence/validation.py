@@ -1,0 +1,81 @@
+"""Which shapes the evidence validates: those with a passing record of their exact hash."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from seatrial.base.errors import BadInput, suggest
+from seatrial.base.verdict import Verdict, passes_if
+from seatrial.cli import command
+from seatrial.render.shapefile import known_shapes, load_shape
+
+VALIDATING_KINDS = ("rollout", "rollback", "accept")
+
+
+@dataclass
+class Validation:
+    state: Literal["validated", "waived", "unvalidated"]
+    shape_hash: str
+    record: str | None = None
+    failed_since: str | None = None  # the newest record of that hash, if it failed
+
+    @property
+    def note(self) -> str:
+        return (self.record or "") + f", but {self.failed_since} failed since" * bool(self.failed_since)
+
+
+@dataclass
+class Audit(command.Result):
+    verdict: Verdict
+    records: int
+    unfinished: list[str]
+    problems: list[str]
+    shapes: dict[str, Validation]  # an arm is SHAPE:ARM
+
+    def text(self) -> str:
+        width = max(map(len, self.shapes), default=0)
+        lines = [f"{name:<{width}}  {each.state:<11}  {each.note}".rstrip() for name, each in self.shapes.items()]
+        lines += [f"unfinished  {name}" for name in self.unfinished] + [f"FAIL  {each}" for each in self.problems]
+        return "\n".join([*lines, f"{self.verdict}: {self.records} records checked."])
+
+
+def audit(folder: Path, records: dict[str, dict[str, Any]], problems: list[str], require: Sequence[str] = ()) -> Audit:
+    files = known_shapes(folder.parent / "shapes") | known_shapes(built_in=False)
+    files |= {name: Path(name) for name in require if name.endswith(".toml")}
+    shapes = {}
+    for name, path in files.items():
+        try:
+            source = load_shape(path)
+            shapes[name] = validation(source.hash, records)
+            shapes |= {f"{name}:{arm}": validation(load_shape(path, arm).hash, records) for arm in source.shape.arms}
+        except BadInput as error:
+            problems.append(str(error))
+    for name in require:
+        if name not in shapes and name not in files:
+            raise BadInput(f"--require: no shape is named {name!r}. {suggest(name, shapes)} A path works too.")
+        if name in shapes and shapes[name].state != "validated":
+            problems.append(f"{name} is {shapes[name].state}. Roll it out, and keep the evidence.")
+    unfinished = [name for name, record in records.items() if record["verdict"] is None]
+    return Audit(passes_if(not problems), len(records), unfinished, problems, shapes)
+
+
+def validation(shape_hash: str, records: dict[str, dict[str, Any]]) -> Validation:
+    ours = sorted(
+        (record["started"], name, record)
+        for name, record in records.items()
+        if record["shape_hash"] == shape_hash and record["kind"] in VALIDATING_KINDS
+    )
+    passing = [
+        (all(check["verdict"] == "pass" for check in record["checks"]), started, name)
+        for started, name, record in ours
+        if record["verdict"] == "pass"
+    ]
+    if not passing:
+        return Validation("unvalidated", shape_hash)
+    is_whole, _, name = max(passing)
+    _, newest, record = ours[-1]
+    failed_since = newest if record["verdict"] == "fail" else None
+    return Validation("validated" if is_whole else "waived", shape_hash, name, failed_since)

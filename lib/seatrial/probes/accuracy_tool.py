@@ -1,0 +1,66 @@
+"""Running tool-eval-bench on a served model, and saving its scores."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from seatrial.base import paths, runner
+from seatrial.base.console import Elapsed
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.files import utc_now
+from seatrial.base.secrets import API_KEY, api_key
+from seatrial.evidence.provenance import Scrubber
+from seatrial.evidence.writer import Evidence
+from seatrial.probes.accuracy import Suite, keep_newest, load_results, read_database
+from seatrial.probes.target import Target
+
+TOOL = "tool-eval-bench"
+OURS = ("--base-url", "--model", "--api-key", "--provider")
+
+
+def require_tool(args: Sequence[str]) -> str:
+    for arg in args:
+        name = arg.partition("=")[0]
+        if len(name) > 2 and any(flag.startswith(name) for flag in OURS):  # the tool takes any prefix of a flag
+            raise BadInput(f"{name} is Seatrial's to give {TOOL}. Use --url, --model and {API_KEY}.")
+    load_results(paths.evidence() / "accuracy.json")  # if it is damaged, that is found now and not in an hour
+    if not (tool := shutil.which(TOOL, path=os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]))):
+        raise CouldNotRun(f"{TOOL} is not on the PATH. Install it with `pipx install {TOOL}`.")
+    return tool
+
+
+def run_tool(target: Target, args: Sequence[str], filed_under: Mapping[str, Any], evidence: Evidence) -> list[Suite]:
+    # Always with a URL: without one, the tool tries ports and takes the first server that answers.
+    argv = [
+        require_tool(args),
+        *args,
+        "--no-live",
+        "--base-url",
+        f"{target.server.root}/v1",
+        "--model",
+        target.model.id,
+    ]
+    (paths.home() / "accuracy").mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=f"{utc_now()[:10]}-", dir=paths.home() / "accuracy"))
+    with evidence.step("accuracy", f"of {filed_under['config'] or target.model.id}"), Elapsed(TOOL):
+        evidence.add_versions({TOOL: runner.run([argv[0], "--version"]).split()[-1]})
+        evidence.note(f"$ {shlex.join([TOOL, *argv[1:]])}\nIts reports go to {folder}.")
+        runner.run(argv, env={"TOOL_EVAL_API_KEY": api_key() or ""}, timeout_s=None, progress=True, cwd=folder)
+    database = folder / "data" / "benchmarks.sqlite"
+    if not (database.exists() and (suites := read_database(database))):
+        raise CouldNotRun(f"{TOOL} finished no run with scores. Check its flags.")
+    names = {key: filed_under[key] for key in ("board", "model", "config", "config_hash")}
+    return save_suites([each.model_copy(update=names) for each in suites])
+
+
+def save_suites(suites: list[Suite]) -> list[Suite]:
+    suites = [Suite(**Scrubber().data(each.model_dump())) for each in suites]
+    keep_newest(paths.evidence() / "accuracy.json", suites)
+    return suites

@@ -1,0 +1,104 @@
+"""Validating a shape file and its arms, so that one run reports all of their mistakes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from seatrial.base.errors import BadInput, suggest
+from seatrial.base.tomlfile import MAX_REPORTED, SINGLE_KEYS_ONLY, explain, read_toml, report_mistakes
+from seatrial.engines import ENGINES
+from seatrial.spec.board import load_board
+from seatrial.spec.flags import flag_name
+from seatrial.spec.shape import Arm, Shape
+
+MAX_PASSES = 5  # removing a wrong key can make its table wrong in turn
+MERGED_TABLES = ("args", "env", "memory")  # an arm changes these key by key
+# Suggested for a missing key. They also stand in for a missing or wrong one, so that the other keys can be checked.
+EXAMPLE_LANE = {"engine": "vllm", "model": "ORG/NAME", "context": 8192}
+EXAMPLES = {"schema": 1, "board": "cpu", "lanes": {"chat": EXAMPLE_LANE}, **EXAMPLE_LANE}
+
+
+def load_as_written(path: Path, arm: str = "") -> Shape:
+    """Return the shape with the arm applied and its paths as written. Every arm is validated, asked for or not."""
+    data = read_toml(path)
+    shape, mistakes = _check(data, path)
+    variations, known = {}, set(mistakes)
+    for name, variation in shape.arms.items():
+        if (
+            isinstance(lanes := data.get("lanes"), dict)
+            and isinstance(lanes.get(variation.lane), dict)
+            and len(mistakes) <= MAX_REPORTED
+        ):
+            variations[name], found = _check(_with_arm(data, variation), path)
+            own = [line for line in found if line not in known]
+            mistakes += [re.sub(rf"^lanes\.{re.escape(variation.lane)}\.", f"arms.{name}.", line) for line in own]
+    if mistakes:
+        raise report_mistakes(path, mistakes)
+    if arm and arm not in variations:
+        raise BadInput(f"{path}: arms: there is no arm {arm!r}. {suggest(arm, variations)}")
+    return variations.get(arm, shape)
+
+
+def spelt_as_in(args: Iterable[str], flag: str) -> str:
+    """An arm's `max_num_seqs` replaces the lane's `max-num-seqs`."""
+    return next((each for each in args if flag_name(each) == flag_name(flag)), flag)
+
+
+def _with_arm(data: dict[str, Any], arm: Arm) -> dict[str, Any]:
+    lane = dict(data["lanes"][arm.lane])
+    for key, value in (arm.model_extra or {}).items():
+        if key in MERGED_TABLES and isinstance(value, dict) and isinstance(old := lane.get(key, {}), dict):
+            value = old | {spelt_as_in(old, name) if key == "args" else name: new for name, new in value.items()}
+        lane[key] = value
+    return data | {"lanes": data["lanes"] | {arm.lane: lane}}
+
+
+def _check(data: dict[str, Any], path: Path) -> tuple[Shape, list[str]]:
+    """Return the shape, with stand-ins for any wrong keys, and a line for each mistake."""
+    mistakes, replaced = list[str](), set[tuple[str, ...]]()
+    for _ in range(MAX_PASSES):
+        try:
+            shape = Shape.model_validate(data, context=SINGLE_KEYS_ONLY)
+            break
+        except ValidationError as error:
+            mistakes = mistakes or explain(Shape, error, EXAMPLES).split("\n")
+            data = copy.deepcopy(data)
+            replaced |= {_replace_key(data, details) for details in error.errors()}
+    else:
+        raise report_mistakes(path, mistakes)
+    lost_a_lane = any(keys[0] == "lanes" and len(keys) <= 2 for keys in replaced)  # then its name would seem unknown
+    mistakes += [] if lost_a_lane else [f"{mistake.key}: {mistake}" for mistake in shape.mistakes()]
+    for name, lane in shape.lanes.items():
+        of_engine = () if ("lanes", name, "engine") in replaced else ENGINES[lane.engine].mistakes(lane)
+        mistakes += [f"lanes.{name}.{mistake.key}: {mistake}" for mistake in (*lane.mistakes(), *of_engine)]
+    try:
+        load_board(shape.board, path.parent)
+    except BadInput as error:
+        mistakes += [f"board: {line}" for line in str(error).splitlines()]
+    return shape, mistakes
+
+
+def _replace_key(data: dict[str, Any], details: ErrorDetails) -> tuple[str, ...]:
+    """Give a required key a stand-in, or remove any other that is at fault. Return which key that was."""
+    # A list goes as a whole, and so does a table that lacks a key with no stand-in.
+    keys = tuple(map(str, itertools.takewhile(lambda key: isinstance(key, str), details["loc"])))
+    keys = keys[:-1] if keys[-1] == "[key]" and details["type"] != "extra_forbidden" else keys
+    is_of_lane = len(keys) == 3 and keys[0] == "lanes"
+    is_required = keys[-1] in EXAMPLE_LANE if is_of_lane else keys in (("schema",), ("board",), ("lanes",))
+    if details["type"] == "missing" and not is_required and keys == details["loc"]:
+        keys = keys[:-1]
+    owner = functools.reduce(lambda table, key: table.get(key, {}), keys[:-1], data)
+    if is_required:
+        owner[keys[-1]] = 2**30 if keys[-1] == "context" else EXAMPLES[keys[-1]]  # no needle is too long for that
+    else:
+        owner.pop(keys[-1], None)
+    return keys

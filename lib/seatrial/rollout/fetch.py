@@ -1,0 +1,131 @@
+"""Fetching all that a release needs, while the live one keeps serving."""
+
+from __future__ import annotations
+
+import shutil
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from seatrial.base import paths
+from seatrial.base.errors import BadInput, SeatrialError
+from seatrial.base.files import replacing
+from seatrial.base.memory_cap import capped_memory
+from seatrial.base.verdict import Check, Finding
+from seatrial.box import preflight
+from seatrial.box.budget_inputs import model_on_box
+from seatrial.box.journal import Journal
+from seatrial.box.live import Box
+from seatrial.checks import adapter_checks
+from seatrial.cli import command
+from seatrial.engines import ENGINES
+from seatrial.models.adapter_folder import CONFIG, GATE, WEIGHTS, AdapterFolder
+from seatrial.models.checkpoint import Checkpoint
+from seatrial.models.overlay import verify_overlay, write_overlay
+from seatrial.models.scales import read_scales
+from seatrial.render.store import store_release
+from seatrial.rollout.plan import Plan, plan_release
+from seatrial.rollout.request import RESTORABLE
+from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.observed import Observed
+from seatrial.spec.release import Release
+from seatrial.spec.shape import GATEWAY
+
+
+@dataclass
+class Fetched(command.Result):
+    programs: dict[str, str]  # by service: its image and id, or its executable
+    models: dict[str, list[str]]  # by lane: each model, with the commit that was fetched
+
+    def text(self) -> str:
+        return "\n".join(
+            f"{name}: {', '.join([program, *self.models.get(name, [])])}" for name, program in self.programs.items()
+        )
+
+
+def fetch_release(release: Release, observed: list[Observed]) -> Fetched:
+    programs = RUNTIMES[release.runtime].prepare(release)
+    paths.hub().mkdir(parents=True, exist_ok=True)  # or Docker would create it, owned by root
+    with capped_memory() if any(seen.running for seen in observed) else nullcontext():
+        lanes = release.shape.lanes
+        models = {
+            name: ENGINES[lanes[name].engine].fetch_model(lanes[name], release.models[name]) for name in release.lanes
+        }
+        for name in release.overlays:
+            models[name].append(prepare_overlay(release, name))
+        for name in release.adapters:
+            models[name].append(prepare_adapter(release, name))
+    return Fetched(programs, models)
+
+
+def prepare_overlay(release: Release, name: str) -> str:
+    """Once the lane's model is fetched. A sound overlay is left alone, since a lane may be running on it."""
+    lane, overlay = release.shape.lanes[name], release.overlays[name]
+    scales, folder = read_scales(Path(overlay.scales)), Path(overlay.folder)
+    try:
+        verify_overlay(folder, scales)
+    except BadInput:
+        try:
+            model = model_on_box(lane, release.models[name]) or Path(lane.model)
+            write_overlay(Checkpoint(lane.model_id, model), scales, folder)
+        except BadInput as error:
+            raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {error}") from None
+    return f"overlay {folder.name}"
+
+
+def prepare_adapter(release: Release, name: str) -> str:
+    """Once the lane's model is fetched. Training anew into the shape's folder cannot reach the copy."""
+    adapter, copy = release.adapters[name], Path(release.adapters[name].folder)
+    source = _holding(Path(release.shape.lanes[name].adapter), adapter.hash)
+    if source and source != copy:
+        for file in (GATE,) if _holding(copy, adapter.hash) else (CONFIG, WEIGHTS, GATE):
+            if (source / file).exists():
+                with replacing(copy / file) as draft:
+                    shutil.copyfile(source / file, draft)
+    if not _holding(copy, adapter.hash):
+        raise BadInput(f"{release.source}: lanes.{name}.adapter: it no longer holds adapter {adapter.hash}.")
+    ENGINES[release.shape.lanes[name].engine].convert_adapter(copy, release.models[name])
+    return f"adapter {adapter.hash}"
+
+
+def _holding(folder: Path, wanted: str) -> Path | None:
+    with suppress(BadInput):
+        return folder if AdapterFolder.read(folder).hash == wanted else None
+    return None
+
+
+def preflight_and_fetch(
+    release: Release, copied_files: dict[str, bytes], box: Box, plan: Plan, journal: Journal
+) -> None:
+    evidence = journal.evidence
+    with evidence.step("preflight"):
+        evidence.add_versions(RUNTIMES[release.runtime].versions(release))
+        preflight.require_ports(release, box.observed)
+        journal.keep_reserve()
+        store_release(release, copied_files)
+    with evidence.step("fetch"):
+        fetched = fetch_release(release, box.observed)
+        evidence.note(fetched.text())
+        for name, program in fetched.programs.items():
+            evidence.add_facts(name, program=program, models=fetched.models.get(name))
+        is_serving = any(seen.healthy and seen.name != GATEWAY for seen in box.observed) and not journal.run.touched
+        if box.live and is_serving and plan.stops_something and box.live.hash != release.hash:
+            try:
+                preflight.require_files(box.live, {})
+                fetch_release(box.live, box.observed)
+            except SeatrialError as error:
+                detail = f"the live release could not be put back: {error}\nTo go on without that, waive {RESTORABLE}."
+                evidence.require(Check(RESTORABLE, "fail", detail))
+
+
+def prepare_trial(release: Release, copied_files: dict[str, bytes], box: Box, journal: Journal) -> Finding:
+    """Make ready a release that will be booted but not go live. Returns whether it fits."""
+    plan = plan_release(release, box)
+    if plan.verdict == "fail":
+        return plan.budget.finding()
+    preflight_and_fetch(release, copied_files, box, plan, journal)
+    for check in map(journal.evidence.with_waivers, adapter_checks.refusals(release)):
+        if not check.waived:
+            raise BadInput(f"{release.title}: {check.name}: {check.detail}.")
+    plan = plan_release(release, box)
+    return plan.budget.finding() if plan.starts_a_lane else Finding("pass", "it runs already")

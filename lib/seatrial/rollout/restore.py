@@ -1,0 +1,102 @@
+"""Restoring the box to its live release, and verifying that the release answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from seatrial.base.errors import INTERRUPTED, CheckFailed, NeedsPerson, Rejected, SeatrialError
+from seatrial.base.secrets import pinned
+from seatrial.base.verdict import Check, Verdict
+from seatrial.box.boot import bring_up, make_room, stop, take_down
+from seatrial.box.changes import changed_files
+from seatrial.box.journal import Journal
+from seatrial.box.live import Box, observe
+from seatrial.checks.acceptance import run_checks, serving_checks
+from seatrial.evidence.writer import Recorded
+from seatrial.spec.release import Release
+
+WITHOUT_AN_ANSWER = ("release", "health", "context")
+
+
+def restore_and_finish(
+    box: Box, journal: Journal, error: BaseException | None, outcome: str = "", restored: str = ""
+) -> Recorded:
+    """End a run whose release does not go live: record its error, restore the box and seal the evidence.
+
+    BoxSession calls this. `restored` is said first if that worked. An error that is a bug is raised again.
+    """
+    evidence, live = journal.evidence, box.live
+    journal.begin_restore()
+    if error and not isinstance(error, Rejected):
+        detail = str(error) or ("interrupted" if isinstance(error, KeyboardInterrupt) else type(error).__name__)
+        verdict: Verdict = "fail" if isinstance(error, CheckFailed) else "inconclusive"
+        evidence.add_check(Check(evidence.current_step, verdict, detail))
+    serves, left = True, "Nothing was stopped."
+    if journal.run.touched:
+        with pinned(box.secrets_in_use()):  # a mistyped new one may be why this run failed
+            evidence.start_restore(live.title if live else "an empty box")
+            serves, left = restore(live, journal, evidence.add_restore_check)
+        left = f"{restored} {left}" if serves and live else left
+    if not serves and not error:
+        evidence.add_check(Check("restore", "fail", "the box was not put back"))
+    interrupted = INTERRUPTED if isinstance(error, KeyboardInterrupt) else None
+    recorded = evidence.finish(f"{outcome} {left.strip()}".strip(), interrupted if serves else NeedsPerson.exit_code)
+    journal.close(needs_person=not serves)
+    if error and not isinstance(error, SeatrialError | OSError | KeyboardInterrupt):
+        raise error
+    return recorded
+
+
+def restore(live: Release | None, journal: Journal, record: Callable[[Check], object]) -> tuple[bool, str]:
+    """Put the box back on its live release, or with none clean it up. Returns whether that worked, and what to say."""
+    evidence = journal.evidence
+    try:
+        if live is None:
+            take_down(journal)
+            return True, "No release was live before, so nothing is left running."
+        kept = make_room(live, journal)
+        while (checks := _prove(live, journal))[-1].verdict != "pass":
+            # A lane can pass /health and answer nothing. One that was left running gets the cure of a restart.
+            if (wedged := kept.pop(checks[-1].name.partition(".")[0], None)) is None:
+                break
+            evidence.note(f"restarting {wedged.name}, since: {checks[-1]}")
+            stop([wedged], journal)
+        for check in checks:
+            record(check)
+        if checks[-1].verdict != "pass":
+            return False, _what_to_do(live, journal, checks[-1].name)
+        return True, _what_serves(live, checks)
+    except (SeatrialError, OSError) as error:
+        record(Check(evidence.current_step, "fail" if isinstance(error, CheckFailed) else "inconclusive", str(error)))
+        return False, _what_to_do(live, journal, evidence.current_step)
+
+
+def _prove(live: Release, journal: Journal) -> list[Check]:
+    """Up to the first check that does not pass."""
+    probes, checks = serving_checks(live, bring_up(live, journal)), []
+    with journal.evidence.step("prove"):
+        for check in run_checks({name: each for name, each in probes.items() if name not in journal.state.waived}):
+            checks.append(check)
+            if check.verdict != "pass":
+                break
+    return checks
+
+
+def _what_serves(live: Release, checks: list[Check]) -> str:
+    asked = {check.name.split(".")[0] for check in checks if check.name.split(".")[1] not in WITHOUT_AN_ANSWER}
+    unproven = ", ".join(name for name in live.lanes if name not in asked)
+    answers = f". The answers of {unproven} are waived, so they are not proven." if unproven else ", and answers."
+    return " ".join([f"{live.title} is live at {live.url}{answers}", *(f"But {each}." for each in changed_files(live))])
+
+
+def _what_to_do(live: Release | None, journal: Journal, where: str) -> str:
+    running = "unknown"
+    with suppress(SeatrialError):
+        seen = [each for each in observe(journal.state) if each.running]
+        running = ", ".join(f"{each.name}{'' if each.healthy else ' (not healthy)'}" for each in seen) or "nothing"
+    what = f"{live.title} could not be restored" if live else "The box could not be cleaned up"
+    return (
+        f"{what}: it failed at {where}. Running now: {running}.\n"
+        "Read `seatrial logs`, mend the cause, then run `seatrial rollback`. Or roll out another shape."
+    )

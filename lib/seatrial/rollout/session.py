@@ -1,0 +1,132 @@
+"""The box session: the one way in which a command changes what the box serves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Literal
+
+from seatrial.base.console import confirm
+from seatrial.base.errors import NeedsPerson
+from seatrial.base.signals import Signals
+from seatrial.base.waivers import Waiver
+from seatrial.box.journal import Journal, free_reserve
+from seatrial.box.live import Box, read_box
+from seatrial.box.state import locked
+from seatrial.evidence.writer import Evidence, Recorded
+from seatrial.rollout.restore import restore, restore_and_finish
+from seatrial.spec.board import RuntimeName
+from seatrial.spec.release import Release
+
+
+class BoxSession:
+    """Holds the box for one run, and restores the live release at the end unless a new one was committed.
+
+        with BoxSession("the rollout of X") as session:    # takes the lock
+            session.confirm("Go on?")                      # an error up to here has changed nothing, and is raised
+            session.begin("rollout", release)              # opens the evidence and the journal, and takes the signals
+            ...                                            # an error here is recorded, and the box is restored
+            session.commit(release, waivers)               # or `conclude`, for a run that must not stay
+        return session.recorded
+
+    A session that continues another is given `takes_over`. It takes no lock, and calls that function as it begins.
+    """
+
+    evidence: Evidence
+    journal: Journal
+    recorded: Recorded  # once the session has ended
+
+    def __init__(
+        self, why: str, *runtimes: RuntimeName, yes: bool = False, takes_over: Callable[[], None] | None = None
+    ) -> None:
+        self.why, self.runtimes, self.yes, self.takes_over = why, runtimes, yes, takes_over
+        self.resources = ExitStack()  # closed before the restore, such as a sampler that must not measure it
+        self.restored_note = ""  # said before the outcome of a restore that worked
+        self.describe_stop: Callable[[], str] = str  # the outcome of a run that an error ends
+        self._held, self._signals = ExitStack(), Signals()
+        self._phase: Literal["planning", "running", "committed", "ended"] = "planning"
+        self._outcome = ""
+
+    @cached_property
+    def box(self) -> Box:
+        """The box as it was before this run changed it."""
+        return read_box(*self.runtimes)
+
+    @property
+    def is_committed(self) -> bool:
+        return self._phase == "committed"
+
+    def __enter__(self) -> BoxSession:
+        if self.takes_over is None:
+            self._held.enter_context(locked(self.why))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: Any) -> bool:
+        self._signals.hold()
+        if self._phase in ("planning", "ended"):
+            return bool(self._held.__exit__(kind, error, trace))
+        with self._held:
+            self.evidence.must_write = False  # a full disk must not stop what follows
+            try:
+                self.resources.close()
+            finally:
+                self._finish(error)
+        return True
+
+    def confirm(self, question: str) -> None:
+        if not self.yes:
+            confirm(question)
+
+    def begin(self, kind: str, release: Release, waivers: Sequence[Waiver] = (), *, must_write: bool = True) -> None:
+        """Start the run. If an earlier one left the box down, a full disk can fail this run but not its restore."""
+        is_down = not must_write or bool(self.box.state.run and self.box.state.run.touched)
+        if is_down:
+            free_reserve()
+        self.evidence = self._held.enter_context(Evidence(kind, release.name, release, waivers, must_write=not is_down))
+        self.journal = Journal(self.box.state, self.evidence, release)
+        if self.takes_over:
+            self.takes_over()
+        self._phase, self.evidence.must_write = "running", must_write
+        self._held.enter_context(self._signals)
+
+    def commit(self, release: Release, waivers: list[Waiver]) -> None:
+        """Make the release live, so that nothing is restored."""
+        with self.evidence.step("commit"):
+            self.conclude(f"{release.title} is live at {release.url}.")
+            self.journal.commit(release, waivers)
+            self._phase = "committed"
+
+    def conclude(self, outcome: str) -> None:
+        """End the run's work with this outcome. No signal interrupts what follows."""
+        self._signals.hold()
+        self._outcome = outcome
+
+    def recover(self) -> None:
+        """Make restoring the live release the whole run, as after a reboot. A full disk does not stop it."""
+        live = self.box.require_live()
+        self.begin("boot", live, must_write=False)
+        self._phase = "ended"  # after an interrupt, there is nothing else to restore
+        serves, outcome = restore(live, self.journal, self.evidence.add_check)
+        self.recorded = self.evidence.finish(outcome, None if serves else NeedsPerson.exit_code)
+        self.journal.close(needs_person=not serves)
+
+    def successor(self, outcome: str) -> BoxSession:
+        """Return a session that starts from what runs now. Once it begins, restoring the box is its duty."""
+
+        def hand_over() -> None:
+            self.evidence.must_write = False
+            self.recorded, self._phase = self.evidence.finish(outcome), "ended"
+
+        self._signals.hold()
+        return BoxSession(self.why, *self.runtimes, yes=True, takes_over=hand_over)
+
+    def _finish(self, error: BaseException | None) -> None:
+        if self.is_committed:
+            self.recorded = self.evidence.finish(self._outcome)
+            self.journal.close()
+            if error:
+                raise error
+        else:
+            outcome = self.describe_stop() if error else self._outcome
+            self.recorded = restore_and_finish(self.box, self.journal, error, outcome, self.restored_note)

@@ -1,0 +1,54 @@
+"""What the runtimes share: the inputs that a lane is rendered from, and paths under its mounts."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seatrial.base.secrets import API_KEY, api_key
+from seatrial.spec.board import Board
+from seatrial.spec.release import Adapter, Overlay, Service
+from seatrial.spec.shape import GATEWAY, LaneSpec, Mount, Shape
+
+
+@dataclass(frozen=True)
+class LaneInputs:
+    name: str
+    lane: LaneSpec
+    board: Board
+    shape_path: Path
+    model: str  # as the engine's `model_path` gives it
+    overlay: Overlay | None
+    adapter: Adapter | None
+    mounts: list[Mount]
+
+
+def path_on_box(mounts: list[Mount], text: str) -> str:
+    """A path under a mount's target, as the path under its source. Any other text stays as it is."""
+    for mount in sorted(mounts, key=lambda each: len(each.target), reverse=True):
+        target = mount.target.rstrip("/")
+        if text == target or text.startswith(f"{target}/"):
+            return mount.source + text.removeprefix(target)
+    return text
+
+
+def render_gateway(shape: Shape, lane_urls: dict[str, str], bind: str, flags: list[str], **fields: Any) -> Service:
+    """Return the gateway's service. `flags` and `fields` are the parts that differ by runtime."""
+    gateway = shape.gateway
+    routes = {
+        name: {"url": lane_urls[name], "engine": lane.engine, "task": lane.task, "model": lane.model_id}
+        for name, lane in shape.lanes.items()
+    }
+    return Service(
+        name=GATEWAY,
+        arguments=[
+            *("--bind", bind, "--port", str(gateway.port), "--read-timeout-s", f"{gateway.read_timeout_s:g}"),
+            *("--lanes", json.dumps(routes), *flags),
+        ],
+        port=gateway.port,
+        secrets={API_KEY: gateway.is_exposed or bool(api_key())},  # so a plain `up` cannot drop the key
+        publish_on=gateway.bind,
+        **fields,
+    )

@@ -1,0 +1,8 @@
+"""The spelling of an engine's flags in a shape."""
+
+from __future__ import annotations
+
+
+def flag_name(key: str) -> str:
+    """The spelling that `max_num_seqs` and `--max-num-seqs` share."""
+    return key.lstrip("-").replace("_", "-")

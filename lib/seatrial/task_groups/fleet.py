@@ -1,0 +1,56 @@
+"""The `fleet.*` tasks: hosts and rented pods against a target file."""
+
+from __future__ import annotations
+
+from invoke import Context
+
+from seatrial.cli.command import Result
+from seatrial.cli.pipeline import pipeline
+
+
+@pipeline
+def fleet_plan(c: Context, target: str = "", out: str = "", check: bool = False, json: bool = False) -> Result:
+    """Show what the fleet's hosts and pods need in order to match the target file.
+
+    --out: Save the plan in this .json file, for fleet.apply --plan.
+    """
+    from seatrial.scripts.plan_fleet import plan_fleet
+
+    return plan_fleet(target, out, check=check)
+
+
+@pipeline
+def fleet_apply(
+    c: Context, target: str = "", plan: str = "", forget: str = "", yes: bool = False, json: bool = False
+) -> Result:
+    """Bring the fleet to its target: a canary, then batches, stopping at the first failure.
+
+    --yes: Do not ask, and allow removals.
+    """
+    from seatrial.scripts.reconcile_fleet import reconcile_fleet
+
+    return reconcile_fleet(target, plan, forget, yes=yes)
+
+
+@pipeline
+def fleet_status(c: Context, target: str = "", json: bool = False) -> Result:
+    """Show the hosts, the pods and the wave, with its gates and its health."""
+    from seatrial.scripts.show_fleet import show_fleet
+
+    return show_fleet(target)
+
+
+@pipeline
+def fleet_expire(c: Context, json: bool = False) -> Result:
+    """End every fleet's pods that are past their deadline, and do nothing else. For a timer."""
+    from seatrial.scripts.expire_pods import expire_pods
+
+    return expire_pods()
+
+
+@pipeline
+def fleet_answer(c: Context, json: bool = False) -> Result:
+    """A host's side of the fleet's commands, which call it over ssh."""
+    from seatrial.scripts.answer_fleet import answer_fleet
+
+    return answer_fleet()
