@@ -34,7 +34,7 @@ def python_with_torch(session: nox.Session, extras: str) -> str:
     python, has_gpu = str(folder / "bin" / "python"), shutil.which("nvidia-smi") or shutil.which("tegrastats")
     install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
     if not folder.exists():
-        session.run(sys.executable, "-m", "venv", *["--system-site-packages"] * bool(has_gpu), folder)
+        session.run(sys.executable, "-m", "venv", *(["--system-site-packages"] if has_gpu else []), folder)
     if not has_gpu:  # uv is quicker, but would not see the system's torch
         session.run(*install, "torch==2.13.0")
         install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
@@ -44,15 +44,26 @@ def python_with_torch(session: nox.Session, extras: str) -> str:
 
 @nox.session(python=False)
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code."""
+    """Run ruff on all code, and check the order of the layers."""
     session.run(sys.executable, "-m", "ruff", "check", ".")
     session.run(sys.executable, "-m", "ruff", "format", "--check", ".")
+    session.run(str(Path(sys.executable).with_name("lint-imports")), "--no-cache", silent=True, external=True)
 
 
 @nox.session(python=False)
 def types(session: nox.Session) -> None:
     """Run strict mypy on the source."""
     session.run(sys.executable, "-m", "mypy")
+
+
+@nox.session(default=False, python=False)
+def check(session: nox.Session) -> None:
+    """Run lint, types and the unit tests on this Python: the quick loop."""
+    lint(session)
+    with subprocess.Popen([sys.executable, "-m", "mypy"]) as mypy:  # beside the tests, which often wait
+        session.run(sys.executable, "-m", "pytest", "tests/unit", "--quiet", *SHARED, *session.posargs)
+    if mypy.returncode:
+        session.error("mypy found errors")
 
 
 @nox.session(python=False)

@@ -148,7 +148,7 @@ def ab(
     detach: bool = False,
     json: bool = False,
 ) -> Result:
-    """Measure arms of a lane in turn, decide between them, and put back what was live."""
+    """Measure arms of a lane in turn, decide between them, and restore what was live."""
     from seatrial.ab.request import ABRequest
     from seatrial.ab.steps import detach_ab
 

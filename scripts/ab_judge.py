@@ -71,7 +71,7 @@ def ab_judge(
 
 
 def read_samples(path: Path) -> tuple[list[Sample], Counter[str]]:
-    """Names match in any letter case, and keep their first spelling. Also counts each arm's empty values."""
+    """Read the samples, and count each arm's empty values. Names match in any case, and keep their first spelling."""
     sheet = sheets.read_sheet(path, COLUMNS, MAX_MIB)
     mark = sheets.decimal_mark(path, (row["value"] for row in sheet.rows.values()), {",": "."}.get(sheet.separator))
     arms: dict[str, str] = {}
@@ -111,9 +111,9 @@ def _require_one_unit(samples: list[Sample], path: Path) -> None:
     values = defaultdict(list)
     for sample in samples:
         values[sample.metric].append(sample.value)
-    for metric, each in values.items():
-        if max(each) > MAX_SPREAD * min(each):
-            problem = f"{metric!r} runs from {min(each):g} to {max(each):g}"
+    for metric, figures in values.items():
+        if max(figures) > MAX_SPREAD * min(figures):
+            problem = f"{metric!r} runs from {min(figures):g} to {max(figures):g}"
             raise BadInput(f"{path}: {problem}. Use one unit, and no thousands separator.")
 
 

@@ -52,11 +52,11 @@ def accept_lanes(
         server = Server(url)
         subjects = subjects_of_shape(server, load_shape(shape).shape) if shape else subjects_as_served(server, model)
         if shape and model:
-            if model not in (names := [name for each in subjects for name in each.names]):
+            if model not in (names := [name for subject in subjects for name in subject.names]):
                 raise BadInput(f"--model: {shape} has no lane {model!r}. {suggest(model, names)}")
-            subjects = [each for each in subjects if model in each.names]
+            subjects = [subject for subject in subjects if model in subject.names]
         evidence = accept(quick_checks(subjects) | slow_checks(subjects), None)
-        return evidence.finish(f"Checked {server.root}. That validates no shape.")
+        return evidence.finish(f"Checked {server.root}. This does not validate a shape.")
     if shape or model:
         raise BadInput("--shape and --model go with --url. Without it, the live release is checked as a whole.")
     with locked("accept"):

@@ -39,9 +39,9 @@ class Accuracy(Recorded):
 
     def text(self) -> str:
         rows = [
-            [each["model"], each["suite"], name, score]
-            for each in self.suites
-            for name, score in {**each["categories"], "all": each["score"]}.items()
+            [suite["model"], suite["suite"], name, score]
+            for suite in self.suites
+            for name, score in {**suite["categories"], "all": suite["score"]}.items()
         ]
         return "\n".join([table(["model", "suite", "category", "score"], rows), super().text()]).lstrip()
 
@@ -54,13 +54,13 @@ def accuracy_bench(target: Target, args: Sequence[str] = (), config: str = "") -
 
 
 def accuracy_of_arm(arm: str, shape: str = "", args: Sequence[str] = (), *, yes: bool = False) -> Accuracy:
-    """Boots the arm in place of the live release, and puts that back."""
+    """Measure an arm's accuracy in place of the live release, and then restore that."""
     require_tool(args)
     source, runtime = live_or_chosen_shape(read_box().live, "", shape, arm)
     release, lane, suites = render_release(source, runtime), source.shape.arms[arm].lane, []
     with BoxSession(f"the accuracy of arm {arm}", release.runtime, yes=yes) as session:
         request = RolloutRequest(release, "accuracy", source.copied_files)
-        plan_and_confirm(request, session, "This stops live services until the run ends. Go on?")
+        plan_and_confirm(request, session, "This stops live services until the run ends. Continue?")
         session.begin("accuracy", release)
         if (budget := prepare_trial(release, source.copied_files, session.box, session.journal)).verdict == "fail":
             raise CheckFailed(budget.detail)
@@ -71,10 +71,10 @@ def accuracy_of_arm(arm: str, shape: str = "", args: Sequence[str] = (), *, yes:
 
 
 def import_database(path: Path, config: str = "") -> Accuracy:
-    suites = [each.model_copy(update={"config": config or None}) for each in read_database(path)]
+    suites = [suite.model_copy(update={"config": config or None}) for suite in read_database(path)]
     if not suites:
         raise BadInput(f"{path}: it holds no finished run with scores.")
-    if len({each.key for each in suites}) < len(suites):
+    if len({suite.key for suite in suites}) < len(suites):
         raise BadInput(f"{path}: it holds runs of several configurations, which one --config cannot name. Drop it.")
     suites = save_suites(suites)
     with Evidence("accuracy", "import") as evidence:
@@ -88,7 +88,7 @@ def _judge(suites: list[Suite], evidence: Evidence) -> str:
 
 
 def _result(recorded: Recorded, suites: list[Suite]) -> Accuracy:
-    return Accuracy(**vars(recorded), suites=[each.model_dump() for each in suites])
+    return Accuracy(**vars(recorded), suites=[suite.model_dump() for suite in suites])
 
 
 def main(argv: list[str] | None = None) -> int:

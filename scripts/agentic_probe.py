@@ -43,7 +43,10 @@ def main(argv: list[str] | None = None) -> int:
     parser = probing.parser(__doc__)
     parser.add_argument("--sessions", type=command.number(int, 1, 1000), default=2, help="How many run at once.")
     parser.add_argument(
-        "--file-tokens", type=command.number(int, 0, 10**6), default=1000, help="About; less if needed to fit."
+        "--file-tokens",
+        type=command.number(int, 0, 10**6),
+        default=1000,
+        help="Each file's rough size. Less if needed to fit.",
     )
     args = parser.parse_args(argv)
     options = {"wait": not args.no_wait, "config": args.config, "history": args.history}

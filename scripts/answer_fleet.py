@@ -47,7 +47,7 @@ def answer_fleet() -> Answer:
 
 
 def _look() -> dict[str, Any]:
-    """Any version may ask this, so its keys stay."""
+    """Describe this host. Any version may ask this, so its keys must stay."""
     status, live = show_status(), None
     problems = [*status.drift, *filter(None, [status.interrupted])]
     problems += [
@@ -60,7 +60,7 @@ def _look() -> dict[str, Any]:
                 written = load_as_written(Path(release.source), release.arm or "").written()
         live = {"release": release.hash, "shape": release.name, "written": written, "waived": status.waived}
         live |= {key: getattr(release, key) for key in ("arm", "shape_hash", "source", "runtime", "url")}
-    problems = problems or ["it is not healthy"] * (status.verdict == "fail")
+    problems = ["it is not healthy"] if status.verdict == "fail" and not problems else problems
     return {
         "build": build(),
         "live": live,
@@ -80,7 +80,7 @@ def _start(bundle: dict[str, Any] | None, arm: str, runtime: str, waiver: list[A
 
 
 def _collect(record: str) -> dict[str, Any]:
-    """Once its run has ended."""
+    """Wait for a run to end, and return its record and transcript."""
     if record == load_state().last_record:
         with suppress(SeatrialError):
             follow_run()

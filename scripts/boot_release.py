@@ -1,4 +1,4 @@
-"""Bring the live release back in boot order, and prove that it answers. The systemd unit runs this after a reboot.
+"""Bring the live release back in boot order, and verify that it answers. The systemd unit runs this after a reboot.
 
     python scripts/boot_release.py
 

@@ -1,4 +1,4 @@
-"""Check that this box can roll out a shape, and say how to mend what it lacks. It changes nothing.
+"""Check that this box can roll out a shape, and say how to fix what it lacks. It changes nothing.
 
 python scripts/check_box.py --shape orin-associate
 """
@@ -43,11 +43,17 @@ class Diagnosis(command.Result):
 def check_box(source: ShapeFile, runtime: str = "") -> Diagnosis:
     release, machine = render_release(source, runtime), read_machine()
     tests: dict[str, tuple[Callable[[], str | None], str]] = {
-        "board": (partial(preflight.require_board, release), f"it can act as {release.shape.board}"),
+        "board": (partial(preflight.require_board, release), f"this machine can run the board {release.shape.board}"),
         "runtime": (partial(_runtime, release), release.runtime),
-        "files": (partial(preflight.require_files, release, source.copied_files), "all that the shape names exist"),
+        "files": (
+            partial(preflight.require_files, release, source.copied_files),
+            "every file that the shape names exists",
+        ),
         "secrets": (lambda: preflight.require_secrets(release, read_box(release.runtime).observed), "none is missing"),
-        "ports": (lambda: preflight.require_ports(release, read_box(release.runtime).observed), "free, or ours"),
+        "ports": (
+            lambda: preflight.require_ports(release, read_box(release.runtime).observed),
+            "free, or used by Seatrial's own services",
+        ),
         "home": (partial(_folder, paths.home(), "SEATRIAL_HOME"), ""),
         "cache": (partial(_folder, paths.cache(), "SEATRIAL_CACHE"), ""),
         "evidence": (partial(_folder, paths.evidence(), "SEATRIAL_EVIDENCE"), ""),
@@ -66,10 +72,10 @@ def _runtime(release: Release) -> str:
 
 
 def _folder(folder: Path, variable: str) -> str:
-    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
     free_gib = shutil.disk_usage(existing).free / GIB
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise CheckFailed(f"{existing} is not a folder that you can write to. Mend that, or set {variable}.")
+        raise CheckFailed(f"{existing} is not a folder that you can write to. Fix that, or set {variable}.")
     if free_gib < MIN_FREE_GIB:
         raise CheckFailed(f"The disk of {folder} is full. Free some, or set {variable}.")
     return f"{folder}, {free_gib:.1f} GiB free"

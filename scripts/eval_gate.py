@@ -69,7 +69,7 @@ def eval_gate(base: str, adapter: Path, rows: Path, options: GateOptions | None 
     trained = _trained_keys(adapter, rows)
     _refuse_trained(heldout, trained)
     general = [row for row in general if row.key not in trained]
-    heldout, general = (sorted(each, key=lambda row: row.key)[: options.max_rows] for each in (heldout, general))
+    heldout, general = (sorted(group, key=lambda row: row.key)[: options.max_rows] for group in (heldout, general))
     checkpoint = Checkpoint.find(base, options.revision)
     hashes: dict[str, Any] = {"base": checkpoint.fingerprint, "adapter": candidate.hash, "data": data_hash}
 
@@ -120,7 +120,7 @@ def _checks(
 
 
 def _trained_keys(adapter: Path, rows: Path) -> set[str]:
-    """By the adapter's own list, since the data may have been exported anew, and by the data beside them."""
+    """Return what was trained on: by the adapter's own list, since the data may be a new export, and by the data."""
     listed = read_json(adapter / folder.TRAINED, 1024) if (adapter / folder.TRAINED).exists() else {}
     beside = data.read_rows(rows / data.TRAIN) if (rows / data.TRAIN).exists() else ()
     return {*listed.get("keys", []), *(key for row in beside for key in (row.key, row.source_key))}
@@ -138,13 +138,19 @@ def _refuse_trained(heldout: Sequence[ChatRow], trained: set[str]) -> None:
 def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__, "probes", "regression", "qlora", "device", "trust-remote-code")
     parser.add_argument("--base", required=True, help="A Hugging Face repository, or a folder.")
-    parser.add_argument("--revision", help="Of the repository.")
+    parser.add_argument("--revision", help="The repository's branch, tag or commit.")
     parser.add_argument("--adapter", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="As export_leg_corpus writes it.")
+    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="The output of export_leg_corpus.")
     command.option(
-        parser, GateOptions, "margin", command.number(float, 0), "The regression set's room, in nats a token."
+        parser,
+        GateOptions,
+        "margin",
+        command.number(float, 0),
+        "How far the regression loss may rise, in nats a token.",
     )
-    command.option(parser, GateOptions, "max_rows", command.number(int, 1), "The most held-out rows to score.")
+    command.option(
+        parser, GateOptions, "max_rows", command.number(int, 1), "The maximum number of held-out rows to score."
+    )
     command.option(parser, GateOptions, "max_tokens", command.number(int, 16), "A longer row is split into windows.")
     args = parser.parse_args(argv)
     return command.run(

@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     parser, share = command.parser(__doc__), command.number(float, 0, 1)
     parser.add_argument("files", nargs="+", type=Path, metavar="INPUT", help="JSON, JSON Lines, CSV, or a folder.")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    command.option(parser, ExportOptions, "min_crs", share, "The least confidence of a pack.")
+    command.option(parser, ExportOptions, "min_crs", share, "The minimum confidence of a pack.")
     command.option(parser, ExportOptions, "heldout_share", share, "The share of new sources to hold out.")
     command.option(parser, ExportOptions, "max_chars", command.number(int, 100), "A longer pack is split.")
     command.option(

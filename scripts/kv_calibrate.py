@@ -97,8 +97,8 @@ def kv_calibrate(
     device, trust = causal_lm.choose_device(options.device), {"trust_remote_code": options.trust_remote_code}
     text = text or paths.packaged("sample_text.txt")
     texts = corpus.Corpus(causal_lm.load_tokenizer(measured, **trust), text, heldout, context, options.max_tokens)
-    tokens = imported.tokens if imported else sum(len(each.tokens) for each in texts.calibration())
-    heldout_tokens = sum(len(each.tokens) for each in texts.heldout)
+    tokens = imported.tokens if imported else sum(len(window.tokens) for window in texts.calibration())
+    heldout_tokens = sum(len(window.tokens) for window in texts.heldout)
     network = causal_lm.load_model(measured, device, **trust)
     shapes = calibration.cache_shapes(network)
 
@@ -133,7 +133,7 @@ def kv_calibrate(
             windows = _counted(corpus.reaching(texts.heldout, context, HELD_OUT_PLACES), progress)
             values = sum(heads * channels for heads, channels in shapes.values())
             scores = scoring.score(network, windows, formats.formats(scales, device), values)
-            scales.kl = {name: each["kl"] for name, each in scores.items()}
+            scales.kl = {name: score["kl"] for name, score in scores.items()}
             evidence.note(scores_table(scores), quiet=True)
             for name in WRITTEN:
                 detail = f"{scales.kl[name]:.4f} on held-out text, and the limit is {options.max_kl:g}"
@@ -152,15 +152,15 @@ def scores_table(scores: dict[str, dict[str, Any]]) -> str:
     rows = [
         [
             name,
-            f"{each['kl']:.4f}",
-            f"{each['top1']:.1%}",
-            f"{each['saturation']:.3%}",
-            each["bytes_per_token"],
+            f"{score['kl']:.4f}",
+            f"{score['top1']:.1%}",
+            f"{score['saturation']:.3%}",
+            score["bytes_per_token"],
             ", ".join(
-                f"{worst['side'].upper()}{worst['layer']} {worst['error']:.1%}" for worst in each["worst_layers"]
+                f"{worst['side'].upper()}{worst['layer']} {worst['error']:.1%}" for worst in score["worst_layers"]
             ),
         ]
-        for name, each in scores.items()
+        for name, score in scores.items()
     ]
     return table(["format", "KL", "top-1", "saturated", "bytes/token", "worst layers, by relative error"], rows)
 
@@ -169,7 +169,7 @@ def _require_usable(out: Path, measured: Checkpoint, served: Checkpoint, importe
     for model in (measured.folder.resolve(), served.folder.resolve()):
         if out.resolve().is_relative_to(model) or model.is_relative_to((out / "overlay").resolve()):
             raise BadInput(f"--out: {out} overlaps the model's own folder, which is never touched. Choose another.")
-    foreign = [each for each in (out, *out.parents) if each.is_file()] + overlay.foreign_files(out / "overlay")
+    foreign = [path for path in (out, *out.parents) if path.is_file()] + overlay.foreign_files(out / "overlay")
     if (out / FILE).exists() and not isinstance(read_either(out / FILE), Scales):
         foreign.append(out / FILE)
     if imported and imported.resolve() == (out / MJOLNIR_FILE).resolve():
@@ -177,7 +177,7 @@ def _require_usable(out: Path, measured: Checkpoint, served: Checkpoint, importe
     if foreign:
         raise BadInput(f"--out: {foreign[0]} is in the way, and would be lost. Choose another folder.")
     if differs := served is not measured and served.unlike(measured):
-        raise BadInput(f"--served-model: its {differs} differs, so it is no quantized copy of {measured.name}.")
+        raise BadInput(f"--served-model: its {differs} differs, so it is not a quantized copy of {measured.name}.")
 
 
 def _context(checkpoint: Checkpoint, asked: int) -> int:
@@ -222,7 +222,7 @@ def _write(out: Path, served: Checkpoint, scales: Scales, evidence: Evidence) ->
 def main(argv: list[str] | None = None) -> int:
     parser, number, usual = command.parser(__doc__, "device", "trust-remote-code"), command.number, CalibrateOptions()
     parser.add_argument("--model", required=True, help="A Hugging Face repository, or a folder.")
-    parser.add_argument("--revision", help="Of the repository.")
+    parser.add_argument("--revision", help="The repository's branch, tag or commit.")
     parser.add_argument("--text", type=Path, help="Plain text, or JSON Lines of text or messages. Default: a sample.")
     parser.add_argument("--heldout", type=Path, help="Text to score on. Default: each fourth passage of --text.")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")

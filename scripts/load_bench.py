@@ -98,7 +98,9 @@ def main(argv: list[str] | None = None) -> int:
     load.add_argument("--concurrency", type=listed(number(int, 1, MAX_IN_FLIGHT)), default=[1], help="Users at once.")
     load.add_argument("--rates", type=listed(number(float, 0.001, 100_000)), help="Poisson arrivals a second.")
     parser.add_argument(
-        "--requests", type=number(int, 1, MAX_REQUESTS), help="For each cell. Default: 4 a user, and at least 16."
+        "--requests",
+        type=number(int, 1, MAX_REQUESTS),
+        help="Requests for each cell. Default: 4 a user, and at least 16.",
     )
     parser.add_argument("--prompt-tokens", type=number(int, 1), default=LoadWork.prompt_tokens)
     parser.add_argument(

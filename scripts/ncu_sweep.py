@@ -54,7 +54,7 @@ class Imported(command.Result):
     kernels: list[Kernel]
 
     def text(self) -> str:
-        rows = [[each.name[:100], each.launches, each.time_us, each.median_us] for each in self.kernels]
+        rows = [[kernel.name[:100], kernel.launches, kernel.time_us, kernel.median_us] for kernel in self.kernels]
         return table(["kernel", "launches", "total us", "median us"], rows)
 
 
@@ -84,7 +84,9 @@ def import_profile(path: Path) -> Imported:
 def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__)
     parser.add_argument("sweep", type=Path, nargs="?", metavar="SWEEP.toml")
-    parser.add_argument("--import", dest="profile", type=Path, metavar="NCU.csv", help="Of its details or raw page.")
+    parser.add_argument(
+        "--import", dest="profile", type=Path, metavar="NCU.csv", help="Read ncu's details or raw page instead."
+    )
     parser.add_argument("--timer", choices=get_args(Timer), default="", help="Default: the sweep's.")
     parser.add_argument("--url", default="", help="A server that shares the device. Default: the live release.")
     args = parser.parse_args(argv)

@@ -68,7 +68,7 @@ def needle_probe(
 
 
 def lengths(target: Target, asked: Sequence[int | str] | None, gen_tokens: int) -> list[int]:
-    """`max` is the longest prompt that fits. With nothing asked: 1000, then four times as much each, up to that."""
+    """Return the prompt lengths. `max` is the longest that fits. The default is 1000, 4000 and so on, up to that."""
     most = target.largest_prompt(gen_tokens)
     if most is None and (asked is None or "max" in asked):
         raise BadInput(f"{target.model.id} does not report its window. Give --tokens as numbers.")

@@ -83,13 +83,13 @@ def show_labels(base: str, rows: Path, settings: TrainSettings, options: TrainOp
     checkpoint = Checkpoint.find(base, options.revision)
     tokenizer = causal_lm.load_tokenizer(checkpoint, trust_remote_code=options.trust_remote_code)
     labeller, first = Labeller(tokenizer, settings.max_tokens), islice(data.read_rows(rows / data.TRAIN), SHOWN_ROWS)
-    return Labels([labeller.shown(each) for row in first for each in labeller.examples(row)])
+    return Labels([labeller.shown(example) for row in first for example in labeller.examples(row)])
 
 
 def peft_train(
     base: str, rows: Path, out: Path, settings: TrainSettings | None = None, options: TrainOptions | None = None
 ) -> Trained:
-    """Under `accelerate launch`, only the first process writes and returns. The others exit."""
+    """Train an adapter. Under `accelerate launch`, only the first process writes and returns. The others exit."""
     settings, options = settings or TrainSettings(), options or TrainOptions()
     extras.require("train", "torch", "transformers", "peft", "accelerate")
     data_hash, checkpoint = data.data_hash(rows), Checkpoint.find(base, options.revision)
@@ -112,9 +112,9 @@ def peft_train(
     labeller = labels.Labeller(
         causal_lm.load_tokenizer(checkpoint, **trust), network.window(checkpoint, settings.max_tokens)
     )
-    examples = [each for row in train_rows for each in labeller.examples(row)]
+    examples = [example for row in train_rows for example in labeller.examples(row)]
     heldout_rows = islice(data.read_rows(rows / data.HELD_OUT), SCORED_ROWS) if (rows / data.HELD_OUT).exists() else []
-    heldout = [each for row in heldout_rows for each in labeller.examples(row)]
+    heldout = [example for row in heldout_rows for example in labeller.examples(row)]
     model = network.load_base(checkpoint, device, qlora=settings.qlora, **trust)
     model = training.with_lora(model, settings.rank, settings.alpha or 2 * settings.rank, settings.seed)
     steps = math.ceil(settings.epochs * math.ceil(len(examples) / settings.batch_size))
@@ -162,7 +162,7 @@ def peft_train(
                 figures["heldout_loss"] = loss if math.isfinite(loss) else None
             detail = f"from {trainer.losses[0]:.3f} to {figures['train_loss']:.3f}. Only eval_gate says if it is better"
         evidence.add_check(Check("loss", passes_if(is_sound), detail))
-        losses = [each for each in trainer.losses if math.isfinite(each)]
+        losses = [loss for loss in trainer.losses if math.isfinite(loss)]
         write_json(
             out / folder.METRICS, metrics | figures | {"status": "done" if is_sound else "diverged", "losses": losses}
         )
@@ -202,17 +202,19 @@ def _can_resume(out: Path, inputs: dict[str, Any], replace: bool) -> bool:
 def main(argv: list[str] | None = None) -> int:
     parser, number = command.parser(__doc__, "qlora", "device", "trust-remote-code"), command.number
     parser.add_argument("--base", required=True, help="A Hugging Face repository, or a folder.")
-    parser.add_argument("--revision", help="Of the repository.")
-    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="As export_leg_corpus writes it.")
+    parser.add_argument("--revision", help="The repository's branch, tag or commit.")
+    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="The output of export_leg_corpus.")
     parser.add_argument("--out", type=Path, metavar="DIR")
-    command.option(parser, TrainSettings, "rank", number(int, 1, 512), "Of each LoRA matrix.")
+    command.option(parser, TrainSettings, "rank", number(int, 1, 512), "The rank of each LoRA matrix.")
     parser.add_argument("--alpha", type=number(int, 1, 4096), default=0, help="Default: twice the rank.")
     command.option(parser, TrainSettings, "lr", number(float, 0, 1), "The highest learning rate.")
     command.option(parser, TrainSettings, "epochs", number(float, 1e-6, 1000), "Passes over the rows.")
     command.option(parser, TrainSettings, "batch_size", number(int, 1), "Rows in a step, over all GPUs.")
     command.option(parser, TrainSettings, "max_tokens", number(int, 16), "A longer row is split into windows.")
-    command.option(parser, TrainSettings, "seed", number(int, 0, 2**32), "For the first weights and the rows' order.")
-    command.option(parser, TrainOptions, "checkpoint_every", number(int, 1), "In steps.")
+    command.option(
+        parser, TrainSettings, "seed", number(int, 0, 2**32), "The seed for the first weights and the rows' order."
+    )
+    command.option(parser, TrainOptions, "checkpoint_every", number(int, 1), "The steps between two checkpoints.")
     parser.add_argument("--replace", action="store_true", help="Discard a different run that is in --out.")
     parser.add_argument(
         "--show-labels", action="store_true", help="Print what is learnt from the first rows, and stop."

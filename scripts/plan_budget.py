@@ -38,7 +38,7 @@ class Learned(command.Result):
 
 
 def learn(log: Path, release: Release | None = None, lane: str = "") -> Learned:
-    """With a release, the lane's bytes a token are known, so the pool's size gives its fixed state too."""
+    """Read a lane's memory table from its boot log. With a release, the cache's size gives its fixed state too."""
     text = read_text(log, MAX_LOG_MIB, errors="replace")
     demands = {demand.name: demand for demand in read_demands(release)} if release else {}
     if release and lane not in demands and (lane or len(demands) > 1):
@@ -58,12 +58,14 @@ def learn(log: Path, release: Release | None = None, lane: str = "") -> Learned:
 def _cache_facts(boot: BootFacts, demand: Demand | None) -> dict[str, float]:
     if not (boot.kv_gib and boot.kv_tokens and boot.context):
         return {}
-    each = boot.kv_gib * GIB / boot.kv_tokens
-    if demand is None or not demand.token_bytes or demand.token_bytes > each * 1.01:
-        return {"kv_bytes_per_token": round(each), "state_bytes": 0}  # exact for this context
-    state = (each - demand.token_bytes) * boot.context
+    token_bytes = boot.kv_gib * GIB / boot.kv_tokens
+    if demand is None or not demand.token_bytes or demand.token_bytes > token_bytes * 1.01:
+        return {"kv_bytes_per_token": round(token_bytes), "state_bytes": 0}  # exact for this context
+    state = (token_bytes - demand.token_bytes) * boot.context
     # The log rounds to 0.01 GiB and to whole blocks, which is no state.
-    is_rounding = each - demand.token_bytes < each * (0.005 / boot.kv_gib + demand.cache.block_tokens / boot.kv_tokens)
+    is_rounding = token_bytes - demand.token_bytes < token_bytes * (
+        0.005 / boot.kv_gib + demand.cache.block_tokens / boot.kv_tokens
+    )
     return {"kv_bytes_per_token": demand.token_bytes, "state_bytes": 0 if is_rounding else int(round(state, -6))}
 
 

@@ -96,7 +96,7 @@ def _confirm_plan(plan: FleetPlan, yes: bool) -> None:
 
 
 def _catch_up(file: TargetFile, members: Sequence[Member]) -> None:
-    """Evidence of a run that ended while nobody listened, and the list of the hosts that are ours."""
+    """Collect the evidence of runs that ended unobserved, and store the list of hosts."""
     hosts.remember(file, [member for member in members if member.seen.live])
     for member in members:
         if member.seen.record and not member.remote.copy_of(member.seen.record).exists():
@@ -118,7 +118,7 @@ def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: E
         if batch and may_go_on():
             hosts.remember(file, batch)
             with evidence.step(f"{step} {', '.join(map(label, batch))}"), Elapsed(step):
-                for check in _together(batch, work, file.name):
+                for check in _in_parallel(batch, work, file.name):
                     codes.append(evidence.add_check(check).figures.get("exit_code", 0))
 
     _change_pods(file, plan, "remove", evidence)  # no host's trouble may keep them billing
@@ -135,15 +135,16 @@ def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: E
     for name, step in unknown.items():
         evidence.add_check(Check(name, "inconclusive", step.reasons[0]))
     changed = [check.name for check in evidence.checks if check.verdict == "pass"]
-    outcome = f"Changed: {', '.join(changed) or 'none'}." + f" Untouched: {', '.join(untouched)}." * bool(untouched)
+    outcome = f"Changed: {', '.join(changed) or 'none'}."
+    outcome += f" Untouched: {', '.join(untouched)}." if untouched else ""
     recorded = evidence.finish(outcome, 4 if 4 in codes else None)
     return Applied(
         recorded.verdict, outcome, changed, untouched, recorded.checks, recorded.transcript, recorded.exit_code
     )
 
 
-def _together(batch: list[Member], work: Callable[[Member], Check], fleet: str) -> Iterator[Check]:
-    """On daemon threads, so that Ctrl-C need not wait for rollouts that go on without us."""
+def _in_parallel(batch: list[Member], work: Callable[[Member], Check], fleet: str) -> Iterator[Check]:
+    """Work on a batch in daemon threads, so that Ctrl-C need not wait for rollouts that go on without us."""
     results: Queue[Check | Exception] = Queue()
 
     def guarded(member: Member) -> None:
@@ -168,7 +169,7 @@ def _roll_out(member: Member, fleet: str) -> Check:
     on_host = hosts.start_rollout(member.remote, member.seen, member.bundle, fleet, [[], "", ""])
     record, copy = hosts.finish_rollout(member.remote, on_host, fleet)
     problems = [
-        f"{each['name']}: {each['detail'].rstrip('.')}." for each in record["checks"] if each["verdict"] != "pass"
+        f"{check['name']}: {check['detail'].rstrip('.')}." for check in record["checks"] if check["verdict"] != "pass"
     ]
     figures: dict[str, Any] = {"exit_code": record["exit_code"], "release": record["release"], "record": copy.name}
     return Check(label(member), record["verdict"], " ".join([*problems[:1], record["outcome"]]), figures)
@@ -189,11 +190,12 @@ def _change_pods(file: TargetFile, plan: FleetPlan, action: str, evidence: Evide
             pods.refresh()
             for name, step in steps.items():
                 if action == "remove":
-                    pods.end([each for each in pods.live if each.name == name], step.reasons[0])
+                    pods.end([rental for rental in pods.live if rental.name == name], step.reasons[0])
                     evidence.add_check(Check(name, "pass", f"ended: {step.reasons[0]}"))
                 else:
                     made = [
-                        f"{each.name}: {each}" for each in pods.add(step.facts["count"], step.facts["usd_per_hour"])
+                        f"{rental.name}: {rental}"
+                        for rental in pods.add(step.facts["count"], step.facts["usd_per_hour"])
                     ]
                     evidence.add_check(Check(name, "pass", "; ".join(made)))
         except SeatrialError as error:

@@ -39,7 +39,7 @@ class Report(command.Result):
     problems: list[str]
 
     def text(self) -> str:
-        lines = [f"Left out: {each}" for each in self.problems]
+        lines = [f"Left out: {problem}" for problem in self.problems]
         if self.page is None:
             stale = [f"FAIL  {path}: its figures are stale. Run `seatrial report`." for path in self.stale]
             return "\n".join([*lines, *(stale or ["pass: the docs' figures are those of the evidence."])])
@@ -47,7 +47,7 @@ class Report(command.Result):
 
 
 def render_report(out: Path | None = None, *, check: bool = False) -> Report:
-    """With `check` it writes nothing."""
+    """Write the page and the docs' tables. With `check`, write nothing and report stale tables."""
     folder = paths.evidence()
     out = out or folder / "report.html"
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
@@ -68,12 +68,12 @@ def render_report(out: Path | None = None, *, check: bool = False) -> Report:
 
 
 def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str]) -> bytes:
-    """Adds to `problems` whatever else it leaves out."""
+    """Render the page, and add whatever it leaves out to `problems`."""
     shapes, history, accuracy = audit(folder, records, problems).shapes, [], []
     with warnings.catch_warnings(record=True) as skipped:
         warnings.simplefilter("always")
         history = load_records(folder / "history.jsonl")[::-1]
-    problems += [str(each.message).removeprefix(f"{folder}/") for each in skipped]
+    problems += [str(warning.message).removeprefix(f"{folder}/") for warning in skipped]
     try:
         accuracy = load_results(folder / "accuracy.json")
     except BadInput as error:
@@ -81,12 +81,12 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
     newest_first = sorted(records.items(), key=lambda item: item[1]["started"], reverse=True)
 
     def newest_with(key: str) -> list[dict[str, Any]]:
-        return list({each["shape"]: each for _, each in newest_first[::-1] if key in each}.values())
+        return list({record["shape"]: record for _, record in newest_first[::-1] if key in record}.values())
 
     research = []
-    for each in run_folders(folder.parent, Path()):
+    for run_folder in run_folders(folder.parent, Path()):
         try:
-            research.append(panels.research(ResearchRun.load(each)))
+            research.append(panels.research(ResearchRun.load(run_folder)))
         except BadInput as error:
             problems.append(str(error))
     return templates.render(
@@ -94,7 +94,7 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
         research=research,
         shapes=shapes,
         problems=problems,
-        runs=[panels.run(*each) for each in newest_first],
+        runs=[panels.run(*run) for run in newest_first],
         comparisons=[panels.comparison(name, record) for name, record in newest_first if "judgement" in record],
         heat_maps=list(panels.heat_maps(history)),
         load_curves=list(panels.load_curves(history)),

@@ -63,7 +63,7 @@ def render_unit() -> Unit:
 
 
 def _quoted(text: str) -> str:
-    """systemd reads C escapes inside double quotes, and expands %."""
+    """Quote a word for systemd, which reads C escapes inside double quotes and expands %."""
     return json.dumps(text, ensure_ascii=False).replace("%", "%%")
 
 

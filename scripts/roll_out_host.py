@@ -46,7 +46,7 @@ def roll_out_host(
     yes: bool = False,
     detach: bool = False,
 ) -> Recorded | Started:
-    """With no board and no shape, the host rolls out the default for its own board."""
+    """Roll out on a host over ssh. With no board and no shape, the host uses the default for its own board."""
     if not re.fullmatch(r"[^\s-]\S*", host):
         raise BadInput("--host: write it as ssh takes it, such as ops@bench or ssh://ops@bench:2222.")
     bundle = Bundle.of(choose_shape(board, shape, arm)) if board or shape else None
@@ -57,12 +57,12 @@ def roll_out_host(
     if bundle:
         say(hosts.Member(remote, bundle, seen).step.line(host))
     if seen.has_state and not yes:
-        confirm(f"This may stop live services on {host}. Go on?")
+        confirm(f"This may stop live services on {host}. Continue?")
     on_host = hosts.start_rollout(remote, seen, bundle, None, [list(waive), reason, approver or operator()])
     if detach:
         return Started(host, on_host)
     record, copy = hosts.finish_rollout(remote, on_host, None, shown=True)
-    checks, outcome = [Check(**each) for each in record["checks"]], f"On {host}: {record['outcome']}"
+    checks, outcome = [Check(**check) for check in record["checks"]], f"On {host}: {record['outcome']}"
     return Recorded(record["verdict"], outcome, record["exit_code"], checks, copy.with_suffix(".txt"), copy)
 
 

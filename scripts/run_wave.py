@@ -38,7 +38,7 @@ class Waved(WaveStatus, command.Result):
 
     def text(self) -> str:
         lines = [self.summary(), *map(str, self.checks), f"{self.verdict}. Results: {self.results}"]
-        return "\n".join(lines + [f"Transcript: {self.transcript}"] * bool(self.transcript))
+        return "\n".join([*lines, f"Transcript: {self.transcript}"] if self.transcript else lines)
 
     def exit_status(self) -> int:
         return 1 if self.pending and not self.transcript else super().exit_status()
@@ -48,7 +48,7 @@ class Driver:
     def __init__(self, file: TargetFile, store: Store, pool: pools.WorkerPool, evidence: Evidence) -> None:
         self.file, self.target, self.store, self.pool, self.evidence = file, file.target, store, pool, evidence
         self.secrets = {
-            name: {each: required(each, f"queue.{name}") for each in self.target.resolved(name).secrets}
+            name: {variable: required(variable, f"queue.{name}") for variable in self.target.resolved(name).secrets}
             for name in self.target.queue
         }
         self.waiting: dict[str, deque[Trial]] = {}
@@ -72,7 +72,7 @@ class Driver:
         self.evidence.note(": ".join(event))
 
     def _expand(self) -> list[Trial]:
-        """Fills each queue that has no trials yet: at the start all, and later a battery whose turn has come."""
+        """Fill each queue that has no trials yet: at the start all, and later a battery whose turn has come."""
         queues = expand(self.target, self.store.attempts())
         for name, trials in queues.items():
             if trials and name not in self.waiting:
@@ -104,7 +104,7 @@ class Driver:
             self.tell(event)
         if trial.state == "pending":
             self.waiting[trial.queue].append(trial)
-        elif not self.waiting[trial.queue] and all(each.queue != trial.queue for each in self.pool.running.values()):
+        elif not self.waiting[trial.queue] and all(other.queue != trial.queue for other in self.pool.running.values()):
             self._expand()
 
     def _check(self) -> None:
@@ -150,8 +150,8 @@ def run_wave(target: str = "", address: str = "", *, check: bool = False) -> Wav
                 Driver(file, store, pool, evidence).run(progress)
             status = standing(file.target, store)
             evidence.note(status.summary(), quiet=True)
-            for each in status.checks:
-                evidence.add_check(each)
+            for finding in status.checks:
+                evidence.add_check(finding)
             evidence.attach(status, "wave", without="checks")
             recorded = evidence.finish(f"{status.done:,} trials are done, and {status.failed:,} failed.")
     return Waved(**vars(status), verdict=recorded.verdict, results=file.folder / FILE, transcript=recorded.transcript)
@@ -163,12 +163,14 @@ def _review(file: TargetFile, pool: pools.WorkerPool, *, is_local: bool) -> list
         spec = file.target.resolved(name)
         if (lacking := pool.lacks(spec)) and is_local:
             raise BadInput(f"{file.path}: queue.{name}.{lacking}: this machine has fewer. Lower it, or use --address.")
-        warnings += [f"no node has the {lacking} for {name} yet, so it waits for one"] * bool(lacking)
+        warnings += [f"no node has the {lacking} for {name} yet, so it waits for one"] if lacking else []
         used = {found[2] for found in PLACEHOLDER.finditer(" ".join(spec.command or []))}
-        warnings += [f"the command of {name} has no {{{each}}}" for each in spec.parameters if each not in used]
+        warnings += [
+            f"the command of {name} has no {{{parameter}}}" for parameter in spec.parameters if parameter not in used
+        ]
         if spec.battery_of and (first := file.target.queue[spec.battery_of]).command == spec.command:
             again = [seed for seed in spec.seeds or () if seed in (first.seeds or first.grid.get(SEED) or ())]
-            warnings += [f"{name} repeats the seeds {again} that chose its configs, and their luck"] * bool(again)
+            warnings += [f"{name} repeats the seeds {again} that chose its configs, which biases it"] if again else []
     return warnings
 
 

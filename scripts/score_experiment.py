@@ -61,12 +61,12 @@ class Scored(command.Result):
 
 
 def start_run(tag: str = "", board: str = "", url: str = "") -> Scored:
-    """If the baseline does not hold, no branch is made."""
+    """Start a run with the kernel as its baseline. If the baseline fails, no branch is made."""
     board = board or detect_board(read_machine())
     tag = tag or f"{utc_now()[:10]}-{board}"
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,59}", tag) or f"{BRANCH}{tag}/" == PARKED:
         raise BadInput(f"--tag: {tag!r:.70} is not allowed. Use up to 60 letters, digits, - and _, and not `parked`.")
-    with _alone() as repository:
+    with _locked_repository() as repository:
         if repository.commit(f"refs/heads/{BRANCH}{tag}") or folder_of(repository, tag).exists():
             raise BadInput(f"There is a run named {tag} already. Give another --tag.")
         if (base := repository.commit()) is None:
@@ -81,14 +81,14 @@ def start_run(tag: str = "", board: str = "", url: str = "") -> Scored:
 
 
 def score_experiment(claim: Claim, url: str = "") -> Scored:
-    with _alone() as repository:
+    with _locked_repository() as repository:
         run = ResearchRun.find(repository)
         return _record(repository, run, _experiment(repository, run, claim, url))
 
 
 def stack_experiments(commits: str, claim: Claim, url: str = "") -> Scored:
-    """Applies parked commits to the best as one new commit, and evaluates that."""
-    with _alone() as repository:
+    """Apply parked commits to the best as one new commit, and evaluate that."""
+    with _locked_repository() as repository:
         run = ResearchRun.find(repository)
         editable, parked = run.header.setup.editable, {row.commit: row for row in run.rows if row.status == "parked"}
         names = commits.replace(",", " ").split()
@@ -107,14 +107,14 @@ def stack_experiments(commits: str, claim: Claim, url: str = "") -> Scored:
         except CouldNotRun as error:
             repository.git("restore", "--source=HEAD", "--staged", "--worktree", "--", *editable)
             raise BadInput(f"They cannot be stacked, so nothing was changed. Combine them by hand. {error}") from None
-        sources = list(dict.fromkeys([*claim.sources, *(each for row in rows for each in row.sources)]))
+        sources = list(dict.fromkeys([*claim.sources, *(source for row in rows for source in row.sources)]))
         claim = Claim(hypothesis, claim.author, sources, [row.commit for row in rows])
         return _record(repository, run, _experiment(repository, run, claim, url))
 
 
 @contextmanager
-def _alone() -> Iterator[Repository]:
-    """Two sweeps at once would spoil each other, so a second one waits."""
+def _locked_repository() -> Iterator[Repository]:
+    """Lock the repository. Two sweeps at once would disturb each other, so a second one waits."""
     repository = Repository.around()
     repository.private_folder.mkdir(exist_ok=True)
     with locked_folder(repository.private_folder):
@@ -125,11 +125,11 @@ def _require_clean(repository: Repository, run: ResearchRun) -> None:
     editable = run.header.setup.editable
     if edited := repository.differing("HEAD", paths=editable) + repository.untracked(editable):
         raise BadInput(f"{edited[0]} has uncommitted changes. Commit them, so that the ledger names what was timed.")
-    harness = [".", *(f":(exclude){each}" for each in (*editable, *OUTPUTS))]
+    harness = [".", *(f":(exclude){path}" for path in (*editable, *OUTPUTS))]
     changed = repository.differing(run.header.base, paths=harness)
     changed += repository.differing(run.header.base, "HEAD", paths=harness)
     # A kernel may read any file in these folders.
-    near = {PurePosixPath(each).parent for each in (*editable, run.header.setup.sweep)}
+    near = {PurePosixPath(path).parent for path in (*editable, run.header.setup.sweep)}
     new = map(PurePosixPath, repository.untracked([*harness, ":(exclude)*.pyc"]))
     if changed := changed + [str(path) for path in new if path.suffix in CODE or near & set(path.parents)]:
         remedy = "Put it back, move it away, or start another run." if run.rows else "Commit it first."
@@ -174,7 +174,7 @@ def _experiment(repository: Repository, run: ResearchRun, claim: Claim, url: str
 
 
 def _settle_baseline(repository: Repository, run: ResearchRun, row: Experiment, url: str) -> None:
-    """Beside a disturbed baseline every later sweep would seem noisy, so two in a row must agree."""
+    """Sweep until two in a row agree. Beside a disturbed baseline, every later sweep would seem noisy."""
     for _ in range(TRIES):
         say("Confirming it by another sweep.")
         earlier = row.model_dump()
@@ -211,7 +211,10 @@ def _sweep_and_judge(repository: Repository, run: ResearchRun, row: Experiment, 
         row.model_dump(), run.best.model_dump() if run.best else None, setup.min_gain, setup.noise
     )
     if problems:
-        row.status, row.reason = "noisy" if row.correctness else "discard", "; ".join(each.detail for each in problems)
+        row.status, row.reason = (
+            "noisy" if row.correctness else "discard",
+            "; ".join(problem.detail for problem in problems),
+        )
 
 
 def _record(repository: Repository, run: ResearchRun, row: Experiment) -> Scored:

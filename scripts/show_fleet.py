@@ -20,8 +20,8 @@ from seatrial.waves.store import Store
 VERDICTS: dict[str, Verdict] = {"keep": "pass", **dict.fromkeys(OPEN, "inconclusive")}
 OUTCOMES = {
     "pass": "The fleet matches its target.",
-    "fail": "The fleet differs from its target, or a gate has failed.",
-    "inconclusive": "A host, a pod or a gate is still open.",
+    "fail": "The fleet differs from its target, or a wave's rule has failed.",
+    "inconclusive": "A host, a pod or a wave's rule is still undecided.",
 }
 
 

@@ -58,7 +58,7 @@ class Status(command.Result):
         if self.release:
             arm = f" with arm {self.arm}" if self.arm else ""
             lines = [f"{self.shape}{arm} ({self.release}) at {self.url}, runtime {self.runtime}"]
-            lines += [f"  {name}: {each}" for name, each in {**self.lanes, GATEWAY: self.gateway}.items()]
+            lines += [f"  {name}: {service}" for name, service in {**self.lanes, GATEWAY: self.gateway}.items()]
         if self.waived:
             lines += [f"Waived: {', '.join(self.waived)}"]
         if self.locked_by:
@@ -66,7 +66,7 @@ class Status(command.Result):
         if self.interrupted:
             lines += [f"Interrupted: {self.interrupted}.", "The next `rollout` or `rollback` recovers the box."]
         if self.drift:
-            lines += ["Drift:", *(f"  {each}" for each in self.drift)]
+            lines += ["Drift:", *(f"  {difference}" for difference in self.drift)]
         if self.earlier:
             lines += ["Earlier: " + ", ".join(f"{name} ({release})" for release, name in self.earlier.items())]
         return "\n".join(lines)
@@ -81,7 +81,7 @@ def show_status() -> Status:
     elif run:
         status.interrupted = str(run)
         status.verdict = "fail" if run.touched else status.verdict
-    for release in [each for each in reversed(box.state.accepted) if each != box.state.live][:EARLIER]:
+    for release in [digest for digest in reversed(box.state.accepted) if digest != box.state.live][:EARLIER]:
         with suppress(NeedsPerson):
             status.earlier[release] = load_release(release).name
     return status
@@ -94,10 +94,14 @@ def _of_services(box: Box) -> Status:
     if live is None:
         return Status("fail" if strays else None, drift=strays)
     services = {name: _service_status(ours.get(name)) for name in live.services}
-    drifted = [f"{name}: {each}" for name, service in live.services.items() for each in drift(service, ours.get(name))]
+    drifted = [
+        f"{name}: {difference}"
+        for name, service in live.services.items()
+        for difference in drift(service, ours.get(name))
+    ]
     drifted += changed_files(live)
     return Status(
-        verdict=passes_if(all(each.healthy for each in services.values()) and not (drifted or strays)),
+        verdict=passes_if(all(service.healthy for service in services.values()) and not (drifted or strays)),
         release=live.hash,
         shape=live.name,
         arm=live.arm,

@@ -32,7 +32,7 @@ def stop_release(*, yes: bool = False) -> Stopped:
         observed = observe_all(state.runtimes, if_present=RUNTIMES)
         observed.sort(key=lambda seen: seen.started_at or "", reverse=True)
         if observed and not yes:
-            confirm(f"This stops {', '.join(seen.name for seen in observed)}. Go on?")
+            confirm(f"This stops {', '.join(seen.name for seen in observed)}. Continue?")
         for seen in observed:
             RUNTIMES[seen.runtime].stop(seen.name)
         for name in {*state.runtimes, *(seen.runtime for seen in observed)}:

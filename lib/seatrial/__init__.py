@@ -1,4 +1,4 @@
-"""Take a box from a shape file to a proven LLM deployment, or put it back as it was."""
+"""Take a box from a shape file to a proven LLM deployment, or restore what it served before."""
 
 import sys
 

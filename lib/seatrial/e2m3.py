@@ -16,7 +16,7 @@ MIDPOINTS = (MAGNITUDES[:-1] + MAGNITUDES[1:]) / 2
 
 
 def encode(values: ArrayLike) -> NDArray[np.uint8]:
-    """To the nearest code, with ties toward zero, saturating."""
+    """Round to the nearest code, with ties toward zero, saturating."""
     values = np.asarray(values)
     if np.isnan(values).any():
         raise ValueError("e2m3 has no code for NaN")
@@ -28,7 +28,7 @@ def decode(codes: ArrayLike) -> NDArray[np.float32]:
 
 
 def pack(codes: ArrayLike) -> NDArray[np.uint8]:
-    """Along the last axis. Code i takes bits 6i to 6i+5 of a little-endian stream, so four fill three bytes."""
+    """Pack codes along the last axis. Code i takes bits 6i to 6i+5 of a little-endian stream: four fill three bytes."""
     return _regroup(_checked(codes), BITS, 8)
 
 

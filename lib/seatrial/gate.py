@@ -43,13 +43,13 @@ class PreflightError(CouldNotRun):
 
 
 def server_load(metrics_url: str) -> tuple[int, int] | None:
-    """The requests (running, waiting), or None if the server does not say."""
+    """Return the requests (running, waiting), or None if the server does not say."""
     metrics = _try_reading(metrics_url)
     return None if metrics is None else (metrics.running, metrics.waiting)
 
 
 def server_counters(metrics_url: str) -> dict[str, float] | None:
-    """The server's counters by engine-neutral name, or None. One that the engine lacks is left out."""
+    """Return the server's counters by engine-neutral name, or None. One that the engine lacks is left out."""
     metrics = _try_reading(metrics_url)
     return None if metrics is None else metrics.counters
 
@@ -60,7 +60,7 @@ def wait_for_idle(
     confirm: int = DEFAULT_CONFIRM,
     timeout_s: float = DEFAULT_TIMEOUT_S,
 ) -> bool:
-    """True after `confirm` polls in a row with no request and no counter moving. False at once without metrics."""
+    """Wait for `confirm` polls in a row with no request and no counter moving. Return False at once without metrics."""
     deadline, quiet, before = time.monotonic() + timeout_s, 0, None
     with Elapsed("waiting for an idle server") as progress:
         while True:
@@ -85,7 +85,7 @@ def wait_for_idle(
 
 
 def spec_delta(before: Mapping[str, float] | None, after: Mapping[str, float] | None) -> dict[str, Any] | None:
-    """Speculative decoding between two `server_counters`. None if nothing was drafted, or the counters fell."""
+    """Sum up speculative decoding between two `server_counters`. Return None without drafts, or if they fell."""
     if before is None or after is None:
         return None
     moved = {name: value - before.get(name, 0) for name, value in after.items() if name.startswith("spec_")}
@@ -135,7 +135,7 @@ class CleanWindow:
         self._poller = threading.Thread(target=self._poll, daemon=True)
 
     def sent(self, prompt_tokens: int | None, completion_tokens: int | None, cached_tokens: int | None = None) -> None:
-        """One request, with the counts from its usage. Pass None for those of a request that failed."""
+        """Count one request, with the figures from its usage. Pass None for those of a request that failed."""
         self._sent.append((prompt_tokens, completion_tokens, cached_tokens))
 
     def __enter__(self) -> CleanWindow:
@@ -180,7 +180,7 @@ class CleanWindow:
         )
 
     def _judge(self, before: Metrics, after: Metrics | None) -> tuple[list[str], list[str]]:
-        """What shows that the window was disturbed, and what leaves that open."""
+        """Return what shows that the window was disturbed, and what leaves that open."""
         if after is None:
             return ["the server no longer answers"], []
         if self._restarted(before, after):
@@ -202,7 +202,7 @@ class CleanWindow:
         ours = {"requests": len(self._sent)}
         whole = all(prompt is not None and completion is not None for prompt, completion, _ in self._sent)
         if whole:
-            cached = 0 if engine.COUNTS_CACHED_TOKENS else sum(each or 0 for _, _, each in self._sent)
+            cached = 0 if engine.COUNTS_CACHED_TOKENS else sum(tokens or 0 for _, _, tokens in self._sent)
             ours["prompt_tokens"] = sum(prompt or 0 for prompt, _, _ in self._sent) - cached
             ours["generation_tokens"] = sum(completion or 0 for _, completion, _ in self._sent)
         faults, proven = [], False

@@ -32,7 +32,7 @@ class HistoryWarning(UserWarning):
 
 
 def load_records(path: str | os.PathLike[str]) -> list[Row]:
-    """Every row as it was stored, oldest first. A row without `schema_version` is legacy."""
+    """Return every row as it was stored, oldest first. A row without `schema_version` is legacy."""
     path = Path(path).resolve()
     if not path.exists():
         return []
@@ -91,7 +91,7 @@ def _merge(path: Path, row: Row) -> bool:
 
 
 def _identity(row: Row) -> Row:
-    """Any `config_*` key counts, so that a configuration which changed under its old name stays apart."""
+    """Return the keys that identify a row. Any `config_*` key counts, so a changed configuration gets a new row."""
     return {
         name: value for name, value in row.items() if name in (*KEY, "schema_version") or name.startswith("config_")
     }
@@ -106,7 +106,7 @@ def _workload(cell: Any) -> str:
 
 
 def _stamped(row: Row) -> Row:
-    """Each cell takes its own date and clean flag, since a merge moves the row's."""
+    """Give each cell its own date and clean flag, since a merge changes the row's."""
     own = {"date": row.get("date") or utc_now(), "clean": row.get("clean")}
 
     def stamp(cell: Any) -> Any:
@@ -119,7 +119,7 @@ def _stamped(row: Row) -> Row:
 
 
 def _repair_last_line(path: Path) -> None:
-    """A writer that was killed leaves part of a line, which the next row must not be glued to."""
+    """Set aside the part of a line that a killed writer left, so that the next row is not joined to it."""
     if not path.exists() or path.stat().st_size == 0:
         return
     with path.open("r+b") as file:

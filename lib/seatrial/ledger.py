@@ -19,7 +19,7 @@ NOISY_LENGTHS = 3
 def judge(
     row: Mapping[str, Any], best: Mapping[str, Any] | None, min_gain: float = 0.02, noise: float = 0.03
 ) -> tuple[Status, str, dict[Any, float]]:
-    """Returns the status, its reason, and `rel`: the row's `per_L` over best's, at each L that was compared.
+    """Return the status, its reason, and `rel`: the row's `per_L` over best's, at each L that was compared.
 
     A row has `correctness`, `per_L` (the reference's time over the candidate's) and `ref_us`, both by L.
     """
@@ -30,7 +30,9 @@ def judge(
         return "discard", "its results are wrong", {}
     if not best or not best.get("per_L"):
         return "baseline", "it is the first", {}
-    old_ratios, new_us, old_us = (_by_name(each) for each in (best["per_L"], row.get("ref_us"), best.get("ref_us")))
+    old_ratios, new_us, old_us = (
+        _by_name(figures) for figures in (best["per_L"], row.get("ref_us"), best.get("ref_us"))
+    )
     if missing := old_ratios.keys() - _by_name(ratios).keys():  # or leaving out its slowest L would be a gain
         return "crash", f"it gave no timing at L={min(missing)}", {}
     moved = [at for at in old_us if at in new_us and abs(_gain([new_us[at] / old_us[at]])) > MAX_REFERENCE_MOVE]
@@ -41,7 +43,7 @@ def judge(
 
     ordered = sorted(rel.values())
     gain, without_best = _gain(ordered), _gain(ordered[:-1] or ordered)
-    slower = sum(_gain([each]) < -noise for each in ordered)
+    slower = sum(_gain([ratio]) < -noise for ratio in ordered)
     reason = f"{gain:+.1%} overall, {without_best:+.1%} without its best L, and {slower} L slower than the noise"
     reason += f"; lengths were set aside where {aside}" if moved else ""
 
@@ -56,7 +58,7 @@ def _is_figure(value: Any) -> bool:
 
 
 def _by_name(figures: Mapping[Any, Any] | None) -> dict[str, float]:
-    """JSON turns a length into text, so a stored row and a fresh one are matched by that."""
+    """Key figures by their length as text, as JSON does, so that a stored row matches a fresh one."""
     return {str(at): value for at, value in (figures or {}).items() if _is_figure(value)}
 
 

@@ -126,6 +126,7 @@ RENAMED_ARGUMENTS = {
     "checks.acceptance": "run_checks:probes=checks",
     "engines.llamacpp_models": "gguf_path:stamp=fingerprint",
     "fleet.hosts": "Member:marks=deployed_hashes KnownHost:marks=deployed_hashes",
+    "fleet.targetfile": "TargetSpec.queue_of:gate=rules",
     "render.shapefile": "ShapeFile:kept=copied_files ShapeFile:stamps=file_fingerprints",
     "render.store": "store_release:kept=copied_files",
     "rollout.fetch": "prepare_trial:kept=copied_files",

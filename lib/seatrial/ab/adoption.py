@@ -42,7 +42,7 @@ class Edit:
 
 
 def plan_edit(source: ShapeFile, arm: str) -> Edit:
-    """Writes nothing. `arm` may be a lane's own name, which changes no key."""
+    """Plan the edit that adopts an arm, without writing it. A lane's own name as `arm` changes no key."""
     if source.path.is_relative_to(paths.sent()):
         raise BadInput(
             f"--adopt would edit {source.path}, a copy that a fleet sent and would put back. "
@@ -56,12 +56,12 @@ def plan_edit(source: ShapeFile, arm: str) -> Edit:
     path, files = source.path, {source.path.resolve(): text.encode()}
     if source.path.resolve().parent == built_in != own:
         path = own / source.path.name
-        beside = {own / Path(each).relative_to(built_in): content for each, content in source.copied_files.items()}
+        beside = {own / Path(file).relative_to(built_in): content for file, content in source.copied_files.items()}
         files = {path: text.encode()} | beside
-        for each in files:
-            if each.exists() and each.read_bytes() != beside.get(each):
-                raise BadInput(f"--adopt would copy the built-in shape over {each}. Pass --shape {path}, or move it.")
-    return Edit(path, files, {each: each.read_bytes() if each.exists() else None for each in files}, notes)
+        for file in files:
+            if file.exists() and file.read_bytes() != beside.get(file):
+                raise BadInput(f"--adopt would copy the built-in shape over {file}. Pass --shape {path}, or move it.")
+    return Edit(path, files, {file: file.read_bytes() if file.exists() else None for file in files}, notes)
 
 
 def _adopted(text: str, name: str) -> tuple[str, list[str]]:
@@ -121,7 +121,7 @@ def _set(owner: Any, table: str | None, key: str, value: Any) -> None:
 
 
 def _inline(value: Any) -> Any:
-    """A new [section] could land in the wrong place, or take the keys that follow it."""
+    """Return the value as inline TOML. A new [section] could land in the wrong place, or take the keys after it."""
     if isinstance(value, dict):
         table = tomlkit.inline_table()
         table.update({key: _inline(inner) for key, inner in value.items()})

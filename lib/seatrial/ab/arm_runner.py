@@ -28,14 +28,14 @@ from seatrial.probes.target import Target
 
 @dataclass
 class ArmRunner:
-    """An arm's turn in an A/B: boot it, take it through its gates if this is its first, and measure it."""
+    """An arm's turn in an A/B: boot it, run its checks if this is its first, and measure it."""
 
     trial: ABTrial
     progress: ABProgress
     journal: Journal
 
     def take(self, arm: str, number: int) -> None:
-        """A gate that the arm does not pass is left in its progress. It does not end the run."""
+        """Boot, check and measure the arm. A failed check is saved in its progress, and does not end the run."""
         release, found, evidence = self.trial.releases[arm], self.progress.arms[arm], self.journal.evidence
         make_room(release, self.journal)  # first, so that the last arm's memory is not held against this one
         with Sampler(release.board) as sampler:
@@ -63,7 +63,7 @@ class ArmRunner:
                 self.save()
 
     def require(self, arm: str, checks: Iterable[Check], *, stop: bool = True) -> None:
-        """An arm's checks are kept apart from the run's: a challenger that fails one is a decision, not a fault."""
+        """Record checks for the arm, not for the run: a challenger that fails one is a result, not an error."""
         evidence = self.journal.evidence
         for check in map(evidence.with_waivers, checks):
             self.progress.arms[arm].checks.append(check)
@@ -114,7 +114,7 @@ class ArmRunner:
             return []
         target, filed_under = Target.at(release.url, trial.lane), release.configuration(trial.lane)
         suites = run_tool(target, trial.settings.accuracy_args, filed_under, self.journal.evidence)
-        if (suite := next((each for each in suites if each.suite == TOOL_SUITE), None)) is None:
+        if (suite := next((suite for suite in suites if suite.suite == TOOL_SUITE), None)) is None:
             return [Finding("inconclusive", "ab.accuracy_args ran no tool scenarios").named("accuracy")]
         found.scenarios = suite.scenarios
         if arm == trial.incumbent:

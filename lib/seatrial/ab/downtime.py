@@ -20,12 +20,12 @@ Record = Mapping[str, Any]
 
 MARGIN = 1.5  # on the time that is held back for the restore
 PROOF_S = 3
-COMPARED_TOKENS = 4000  # in the prompts of `logprobs`, which an arm's gates have and a rollout's checks lack
+COMPARED_TOKENS = 4000  # in the prompts of `logprobs`, which an arm's checks have and a rollout's checks lack
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds. None where nothing has been timed yet."""
+    """The seconds that each part takes. None where nothing has been timed yet."""
 
     switch_s: float | None  # from one arm to another
     checks_s: float | None  # of one arm, once
@@ -33,7 +33,7 @@ class Costs:
     restore_s: float | None
 
     def rounds_s(self, rounds: int, arms: int, unchecked: int) -> float:
-        """Of what is known. A round starts on the arm that the last one ended on, which saves a boot."""
+        """Sum the known costs of some rounds. Each starts on the arm that the last ended on, which saves a boot."""
         switches = rounds * (arms - 1)
         return (
             switches * (self.switch_s or 0) + unchecked * (self.checks_s or 0) + rounds * arms * (self.measure_s or 0)
@@ -80,7 +80,7 @@ class PastTimings:
 def estimate(
     trial: ABTrial, live: Release | None, records: Iterable[TimedRun | Record], history: Iterable[Record]
 ) -> Costs:
-    """Each step costs what it did in the newest record that has it. Pass the run in progress last."""
+    """Estimate each step's time from the newest record that has it. Pass the run in progress last."""
     steps: dict[tuple[str, str, str], float] = {}  # by shape, action and service
     untimed_tokens = COMPARED_TOKENS
     cells = [
@@ -102,7 +102,7 @@ def estimate(
             cells += [figures for name, figures in run.figures if name.startswith(f"{trial.lane}.")]
 
     def boot_s(release: Release, after: Release) -> float | None:
-        names = [name for name, each in release.services.items() if each != after.services.get(name)]
+        names = [name for name, service in release.services.items() if service != after.services.get(name)]
         if any((release.name, "boot", name) not in steps for name in names if name in release.lanes):
             return None
         return sum(steps.get((release.name, verb, name), 0) for name in names for verb in ("stop", "boot"))
@@ -110,7 +110,7 @@ def estimate(
     first, second, *_ = trial.releases.values()
     checking = ["accept", *(["accuracy"] if trial.settings.max_accuracy_loss else [])]
     checks_s = [steps.get((first.name, action, "")) for action in checking]
-    restores = [boot_s(live, each) if live else 0 for each in trial.releases.values()]
+    restores = [boot_s(live, release) if live else 0 for release in trial.releases.values()]
     cells = [cell for cell in cells if isinstance(cell, dict)]
     near = _nearest_needle(cells, trial.work.depth)
     comparing_s = untimed_tokens * near["ttft_s"] / near["prompt_tokens"] if near else 0
@@ -118,7 +118,7 @@ def estimate(
         switch_s=boot_s(second, first),
         checks_s=None if None in checks_s else sum(filter(None, checks_s)) + comparing_s,
         measure_s=steps.get((first.name, "round", "")) or (_from_speeds(trial, near, cells) if near else None),
-        restore_s=None if None in restores else max(each or 0 for each in restores),
+        restore_s=None if None in restores else max(seconds or 0 for seconds in restores),
     )
 
 
@@ -129,7 +129,7 @@ def _nearest_needle(cells: list[Record], depth: int) -> Record | None:
 
 
 def _from_speeds(trial: ABTrial, near: Record, cells: list[Record]) -> float:
-    """From a needle, as if requests took turns and prefill were linear."""
+    """Estimate a round from a needle's speeds, as if requests ran one at a time and prefill were linear."""
     work = trial.work
     prompts = work.depth + work.concurrency * (LOAD_REQUESTS + 1) * work.prompt_tokens
     replies = (1 + REPEATS + work.concurrency * LOAD_REQUESTS) * work.gen_tokens
@@ -138,7 +138,7 @@ def _from_speeds(trial: ABTrial, near: Record, cells: list[Record]) -> float:
 
 
 def held_back_s(costs: Costs, trial: ABTrial, adopt: bool) -> float:
-    """For the restore, and for an adoption before it that fails."""
+    """Return the time to reserve for the restore, and for a failed adoption before it."""
     worst_boot_s = min(trial.source.shape.lanes[trial.lane].boot_timeout_s, trial.max_hours * 3600 / 4)
     restore_s = worst_boot_s if costs.restore_s is None else costs.restore_s * MARGIN + PROOF_S
-    return restore_s + adopt * ((costs.switch_s or 0) + (costs.checks_s or 0))
+    return restore_s + (costs.switch_s or 0) + (costs.checks_s or 0) if adopt else restore_s

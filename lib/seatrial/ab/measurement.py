@@ -34,13 +34,13 @@ class Measured(command.Result):
         return samples_csv(self.samples).rstrip()
 
     def as_json(self) -> dict[str, Any]:
-        return {"samples": [asdict(each) for each in self.samples]}
+        return {"samples": [asdict(sample) for sample in self.samples]}
 
 
 def measure_arm(
     target: Target, work: Workload, arm: str, number: int, needed: Collection[str], note: Callable[[str], None] = say
 ) -> Measured:
-    """A request that fails raises CheckFailed. A `needed` metric that cannot be had cleanly raises CouldNotRun."""
+    """Measure one round. A failed request raises CheckFailed, and a missing `needed` metric CouldNotRun."""
     load = LoadWork(work.concurrency, None, work.concurrency * LOAD_REQUESTS, work.prompt_tokens, work.gen_tokens)
     jobs: dict[tuple[str, ...], Callable[[], Figures]] = {
         ("decode_tps", "ttft_s"): lambda: _at_depth(target, work),
@@ -60,7 +60,7 @@ def measure_arm(
                     figures = job()
                 break
             except Spoiled as why:
-                note(f"{metrics[0]} does not count: {(cause := str(why))}")
+                note(f"{metrics[0]} was discarded: {(cause := str(why))}")
         if missing := [metric for metric in metrics if metric in needed and not figures.get(metric)]:
             raise CouldNotRun(f"{missing[0]} of {arm} could not be measured in {TRIES} tries: {cause}.")
         samples += [Sample(arm, number, name, round(v, 6), BETTER[name]) for name in figures for v in figures[name]]
@@ -78,8 +78,8 @@ def _at_depth(target: Target, work: Workload) -> Figures:
         raise Spoiled("; ".join(cell.unclean_because))
     if not cell.cold:
         raise Spoiled("the prompt was not proven cold")
-    if not (rates := [each.decode_tps for each in cell.repeats if each.decode_tps]) or not cell.ttft_s:
-        raise Spoiled("the replies were too short or too bunched to time")
+    if not (rates := [repeat.decode_tps for repeat in cell.repeats if repeat.decode_tps]) or not cell.ttft_s:
+        raise Spoiled("the replies were too short, or came too fast, to time")
     return {"decode_tps": rates, "ttft_s": [cell.ttft_s]}
 
 

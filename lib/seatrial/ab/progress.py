@@ -21,7 +21,7 @@ from seatrial.client.logprobs import Divergence, Top
 class ArmProgress(BaseModel):
     release: str
     checks: list[Check] = Field(default_factory=list)
-    accepted: bool = False  # every gate that is run once has been run
+    accepted: bool = False  # every check that is run once has been run
     kv_tokens: float | None = None
     kv_gib: float | None = None
     min_available_mib: int | None = None
@@ -44,8 +44,8 @@ class ArmProgress(BaseModel):
 
     def saw(self, box: Samples) -> None:
         lows, highs = (self.min_available_mib, box.min_available_mib), (self.max_temp_c, box.max_temp_c)
-        self.min_available_mib = min((each for each in lows if each is not None), default=None)
-        self.max_temp_c = max((each for each in highs if each is not None), default=None)
+        self.min_available_mib = min((mib for mib in lows if mib is not None), default=None)
+        self.max_temp_c = max((degrees for degrees in highs if degrees is not None), default=None)
 
 
 @dataclass
@@ -84,7 +84,7 @@ class ABProgress(BaseModel):
 
 def load_progress(trial: ABTrial) -> ABProgress:
     fresh = ABProgress(
-        key=trial.key, arms={arm: ArmProgress(release=each.hash) for arm, each in trial.releases.items()}
+        key=trial.key, arms={arm: ArmProgress(release=release.hash) for arm, release in trial.releases.items()}
     )
     try:
         saved = ABProgress.model_validate_json(fresh.path.read_bytes())
@@ -93,9 +93,9 @@ def load_progress(trial: ABTrial) -> ABProgress:
     except ValidationError:
         raise BadInput(f"{fresh.path} is damaged or from a newer Seatrial. Delete it to start afresh.") from None
     # Half a round is dropped: a pair must be measured back to back, or it would carry the drift between two runs.
-    saved.samples = [each for each in saved.samples if each.round <= saved.rounds]
-    # A gate that could not be run is run again. So is one that was waived, since this run may have no such waiver.
-    for arm, each in saved.arms.items():
-        if each.acceptance.verdict == "inconclusive" or any(check.waived for check in each.checks):
+    saved.samples = [sample for sample in saved.samples if sample.round <= saved.rounds]
+    # A check that could not be run is run again. So is one that was waived, since this run may have no such waiver.
+    for arm, found in saved.arms.items():
+        if found.acceptance.verdict == "inconclusive" or any(check.waived for check in found.checks):
             saved.arms[arm] = fresh.arms[arm]
     return saved

@@ -46,7 +46,9 @@ class ABRequest:
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> ABRequest:
         known = [
-            name for each in self.trial.releases.values() for name in release_checks(each, {}, Sampler(each.board))
+            name
+            for release in self.trial.releases.values()
+            for name in release_checks(release, {}, Sampler(release.board))
         ]
         self.waivers = read_waivers(checks, reason, approver or operator(), [RESTORABLE, *dict.fromkeys(known)])
         return self
@@ -73,7 +75,7 @@ def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgres
     if trial.settings.max_accuracy_loss:
         require_tool(trial.settings.accuracy_args)
     progress, past = load_progress(trial), PastTimings(trial, box)
-    costs, unchecked = past.costs(), sum(not each.accepted for each in progress.arms.values())
+    costs, unchecked = past.costs(), sum(not found.accepted for found in progress.arms.values())
 
     def downtime_s(rounds: int) -> float:
         more = max(min(rounds, trial.rule.rounds) - progress.rounds, 0)
@@ -98,5 +100,5 @@ def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgres
     summary = "\n".join([*lines, f"Downtime: {span}. It ends within {clock(trial.max_hours * 3600)}."])
     say(summary)
     if any(seen.running for seen in box.observed):
-        session.confirm("The live release is down, or serves an arm, for that long. Go on?")
+        session.confirm("The live release is down, or serves an arm, for that long. Continue?")
     return progress, past, summary

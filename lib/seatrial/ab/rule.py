@@ -1,6 +1,6 @@
 """The rule that decides an A/B. Pure. docs/ab.md gives its reasons.
 
-A gain is a ratio less one, turned so that more is better: 30% is 1.3 times the rate, or the time over 1.3.
+Gain is the relative improvement, and positive is always better: 30% is 1.3 times the rate, or the time over 1.3.
 """
 
 from __future__ import annotations
@@ -46,8 +46,8 @@ class DecisionRule:
     def __str__(self) -> str:
         gain = f"{self.min_gain * 100:g}%"
         return (
-            f"Rule: {self.arms[0]} stays, unless {' or '.join(self.arms[1:])} passes every gate, gains at least {gain} "
-            f"on {' or '.join(self.deciding)} with an interval above zero, and is not shown {gain} worse "
+            f"Rule: {self.arms[0]} stays, unless {' or '.join(self.arms[1:])} passes every check, gains at least "
+            f"{gain} on {' or '.join(self.deciding)} with an interval above zero, and is not shown {gain} worse "
             f"on a deciding metric. At most {self.rounds} rounds. The intervals allow for each challenger, each "
             f"deciding metric and stopping early: the chance of adopting an equal arm is {FALSE_ADOPTION:.0%} at most."
         )
@@ -78,7 +78,7 @@ class Challenger:
 
     @property
     def mean_log_gain(self) -> float:
-        ratios = (max(1 + (each.gain or 0), 1e-9) for each in self.metrics.values() if each.deciding)
+        ratios = (max(1 + (gain.gain or 0), 1e-9) for gain in self.metrics.values() if gain.deciding)
         return statistics.fmean(map(math.log, ratios))
 
 
@@ -91,7 +91,7 @@ class Judgement:
 
 
 def judge(samples: Iterable[Sample], rule: DecisionRule, acceptance: Mapping[str, Finding] | None = None) -> Judgement:
-    """`gates` has each challenger's acceptance. Without it, the samples alone decide."""
+    """Decide the A/B. `acceptance` has each challenger's checks. Without it, the samples alone decide."""
     logs: dict[str, dict[str, dict[int, list[float]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     signs = dict.fromkeys(rule.deciding, 1)
     for sample in samples:
@@ -108,19 +108,23 @@ def judge(samples: Iterable[Sample], rule: DecisionRule, acceptance: Mapping[str
         }
         finding = None if acceptance is None else acceptance.get(arm, Finding("inconclusive", "it was never tried"))
         challengers[arm] = _decide(gains, finding, rule.min_gain, tail)
-    if adopted := [arm for arm, each in challengers.items() if each.decision == "adopt"]:
+    if adopted := [arm for arm, challenger in challengers.items() if challenger.decision == "adopt"]:
         return Judgement("adopt", max(adopted, key=lambda arm: challengers[arm].mean_log_gain), None, challengers)
-    if not (needs := [each.rounds_needed for each in challengers.values() if each.decision == "inconclusive"]):
+    if not (
+        needs := [
+            challenger.rounds_needed for challenger in challengers.values() if challenger.decision == "inconclusive"
+        ]
+    ):
         return Judgement("keep", incumbent, None, challengers)
     return Judgement("inconclusive", None, None if None in needs else max(filter(None, needs)), challengers)
 
 
 def next_round(number: int, rule: DecisionRule, judgement: Judgement, barred: Iterable[str] = ()) -> list[str]:
-    """The arms to measure in this round, in order, given the rounds before it. None once the A/B is over."""
+    """Return the arms to measure in this round, in order. The list is empty once the A/B is over."""
     undecided = [
         arm
-        for arm, each in judgement.challengers.items()
-        if arm not in barred and (each.decision == "inconclusive" or number <= BALANCED_ROUNDS)
+        for arm, challenger in judgement.challengers.items()
+        if arm not in barred and (challenger.decision == "inconclusive" or number <= BALANCED_ROUNDS)
     ]
     if number > rule.rounds or not undecided:
         return []
@@ -143,20 +147,20 @@ def _gain(a: Mapping[int, list[float]], b: Mapping[int, list[float]], sign: int,
 
 def _decide(gains: dict[str, Gain], finding: Finding | None, min_gain: float, tail: float) -> Challenger:
     if finding and finding.verdict == "fail":
-        return Challenger("keep", f"it failed a gate: {finding.detail}", gains)
-    deciding = {metric: each for metric, each in gains.items() if each.deciding}
+        return Challenger("keep", f"it failed a check: {finding.detail}", gains)
+    deciding = {metric: gain for metric, gain in gains.items() if gain.deciding}
     decision, reason = _by_intervals(deciding, min_gain)
     if decision != "keep" and finding and finding.verdict != "pass":
-        return Challenger("inconclusive", f"a gate is undecided: {finding.detail}", gains)
+        return Challenger("inconclusive", f"a check is undecided: {finding.detail}", gains)
     needed = _rounds_needed(deciding, min_gain, tail) if decision == "inconclusive" else None
     return Challenger(decision, reason, gains, needed)
 
 
 def _by_intervals(gains: Mapping[str, Gain], min_gain: float) -> tuple[Decision, str]:
     known = {
-        metric: (each.low, each.gain, each.high)
-        for metric, each in gains.items()
-        if each.low is not None and each.gain is not None and each.high is not None
+        metric: (gain.low, gain.gain, gain.high)
+        for metric, gain in gains.items()
+        if gain.low is not None and gain.gain is not None and gain.high is not None
     }
     min_loss = _as_gain(-math.log1p(min_gain))  # at which the incumbent gains `min_gain`
     if worse := [metric for metric, (_, gain, high) in known.items() if gain <= min_loss and high < 0]:
@@ -174,9 +178,9 @@ def _by_intervals(gains: Mapping[str, Gain], min_gain: float) -> tuple[Decision,
 
 
 def _rounds_needed(gains: Mapping[str, Gain], min_gain: float, tail: float) -> int | None:
-    done = min(each.rounds for each in gains.values())
+    done = min(gain.rounds for gain in gains.values())
     if done < LEAST_ROUNDS:  # unless more rounds have not helped, since an arm lacks a metric
-        return LEAST_ROUNDS if max(each.rounds for each in gains.values()) < LEAST_ROUNDS else None
+        return LEAST_ROUNDS if max(gain.rounds for gain in gains.values()) < LEAST_ROUNDS else None
 
     def after(count: int, now: Gain) -> Gain:
         mean = math.log1p(now.gain or 0)
@@ -192,7 +196,7 @@ def _rounds_needed(gains: Mapping[str, Gain], min_gain: float, tail: float) -> i
 
 
 def _half_width(rounds: int, tail: float) -> float:
-    """Half an interval, in standard deviations of one round."""
+    """Return half an interval, in standard deviations of one round."""
     return t_half_width(1 / math.sqrt(rounds), rounds - 1, tail)
 
 

@@ -88,7 +88,7 @@ class ABSteps:
             self._is_decided = True
 
     def adopt(self, roll_out: Callable[..., Rollout]) -> None:
-        """With --adopt, write a winning challenger into the shape, and roll that out from the arm that is up."""
+        """Write a winning challenger into the shape and roll it out from the arm that is up, if --adopt was given."""
         trial, judgement = self.trial, self._judge()
         if not (self.request.adopt and judgement.decision == "adopt" and (winner := judgement.winner)):
             return

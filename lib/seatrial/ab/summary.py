@@ -11,15 +11,15 @@ from seatrial.base.tables import table
 
 def gains_table(judgement: Judgement) -> str:
     rows = [
-        [arm, metric, "yes" if each.deciding else "no", each.rounds, each.incumbent, each.challenger, str(each)]
+        [arm, metric, "yes" if gain.deciding else "no", gain.rounds, gain.incumbent, gain.challenger, str(gain)]
         for arm, challenger in judgement.challengers.items()
-        for metric, each in challenger.metrics.items()
+        for metric, gain in challenger.metrics.items()
     ]
     return table(["arm", "metric", "deciding", "rounds", "incumbent", "challenger", "gain (interval)"], rows)
 
 
 def conclusion(judgement: Judgement) -> str:
-    reasons = "; ".join(f"{arm}: {each.reason}" for arm, each in judgement.challengers.items())
+    reasons = "; ".join(f"{arm}: {challenger.reason}" for arm, challenger in judgement.challengers.items())
     if judgement.winner:
         return f"{judgement.decision} {judgement.winner}. {reasons}."
     needed = f" About {judgement.rounds_needed} rounds in all are needed." if judgement.rounds_needed else ""

@@ -76,8 +76,10 @@ class ABTrial:
 
     @property
     def key(self) -> str:
-        """Runs with the same key may share their samples."""
-        return content_hash([[each.hash for each in self.releases.values()], asdict(self.rule), asdict(self.work)])
+        """The hash of what is compared. Runs with the same key may share their samples."""
+        return content_hash(
+            [[release.hash for release in self.releases.values()], asdict(self.rule), asdict(self.work)]
+        )
 
     def __str__(self) -> str:
         checks = ["its acceptance", "the shape's limits"]
@@ -85,13 +87,13 @@ class ABTrial:
             checks.append(f"a KL of at most {self.settings.max_kl:g} from {self.incumbent}")
         if self.settings.max_accuracy_loss is not None:
             checks.append(f"an accuracy shown to be within {self.settings.max_accuracy_loss:.0%} of {self.incumbent}'s")
-        return f"{self.rule}\nAn arm's gates: {', '.join(checks)}.\n{self.work}"
+        return f"{self.rule}\nAn arm's checks: {', '.join(checks)}.\n{self.work}"
 
 
 def plan_trial(
     source: ShapeFile, arms: Sequence[str], runtime: str = "", depth: int = 0, rounds: int = 0, max_hours: float = 0
 ) -> ABTrial:
-    """A lane's own name stands for the lane as it is written. A zero stands for the shape's setting."""
+    """Fix an A/B's arms, work and rule. A lane's own name means no arm, and a zero means the shape's setting."""
     shape, settings = source.shape, source.shape.ab
     lanes = {name: name for name in shape.lanes} | {name: arm.lane for name, arm in shape.arms.items()}
     for arm in arms:
@@ -105,16 +107,16 @@ def plan_trial(
     if not 0 <= rounds <= MAX_AB_ROUNDS or not 0 <= max_hours <= MAX_AB_HOURS or math.isnan(max_hours):
         raise BadInput(f"--rounds goes up to {MAX_AB_ROUNDS} and --max-hours to {MAX_AB_HOURS}. Neither is negative.")
     sources = {arm: load_shape(source.path, arm) if arm in shape.arms else source for arm in arms}
-    varied = [each.shape.lanes[lane] for each in sources.values()]
-    sessions = min(each.accept.agentic_sessions * each.accept.tool_calls for each in varied)
+    varied = [variant.shape.lanes[lane] for variant in sources.values()]
+    sessions = min(variant.accept.agentic_sessions if variant.accept.tool_calls else 0 for variant in varied)
     if "agentic_wall_s" in settings.deciding and not sessions:
         raise BadInput(f"{source.path}: ab.deciding: agentic_wall_s needs accept.tool_calls = true in each arm.")
-    context = min(each.context for each in varied)
+    context = min(variant.context for variant in varied)
     return ABTrial(
         source=source,
         lane=lane,
         sources=sources,
-        releases={arm: render_release(each, runtime) for arm, each in sources.items()},
+        releases={arm: render_release(variant, runtime) for arm, variant in sources.items()},
         rule=DecisionRule(
             list(arms), list(dict.fromkeys(settings.deciding)), settings.min_gain, rounds or settings.rounds
         ),
@@ -127,5 +129,7 @@ def plan_trial(
 
 def samples_csv(samples: Iterable[Sample]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([[each.name for each in fields(Sample)], *map(astuple, samples)])
+    csv.writer(text, lineterminator="\n").writerows(
+        [[column.name for column in fields(Sample)], *map(astuple, samples)]
+    )
     return text.getvalue()

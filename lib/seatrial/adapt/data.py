@@ -29,13 +29,13 @@ class ChatRow:
 
     @property
     def key(self) -> str:
-        """Case and spacing aside. A pack is its text, whatever name it is asked for by."""
+        """The hash of its text, ignoring case and spacing. For a pack, only the answer counts."""
         turns = self.messages[-1:] if self.is_pack else self.messages
         return _digest(" ".join(f"{turn['role']} {turn['content']} {turn.get('tool_calls', '')}" for turn in turns))
 
     @property
     def source_key(self) -> str:
-        """Without a source, rows that open with the same prompt count as one, unless that is as short as a greeting."""
+        """The hash of its source, or else of its first prompt (of all its prompts, if the first is only a greeting)."""
         prompts = [turn["content"] for turn in self.messages if turn["role"] == "user"]
         return _digest(
             self.source or " ".join(prompts[:1] if prompts and len(prompts[0]) > GREETING_CHARS else prompts)
@@ -51,7 +51,7 @@ def is_held_out(source_key: str, share: float) -> bool:
 
 
 def chat_row(item: Any, place: str, source_key: str = "source") -> ChatRow | None:
-    """None if it is no conversation in text alone."""
+    """Read one conversation. Return None if the item is not one, or holds more than text."""
     try:
         messages = chat.read_messages(item) if isinstance(item, dict) else None
     except chat.NotText:
@@ -75,7 +75,7 @@ def read_rows(path: Path) -> Iterator[ChatRow]:
 
 def data_hash(folder: Path) -> str:
     if not any((folder / name).is_file() for name in (TRAIN, HELD_OUT)):
-        raise BadInput(f"--data: {folder} is no folder with {TRAIN} and {HELD_OUT}. export_leg_corpus writes one.")
+        raise BadInput(f"--data: {folder} is not a folder with {TRAIN} and {HELD_OUT}. export_leg_corpus writes one.")
     return content_hash([file_hash(path) if path.is_file() else None for path in (folder / TRAIN, folder / HELD_OUT)])
 
 

@@ -109,7 +109,7 @@ def export_leg_corpus(files: Sequence[Path], out: Path, options: ExportOptions |
         for name in (TRAIN, HELD_OUT) if earlier else ():
             for row in data.read_rows(out / name):
                 split.keep(row, name == HELD_OUT)
-        for place, item in (each for path in files for each in inputs.read_items(path, opened)):
+        for place, item in (entry for path in files for entry in inputs.read_items(path, opened)):
             result.read += 1
             rows = _rows(item, place, options, redacted)
             if isinstance(rows, str):
@@ -131,7 +131,7 @@ def export_leg_corpus(files: Sequence[Path], out: Path, options: ExportOptions |
 
 
 def parts(text: str, most_chars: int) -> Iterator[str]:
-    """All of the text, cut between paragraphs where it can be, else between lines, sentences or words."""
+    """Split the text between paragraphs where possible, else between lines, sentences or words."""
     start = 0
     while len(text) - start > most_chars:
         cuts = (text.rfind(gap, start + most_chars // 2, start + most_chars) + 1 for gap in ("\n\n", "\n", ". ", " "))
@@ -142,7 +142,7 @@ def parts(text: str, most_chars: int) -> Iterator[str]:
 
 
 def _rows(item: Any, place: str, options: ExportOptions, redacted: Counter[str]) -> list[ChatRow] | str:
-    """Or the reason why it gives none."""
+    """Return the item's rows, or the reason why it is skipped."""
     if not isinstance(item, dict):
         return "unknown_form"
     if item.keys() & {inputs.PACK_TEXT, "source_concept"}:
@@ -225,7 +225,7 @@ def _write_manifest(out: Path, result: ExportedCorpus, options: ExportOptions, e
             "version": 1,
             "written": utc_now(),
             "options": asdict(options),
-            "inputs": earlier + [each for each in read if each not in earlier],
+            "inputs": earlier + [entry for entry in read if entry not in earlier],
             "files": {name: {"rows": rows, "sha256": file_hash(out / name)} for name, rows in counts.items()},
         }
         | {key: getattr(result, key) for key in ("data", "read", "exported", "skipped", "redacted")},

@@ -15,14 +15,14 @@ PROBE_COLUMNS = [
     (ask, answer) for answer in ("expect", "answer", "expected", "keywords") for ask in ("prompt", "question")
 ]
 MAX_PROBES = 10_000
-Probe = tuple[str, list[str]]  # a question, and the words that earn something in its answer
+Probe = tuple[str, list[str]]  # a question, and the words that score in its answer
 
 
 def read_regression(path: Path) -> list[ChatRow]:
     general = []
     for place, item in inputs.read_items(path, []):
         if (row := data.chat_row(item, place)) is None:
-            raise BadInput(f"{place}: no conversation. Give `messages`, or `prompt` and `completion`.")
+            raise BadInput(f"{place}: not a conversation. Give `messages`, or `prompt` and `completion`.")
         general.append(replace(row, source=""))  # each row counts by itself, whatever its source
     return general
 

@@ -29,7 +29,7 @@ def heldout_loss(losses: Sequence[Pair]) -> Finding:
 
 
 def follows_prompts(preferences: Sequence[Pair], gains: Sequence[float]) -> Finding:
-    """By how many nats each answer is likelier after its own prompt than after that of the most similar row.
+    """Check that each answer is likelier after its own prompt than after the prompt of the most similar row.
 
     Answers that were shuffled still teach their style, which lowers the held-out loss. This is what they cannot teach.
     Each counts by its gain, or ordinary chats, which the base answers well already, would vouch for them.
@@ -59,15 +59,19 @@ def regression(losses: Sequence[Pair], margin: float) -> Finding:
 
 def probes(scores: Sequence[Pair]) -> Finding:
     if not scores:
-        return Finding("inconclusive", "each probe's question contains all that it expects, so none can earn anything")
+        return Finding("inconclusive", "each probe's question contains all that it expects, so none can score")
     changes = [adapted - base for base, adapted in scores]
-    change, wins, losses = Interval.of(changes), sum(each > 0 for each in changes), sum(each < 0 for each in changes)
+    change, wins, losses = (
+        Interval.of(changes),
+        sum(change > 0 for change in changes),
+        sum(change < 0 for change in changes),
+    )
     detail = f"{wins} wins, {losses} losses and {len(scores) - wins - losses} ties: the score moves by {change}"
     return _finding(passes_if(change.mean > -1e-9), detail, change, scores, "probes")
 
 
 def earning(prompt: str, expected: Sequence[str]) -> list[str]:
-    """The expected words that an echo of the question would not give."""
+    """Return the expected words that an echo of the question would not give."""
     asked = set(words_of(prompt))
     return list(dict.fromkeys(word for phrase in expected for word in words_of(phrase) if word not in asked))
 
@@ -78,7 +82,7 @@ def probe_score(reply: str, earning_words: Sequence[str]) -> float:
 
 
 def words_of(text: str) -> list[str]:
-    """A number keeps its sign and decimals. Chinese and Japanese have no spaces, so there a character is a word."""
+    """Split text into words. A number keeps its sign and decimals, and a Chinese or Japanese character is a word."""
     return re.findall(
         r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+", normalize("NFKC", text).casefold()
     )

@@ -20,11 +20,11 @@ Item = tuple[str, Any]  # its place for a message, and a pack or a chat row with
 
 
 def listed(inputs: Sequence[Path]) -> list[Path]:
-    """A folder stands for the JSON and CSV files in it, without its manifests."""
+    """List the input files. A folder stands for the JSON and CSV files in it, without its manifests."""
     found = []
     for path in inputs:
         if path.is_dir():
-            named = (each for each in path.glob("[!.]*") if "manifest" not in each.name.lower())
+            named = (file for file in path.glob("[!.]*") if "manifest" not in file.name.lower())
             found += sorted(p for p in named if p.suffix.lower() in (*rows.JSON_SUFFIXES, *SHEET_SUFFIXES))
         elif path.is_file():
             found.append(path)
@@ -34,7 +34,7 @@ def listed(inputs: Sequence[Path]) -> list[Path]:
 
 
 def read_items(path: Path, opened: list[Path]) -> Iterator[Item]:
-    """Adds each file that it reads to `opened`, and reads none twice."""
+    """Yield the file's packs or rows. Each file that is read is added to `opened`, and none is read twice."""
     if path.resolve() in opened:
         return
     opened.append(path.resolve())
@@ -57,7 +57,7 @@ def sheet_rows(path: Path, headers: Sequence[Sequence[str]]) -> Iterator[Item]:
             sheets.find_header(path, start, columns)
             break
     else:
-        forms = ", or ".join(" and ".join(each) for each in headers[:3])
+        forms = ", or ".join(" and ".join(names) for names in headers[:3])
         raise BadInput(f"{path}: neither JSON Lines nor a table with a known header, such as {forms}.")
     for line, row in sheets.parse_sheet(path, text, columns).rows.items():
         yield f"{path}: line {line}", row

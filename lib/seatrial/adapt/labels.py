@@ -35,7 +35,7 @@ class Labeller:
         self.markers = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
 
     def examples(self, row: ChatRow, *, last_only: bool = False) -> list[Example]:
-        """One for the whole conversation. More if it is long, or if the template rewrites earlier turns."""
+        """Tokenize a conversation: one example, or more if it is long or the template rewrites earlier turns."""
         turns = [index for index in range(len(row.messages)) if _is_answer(row.messages, index)]
         if not turns:
             raise BadInput(f"{row.place}: no assistant turn follows a user's, so there is nothing to learn.")
@@ -56,7 +56,7 @@ class Labeller:
         return "".join(f"⟦{text}⟧" if is_learnt else text for is_learnt, text in texts)
 
     def _turn(self, messages: list[Message], render: Callable[[list[Message]], str]) -> tuple[str, Span]:
-        """The answer is what differs from the same text with a blank in its place. The rest is the template's."""
+        """Find the answer in the rendered text: it is what changes when a blank takes its place."""
         *before, answer = messages
         text, blank = render(messages), render([*before, {"role": "assistant", "content": BLANK}])
         if "tool_calls" in answer and text == render([*before, {k: v for k, v in answer.items() if k != "tool_calls"}]):
@@ -78,7 +78,7 @@ class Labeller:
         return Example(tokens, learnt)
 
     def _windows(self, whole: Example) -> Iterator[Example]:
-        """Each learnt token is in exactly one, with at least half a window before it or else all there is."""
+        """Split an example so that each learnt token is in one window, after at least half a window of context."""
         left = whole.learnt.copy()
         for start in range(0, len(left), self.max_tokens // 2):
             learnt = left[start : start + self.max_tokens].copy()

@@ -39,7 +39,7 @@ def window(checkpoint: Checkpoint, asked: int) -> int:
 
 
 def passes(examples: Sequence[Example]) -> Iterator[list[int]]:
-    """Their indices, in groups of like length."""
+    """Yield the examples' indices, in groups of similar length."""
     group: list[int] = []
     for index in sorted(range(len(examples)), key=lambda i: len(examples[i].tokens)):
         if group and (len(group) + 1) * len(examples[index].tokens) > PASS_TOKENS:
@@ -51,10 +51,10 @@ def passes(examples: Sequence[Example]) -> Iterator[list[int]]:
 
 
 def learnt_logits(model: Any, examples: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each learnt token: the logits that predict it, the token, and its example's index."""
+    """Return, for each learnt token, the logits that predict it, the token, and its example's index."""
     tokens, learnt = (
         torch.nn.utils.rnn.pad_sequence([torch.from_numpy(array) for array in side], batch_first=True).to(model.device)
-        for side in ([each.tokens for each in examples], [each.learnt for each in examples])
+        for side in ([example.tokens for example in examples], [example.learnt for example in examples])
     )
     tokens, learnt = tokens.long(), learnt[:, 1:]  # the padding is on the right, where no real token looks
     kept = learnt.any(0).nonzero()[:, 0]
@@ -64,7 +64,7 @@ def learnt_logits(model: Any, examples: Sequence[Example]) -> tuple[torch.Tensor
 
 
 def summed_losses(model: Any, examples: Sequence[Example]) -> torch.Tensor:
-    """In nats, for each example."""
+    """Return each example's loss, in nats."""
     logits, targets, owners = learnt_logits(model, examples)
     losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     return losses.new_zeros(len(examples)).index_add(0, owners, losses)
@@ -80,4 +80,4 @@ def scored(model: Any, examples: Sequence[Example]) -> list[float]:
 
 
 def learnt_count(examples: Sequence[Example]) -> int:
-    return sum(int(each.learnt.sum()) for each in examples)
+    return sum(int(example.learnt.sum()) for example in examples)

@@ -98,7 +98,7 @@ def redact(text: str, counts: Counter[str]) -> str:
 
 
 def _without_emails(text: str, counts: Counter[str]) -> str:
-    """From each @ backwards, which is much quicker than trying every word as an address's start."""
+    """Mask addresses by searching back from each @, which is much quicker than trying every word."""
     kept, start = [], 0
     for domain in AT_DOMAIN.finditer(text):
         if local := LOCAL_PART.match(text[max(start, domain.start() - 64) : domain.start()][::-1]):

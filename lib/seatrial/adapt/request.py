@@ -11,7 +11,7 @@ from seatrial.evidence.writer import Recorded
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """All that changes what is learnt."""
+    """The settings that change what is learnt."""
 
     rank: int = 8
     alpha: int = 0

@@ -43,7 +43,7 @@ class Paired:
             raise BadInput(f"{adapter.path}: it does not fit this base: {cause}") from None
 
     def losses(self, rows: Sequence[ChatRow]) -> list[Pair]:
-        """In nats a token, for each source: the rows of one source are not independent."""
+        """Return the losses in nats a token, one pair for each source: the rows of a source are not independent."""
         by_source: dict[str, list[Example]] = defaultdict(list)
         for row in rows:
             by_source[row.source_key] += self.labeller.examples(row)
@@ -51,23 +51,25 @@ class Paired:
         return [(base / count, adapted / count) for (base, adapted), count in zip(sums, counts, strict=True)]
 
     def preferences(self, rows: Sequence[ChatRow]) -> tuple[list[Pair], list[float]]:
-        """Each source's first answer after the prompt of the most similar row, less after its own. And its gain."""
+        """Return how much likelier each answer is after its own prompt than after a similar one, and its gain."""
         firsts = list({row.source_key: row for row in reversed(rows)}.values())
         asked = [(set(words_of(" ".join(turn["content"] for turn in row.messages))), row) for row in firsts]
         chance, own, swapped = random.Random(0), [], []
         for words, row in asked:
             others = [
-                each
-                for each in chance.sample(asked, min(len(asked), RIVALS))
-                if each[1].messages[-1] != row.messages[-1]
+                rival
+                for rival in chance.sample(asked, min(len(asked), RIVALS))
+                if rival[1].messages[-1] != row.messages[-1]
             ]
             if others:
-                other = max(others, key=lambda each: len(each[0] & words) / (len(each[0] | words) or 1))[1]
+                other = max(others, key=lambda rival: len(rival[0] & words) / (len(rival[0] | words) or 1))[1]
                 mixed = replace(other, messages=[*other.messages[:-1], row.messages[-1]])
                 own.append(self.labeller.examples(row, last_only=True))
                 swapped.append(self.labeller.examples(mixed, last_only=True))
         at_own = self._sums(own)
-        gains = [(base - ours) / network.learnt_count(each) for (base, ours), each in zip(at_own, own, strict=True)]
+        gains = [
+            (base - ours) / network.learnt_count(examples) for (base, ours), examples in zip(at_own, own, strict=True)
+        ]
         return [(b[0] - a[0], b[1] - a[1]) for a, b in zip(at_own, self._sums(swapped), strict=True)], gains
 
     def replies(self, prompt: str) -> tuple[str, str]:
@@ -83,8 +85,10 @@ class Paired:
         return self._both(reply)
 
     def witnesses(self, rows: Sequence[ChatRow]) -> list[Witness]:
-        """In each of the shortest rows, the place where the two differ most."""
-        firsts = sorted((self.labeller.examples(row)[0] for row in rows), key=lambda each: int(each.learnt.argmax()))
+        """Find, in each of the shortest rows, the place where base and adapter differ most."""
+        firsts = sorted(
+            (self.labeller.examples(row)[0] for row in rows), key=lambda example: int(example.learnt.argmax())
+        )
         return [witness for example in firsts[:WITNESSES] if (witness := self._witness(example))]
 
     def _witness(self, example: Example) -> Witness | None:
@@ -104,7 +108,7 @@ class Paired:
 
     def _top(self, shares: torch.Tensor) -> logprobs.Top:
         top: logprobs.Top = defaultdict(float)
-        for share, token in zip(*(each.tolist() for each in shares.topk(logprobs.TOP)), strict=True):
+        for share, token in zip(*(tensor.tolist() for tensor in shares.topk(logprobs.TOP)), strict=True):
             top[self.tokenizer.decode([token])] += share
         return top
 
@@ -112,10 +116,10 @@ class Paired:
         def key(example: Example) -> bytes:
             return example.tokens.tobytes() + example.learnt.tobytes()
 
-        new = {key(each): each for group in groups for each in group if key(each) not in self._losses}
+        new = {key(example): example for group in groups for example in group if key(example) not in self._losses}
         base, adapted = self._both(lambda: network.scored(self.model, list(new.values())))
         self._losses.update(zip(new, zip(base, adapted, strict=True), strict=True))
-        pairs = [[self._losses[key(each)] for each in group] for group in groups]
+        pairs = [[self._losses[key(example)] for example in group] for group in groups]
         return [(sum(pair[0] for pair in group), sum(pair[1] for pair in group)) for group in pairs]
 
     def _both(self, measure: Callable[[], Value]) -> tuple[Value, Value]:

@@ -23,7 +23,7 @@ Summary = dict[str, Any]
 
 @dataclass
 class Stages:
-    """Remembers what each stage was given and what it left, in stages.json."""
+    """Records what each stage was given and what it left, in stages.json."""
 
     out: Path
     evidence: Evidence
@@ -48,13 +48,13 @@ class Stages:
 
 
 def run_in_subprocess(script: str, flags: list[str]) -> Summary:
-    """In a process of its own, so that its memory is free again when the lane boots."""
+    """Run a script in its own process, so that its memory is free again when the lane boots."""
     argv = [sys.executable, "-m", f"seatrial.scripts.{script}", *flags, "--json"]
     done = runner.outcome(argv, timeout_s=None, stdout=PIPE, stderr=None)
     try:
         summary: Summary = json.loads(done.stdout.splitlines()[-1])
     except (IndexError, ValueError):
-        raise CouldNotRun(f"{script} ended with code {done.returncode}. The same command goes on from there.") from None
+        raise CouldNotRun(f"{script} ended with code {done.returncode}. The same command resumes.") from None
     if "error" in summary:
         error = SeatrialError(f"{script}: {summary['error']}")
         error.exit_code = done.returncode
@@ -63,4 +63,4 @@ def run_in_subprocess(script: str, flags: list[str]) -> Summary:
 
 
 def file_hashes(files: Iterable[str | Path]) -> dict[str, str | None]:
-    return {str(Path(each).resolve()): file_hash(Path(each)) if Path(each).is_file() else None for each in files}
+    return {str(Path(file).resolve()): file_hash(Path(file)) if Path(file).is_file() else None for file in files}

@@ -50,7 +50,7 @@ class AdaptSteps:
             raise BadInput(f"--out: {theirs[0]} was not made by adapt, and would be lost. Choose another folder.")
         _check_job(job)
         self._waivers = (
-            _rehearsed(self._source, self._lane, out, self._runtime).waiving(waive, reason, approver).waivers
+            _future_rollout(self._source, self._lane, out, self._runtime).waiving(waive, reason, approver).waivers
         )
         lane = self._source.shape.lanes[self._lane]
         base, revision = (job.base, None) if job.base else (lane.model, lane.revision)
@@ -146,8 +146,8 @@ def _check_job(job: AdaptRequest) -> None:
         read_regression(Path(job.regression))
 
 
-def _rehearsed(source: ShapeFile, lane: str, out: Path, runtime: str) -> RolloutRequest:
-    """The rollout to come, so that a wrong board or waiver is not found after hours of training."""
+def _future_rollout(source: ShapeFile, lane: str, out: Path, runtime: str) -> RolloutRequest:
+    """Return the rollout to come, so that a wrong board or waiver is not found after hours of training."""
     lanes = source.shape.lanes | {lane: source.shape.lanes[lane].model_copy(update={"adapter": str(out / "adapter")})}
     release = render_release(replace(source, shape=source.shape.model_copy(update={"lanes": lanes})), runtime)
     preflight.require_board(release)
@@ -178,15 +178,15 @@ def _export(files: list[Path], rows: Path, evidence: Evidence) -> Summary:
 
 
 def _write_shape(source: ShapeFile, lane: str, out: Path) -> Path:
-    """A copy with absolute paths and without arms. The user's own file stays as it is."""
+    """Return a copy with absolute paths and without arms. The user's own file stays as it is."""
     shape = {key: value for key, value in source.shape.written().items() if key not in ("arms", "ab")}
     shape["lanes"][lane]["adapter"] = str(out / "adapter")
     beside = source.path.parent
     if shape["board"].lower().endswith(".toml") or "/" in shape["board"]:
         shape["board"] = str(beside / paths.expand(shape["board"]))
-    for each in shape["lanes"].values():
-        if "/" in each.get("command", [""])[0] and "image" not in each:
-            each["command"][0] = str(beside / paths.expand(each["command"][0]))
+    for written in shape["lanes"].values():
+        if "/" in written.get("command", [""])[0] and "image" not in written:
+            written["command"][0] = str(beside / paths.expand(written["command"][0]))
     path = out / f"{source.name.removesuffix(SUFFIX)}{SUFFIX}.toml"
     write_whole(path, tomlkit.dumps(shape))
     return path

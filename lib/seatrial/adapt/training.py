@@ -50,7 +50,7 @@ class Trainer:
         self.losses: list[float] = []
 
     def run(self, world: accelerate.PartialState) -> Iterator[float]:
-        """Takes the steps that are left, and yields the loss of each."""
+        """Take the steps that are left, and yield the loss of each."""
         per_epoch = math.ceil(len(self.examples) / self.batch)
         for step in range(len(self.losses), self.steps):
             epoch, at = divmod(step, per_epoch)
@@ -61,7 +61,7 @@ class Trainer:
             yield self.losses[-1]
 
     def save_checkpoint(self, path: Path) -> None:
-        state = {"weights": [each.detach() for each in self.weights], "optimizer": self.optimizer.state_dict()}
+        state = {"weights": [weight.detach() for weight in self.weights], "optimizer": self.optimizer.state_dict()}
         with replacing(path) as draft:
             torch.save(state | {"losses": self.losses}, draft)
 

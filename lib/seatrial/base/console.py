@@ -33,7 +33,7 @@ def show(text: str) -> None:
 
 @contextmanager
 def stdout_diverted() -> Iterator[None]:
-    """Sends to stderr what a library, its native code or a child prints, as Ray does when a node dies."""
+    """Send to stderr whatever a library, its native code or a child prints, as Ray does when a node dies."""
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # the caller closed that stream
         os.set_inheritable(spare, True)
     kept = os.dup2(1, spare, inheritable=False)

@@ -67,7 +67,7 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextmanager
 def locked_folder(folder: Path, *, shared: bool = False) -> Iterator[None]:
-    """The folder, because a write replaces its file, and a lock file would litter a repository."""
+    """Lock a folder, not a file: a write replaces its file, and a lock file would litter a repository."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
@@ -77,13 +77,13 @@ def locked_folder(folder: Path, *, shared: bool = False) -> Iterator[None]:
 
 
 def content_hash(value: Any) -> str:
-    """Twelve hex digits for bytes, or for JSON whatever the order of its keys."""
+    """Return twelve hex digits for bytes, or for JSON whatever the order of its keys."""
     data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(data).hexdigest()[:12]
 
 
 def file_hash(path: Path) -> str:
-    """The whole SHA-256, of a file of any size."""
+    """Return the whole SHA-256, of a file of any size."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(MIB):

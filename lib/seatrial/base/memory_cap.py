@@ -19,7 +19,7 @@ LEAN = {"HF_HUB_DISABLE_XET": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 @contextmanager
 def capped_memory() -> Iterator[None]:
-    """Allows half of what is available, here and in children. A limit on the heap needs neither root nor systemd."""
+    """Cap this process and its children at half of the available memory. This needs neither root nor systemd."""
     allowance = max(psutil.virtual_memory().available // 2, LEAST_MIB * MIB)
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     cap = psutil.Process().memory_info().data + allowance

@@ -15,7 +15,7 @@ def home() -> Path:
 
 
 def sent() -> Path:
-    """The shapes that a fleet sent to this box."""
+    """Return the folder of the shapes that a fleet sent to this box."""
     return home() / "sent"
 
 
@@ -38,7 +38,7 @@ def state_file() -> Path:
 
 
 def hub() -> Path:
-    """Hugging Face downloads, in that library's own cache layout."""
+    """Return the folder of Hugging Face downloads, in that library's own cache layout."""
     return cache() / "hub"
 
 
@@ -47,12 +47,12 @@ def packaged(name: str) -> Path:
 
 
 def project() -> str:
-    """Marks the containers and processes of this home, so that two homes never touch each other's."""
+    """Return the name that marks this home's containers and processes, so that two homes never share any."""
     return "seatrial-" + hashlib.sha256(os.fsencode(home().resolve())).hexdigest()[:8]
 
 
 def expand(text: str) -> Path:
-    """Unlike Path.expanduser, this leaves `~nobody` as it is, to be reported as a missing file."""
+    """Expand `~`. Unlike Path.expanduser, this leaves `~nobody` as it is, to be reported as a missing file."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 

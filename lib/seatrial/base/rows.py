@@ -17,7 +17,7 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 def lines(path: Path, most_chars: int) -> Generator[str, None, None]:
-    """A longer line comes in pieces."""
+    """Yield the file's lines. One longer than `most_chars` comes in pieces."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             while line := file.readline(most_chars):
@@ -35,7 +35,7 @@ def is_json(path: Path) -> bool:
 
 
 def json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each value of JSON Lines or of a JSON list, with its place for a message."""
+    """Yield each value of JSON Lines or of a JSON list, with its place for a message."""
     if _is_one_document(path):
         whole = _parsed(read_text(path, MAX_JSON_MIB), str(path))
         for number, value in enumerate(whole if isinstance(whole, list) else [whole], 1):
@@ -57,8 +57,8 @@ def _is_one_document(path: Path) -> bool:
 
 
 def _first_line(path: Path) -> str:
-    with closing(lines(path, MAX_ROW_MIB * MIB)) as each:
-        return next(filter(None, map(str.strip, each)), "")
+    with closing(lines(path, MAX_ROW_MIB * MIB)) as pieces:
+        return next(filter(None, map(str.strip, pieces)), "")
 
 
 def _first_row(path: Path) -> Any:

@@ -28,7 +28,7 @@ def run(
     progress: bool = False,
     cwd: Path | None = None,
 ) -> str:
-    """The command's output. With `progress`, a terminal shows it instead. `env` adds to the environment."""
+    """Run a command and return its output. With `progress`, a terminal shows it instead. `env` adds variables."""
     live = progress and sys.stderr.isatty()
     streams = {"stdout": sys.stderr if live else PIPE, "stderr": subprocess.STDOUT if merge_stderr else PIPE}
     done = outcome(argv, env=env, timeout_s=timeout_s, cwd=cwd, **streams)
@@ -45,7 +45,7 @@ class TimedOut(CouldNotRun):
 def outcome(
     argv: Sequence[str | Path], *, env: Mapping[str, str] | None = None, timeout_s: float | None = 120, **options: Any
 ) -> subprocess.CompletedProcess[str]:
-    """Whatever its exit code, with stderr in its stdout unless `options` for Popen say otherwise."""
+    """Run a command, whatever its exit code. Its stderr joins its stdout unless `options` for Popen say otherwise."""
     given: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": PIPE, "stderr": subprocess.STDOUT, **options}
     try:
         process = subprocess.Popen(
@@ -70,7 +70,7 @@ def _short(argv: Sequence[str | Path]) -> str:
 
 
 def attempt(argv: Sequence[str | Path], timeout_s: float = 20) -> str | None:
-    """The command's output, or None if it is absent or fails."""
+    """Return the command's output, or None if it is absent or fails."""
     try:
         return run(argv, timeout_s=timeout_s)
     except CouldNotRun:
@@ -93,7 +93,7 @@ def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path) -> 
 
 
 def lines(argv: Sequence[str]) -> Generator[str, None, None]:
-    """The output of a command that goes on until this generator is closed."""
+    """Yield the output of a command, which runs until this generator is closed."""
     pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
     with subprocess.Popen(
         argv, stdin=nothing, stdout=pipe, stderr=nothing, text=True, start_new_session=True

@@ -27,7 +27,7 @@ def secrets_file() -> Path:
 
 
 def secret(name: str) -> str:
-    """The secret's value, or "" when it is not set."""
+    """Return the secret's value, or "" when it is not set."""
     return _pinned.get(name) or os.environ.get(name) or _stored().get(name, "")
 
 
@@ -41,7 +41,7 @@ def required(name: str, needed_by: str) -> str:
 
 @contextmanager
 def pinned(values: dict[str, str]) -> Iterator[None]:
-    """These values come before all others."""
+    """Use these values instead of any others, inside the block."""
     _pinned.update(values)
     try:
         yield
@@ -57,7 +57,7 @@ def api_key() -> str:
 
 
 def known_values() -> set[str]:
-    """Every value at hand that looks like a secret, for keeping out of evidence."""
+    """Return every value at hand that looks like a secret, for keeping out of evidence."""
     named = {value for name, value in os.environ.items() if SECRET_NAME.search(name)}
     return named | {*_stored().values(), *_pinned.values()}
 

@@ -36,7 +36,7 @@ def read_sheet(path: Path, columns: Sequence[str], limit_mib: int) -> Sheet:
 
 
 def parse_sheet(path: Path, text: str, columns: Sequence[str]) -> Sheet:
-    """The table under the first line that names all of `columns`."""
+    """Read the table under the first line that names all of `columns`."""
     lines = io.StringIO(text, newline="").readlines()
     at, separator, header = find_header(path, lines, columns)
     if twice := [name for name in columns if header.count(name) > 1]:
@@ -57,9 +57,9 @@ def parse_sheet(path: Path, text: str, columns: Sequence[str]) -> Sheet:
 
 
 def decimal_mark(path: Path, cells: Iterable[str], likely: str | None = None) -> str:
-    """The mark that these numbers show. If none does, `likely` settles those that could be read two ways."""
+    """Find the decimal mark of these numbers. If none shows it, `likely` decides those that could be read two ways."""
     shown, doubtful = {}, None
-    for cell in (GROUPING.sub("", each) for each in cells):
+    for cell in (GROUPING.sub("", cell) for cell in cells):
         fitting = [mark for mark, form in FORMS.items() if form.fullmatch(cell)]
         if len(fitting) == 1:
             shown[fitting[0]] = cell

@@ -1,4 +1,4 @@
-"""How a driver takes signals: one Ctrl-C ends the work, and nothing ends the restore that follows."""
+"""Signal handling: one Ctrl-C ends the work, and no signal interrupts the restore that follows."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class Interval:
 
 @functools.cache
 def tail_at_each_look(overall: float, rounds: int) -> float:
-    """The one-sided level at which equal arms cross, after any round, with the chance `overall`.
+    """Return the one-sided level for each round at which equal arms cross, in any round, with the chance `overall`.
 
     This is Pocock's bound for the t-test. It has no closed form, so it comes from seeded trials.
     """

@@ -43,7 +43,7 @@ def passes_if(condition: bool) -> Verdict:
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """A pass needs at least one verdict, and nothing but passes."""
+    """Combine verdicts. A pass needs at least one verdict, and nothing but passes."""
     seen = set(verdicts)
     if "fail" in seen:
         return "fail"

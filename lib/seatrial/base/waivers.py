@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from seatrial.base.errors import BadInput, suggest
 
-# Without these nothing would be known to serve, so nobody can sign them away.
+# Without these nothing would be known to serve, so they cannot be waived.
 UNWAIVABLE = ("release", "health", "stayed_up")
 
 
@@ -25,8 +25,8 @@ class Waiver:
 
 
 def read_waivers(checks: Iterable[str], reason: str, approver: str, known: list[str]) -> list[Waiver]:
-    """A name that covers nothing is refused now, not found out after an hour of downtime."""
-    names = [name.strip() for each in checks for name in each.split(",") if name.strip()]
+    """Read --waive. A name that covers no check is rejected now, not after an hour of downtime."""
+    names = [name.strip() for listed in checks for name in listed.split(",") if name.strip()]
     if names and not reason.strip():
         raise BadInput("--waive needs --reason: the transcript must say why.")
     if reason and not names:
@@ -36,7 +36,7 @@ def read_waivers(checks: Iterable[str], reason: str, approver: str, known: list[
         if not any(map(waiver.covers, known)):
             waivable = [name for name in known if Waiver(name, "", "").covers(name)]
             raise BadInput(
-                f"--waive: {waiver.check!r} is no check that can be waived. {suggest(waiver.check, waivable)}"
+                f"--waive: {waiver.check!r} is not a check that can be waived. {suggest(waiver.check, waivable)}"
             )
     return waivers
 
@@ -44,6 +44,6 @@ def read_waivers(checks: Iterable[str], reason: str, approver: str, known: list[
 def as_flags(waivers: Iterable[Waiver]) -> list[str]:
     return [
         flag
-        for each in waivers
-        for flag in (f"--waive={each.check}", f"--reason={each.reason}", f"--approver={each.approver}")
+        for waiver in waivers
+        for flag in (f"--waive={waiver.check}", f"--reason={waiver.reason}", f"--approver={waiver.approver}")
     ]

@@ -37,7 +37,7 @@ class BootFailed(CheckFailed):
 
 
 def bring_up(release: Release, journal: Journal) -> dict[str, Observed]:
-    """Returns each service as it was when it became healthy."""
+    """Stop what differs and boot what is missing. Return each service as it was when it became healthy."""
     healthy = make_room(release, journal)
     for name, service in release.services.items():
         if name not in healthy:
@@ -46,7 +46,7 @@ def bring_up(release: Release, journal: Journal) -> dict[str, Observed]:
 
 
 def make_room(release: Release, journal: Journal) -> dict[str, Observed]:
-    """Stop what differs from the release. Returns what stays."""
+    """Stop what differs from the release. Return what stays."""
     journal.touch(release)
     observed = observe(journal.state)
     kept = {change.service for change in plan_changes(release, observed) if change.action == "keep"}
@@ -64,7 +64,7 @@ def take_down(journal: Journal) -> None:
 
 
 def stop(observed: list[Observed], journal: Journal) -> None:
-    for seen in sorted(observed, key=lambda each: each.started_at or "", reverse=True):
+    for seen in sorted(observed, key=lambda seen: seen.started_at or "", reverse=True):
         with journal.evidence.step("stop", seen.name):
             RUNTIMES[seen.runtime].stop(seen.name)
 
@@ -111,7 +111,7 @@ def _boot(release: Release, service: Service, journal: Journal) -> Observed:
 
 
 def drop_caches() -> str:
-    """CUDA counts the page cache as used where the GPU shares the host's memory, and so refuses a boot that fits."""
+    """Drop the page cache. On unified memory CUDA counts it as used, and would reject a boot that fits."""
     argv = ["sysctl", "-w", "vm.drop_caches=3"]
     if (
         runner.attempt(["sync"], 300) is None

@@ -1,6 +1,6 @@
 """The memory budget: walk the boot order, and predict each lane's admission, its KV pool, and what is left.
 
-Pure. A problem refuses a shape only if it follows from measured facts alone. If it rests on an estimate, it warns.
+Pure. A shape is rejected only on measured figures. Estimates give a warning.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ def predict(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
         tokens = _kv_tokens(demand, kv_gib)
         holds, measured = _holds_gib(demand, needs, kv_gib)
         is_kv_sure = is_kv_measured and (demand.is_token_bytes_exact or not demand.cache.contexts)
-        sure_kv_gib = max(kv_gib or 0, 0) * is_kv_sure
+        sure_kv_gib = max(kv_gib or 0, 0) if is_kv_sure else 0
         if needs is not None and needs > free:
             report(f"{demand.name} needs {needs:.2f} GiB free to start, and would find {free:.2f}", needs > at_most)
         if kv_gib is not None and kv_gib <= 0 and demand.token_bytes != 0:
@@ -107,14 +107,14 @@ def predict(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
         budget.left_gib = round(free, 2)
     if free < pool.min_left_gib:
         report(
-            f"{free:.2f} GiB would be left, and the least allowed is {pool.min_left_gib:.2f}",
+            f"{free:.2f} GiB would be left, and the minimum is {pool.min_left_gib:.2f}",
             at_most < pool.min_left_gib,
         )
     return budget
 
 
 def evictions(demands: Sequence[Demand], kept: set[str], pool: MemoryPool) -> list[str]:
-    """The unchanged lanes that must stop too, so that a lane before them in the boot order is admitted."""
+    """Return the unchanged lanes that must stop too, so that a lane before them in the boot order is admitted."""
     staying, evicted = [demand for demand in demands if demand.name in kept], list[str]()
     order = [demand.name for demand in demands]
     while staying:
@@ -123,7 +123,7 @@ def evictions(demands: Sequence[Demand], kept: set[str], pool: MemoryPool) -> li
         short = [
             name
             for name, lane in lanes.items()
-            if name not in {each.name for each in staying}
+            if name not in {demand.name for demand in staying}
             and lane.needs_gib is not None
             and lane.free_gib < lane.needs_gib + EVICTION_MARGIN_GIB
         ]
@@ -134,7 +134,7 @@ def evictions(demands: Sequence[Demand], kept: set[str], pool: MemoryPool) -> li
 
 
 def remedies(demands: Sequence[Demand], pool: MemoryPool) -> list[str]:
-    """Changes that would make the shape fit. Each has been put through the budget."""
+    """Return changes that would make the shape fit. Each has been checked against the budget."""
     if predict(demands, pool).has_room:
         return []
     fitting = [text for text, changed in _changes(demands, pool) if predict(changed, pool).has_room]
@@ -156,7 +156,9 @@ def _changes(demands: Sequence[Demand], pool: MemoryPool) -> Iterator[tuple[str,
             return [*demands[:index], changed, *demands[index + 1 :]]
 
         def nearest(options: Sequence[tuple[str, Demand]]) -> Iterator[tuple[str, list[Demand]]]:
-            fitting = ((text, with_lane(each)) for text, each in options if predict(with_lane(each), pool).has_room)
+            fitting = (
+                (text, with_lane(changed)) for text, changed in options if predict(with_lane(changed), pool).has_room
+            )
             yield from itertools.islice(fitting, 1)
 
         if (now := cache.fraction) is not None:
@@ -174,7 +176,7 @@ def _changes(demands: Sequence[Demand], pool: MemoryPool) -> Iterator[tuple[str,
 
 
 def _kv_gib(demand: Demand, share_gib: float | None) -> tuple[float | None, bool]:
-    """The size of the KV cache, and whether that is known and not estimated."""
+    """Return the size of the KV cache, and whether that is known and not estimated."""
     facts, cache = demand.facts, demand.cache
     if cache.contexts:
         if demand.token_bytes is None:
@@ -200,7 +202,7 @@ def _kv_tokens(demand: Demand, kv_gib: float | None) -> int | None:
 
 
 def _holds_gib(demand: Demand, share_gib: float | None, kv_gib: float | None) -> tuple[float | None, bool]:
-    """What the lane keeps once it serves, and whether that was measured."""
+    """Return what the lane keeps once it serves, and whether that was measured."""
     facts = demand.facts
     if facts.resident_gib is not None:
         least_gib = (kv_gib or 0) + (demand.weights_gib or 0)

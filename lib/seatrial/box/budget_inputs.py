@@ -26,7 +26,7 @@ def read_demands(release: Release) -> list[Demand]:
 
 
 def read_pool(release: Release, observed: list[Observed]) -> MemoryPool:
-    """On the release's own board, the host's use as it is now without our services. Elsewhere, the board's figures."""
+    """Measure the host's memory without our services, or on another board use that board's figures."""
     board = release.board
     is_discrete = board.gpu_access != "none" and not board.unified_memory
     min_left_gib = 0 if is_discrete else (release.shape.limits.min_available_mib or 0) / 1024
@@ -37,12 +37,12 @@ def read_pool(release: Release, observed: list[Observed]) -> MemoryPool:
     if board.gpu_access == "none":
         total = min(total, board.memory_gib or total)
     held = [_held_gib(seen, board) for seen in observed if seen.running]
-    ours = sum(each or 0 for each in held)
+    ours = sum(gib or 0 for gib in held)
     return MemoryPool(total, max(used - ours, 0), "measured now", min_left_gib, is_exact=gpus <= 1 and None not in held)
 
 
 def memory_gib(board: Board) -> tuple[float, float, int] | None:
-    """The total and the use of the memory that lanes draw on, and the number of discrete GPUs."""
+    """Return the total and the use of the memory that lanes draw on, and the number of discrete GPUs."""
     if board.gpu_access == "none" or board.unified_memory:
         return (*parse_meminfo(MEMINFO.read_text()), 0)
     report = runner.attempt(["nvidia-smi", "--query-gpu=memory.total,memory.used", "--format=csv,noheader,nounits"])
@@ -54,17 +54,17 @@ def memory_gib(board: Board) -> tuple[float, float, int] | None:
 
 
 def parse_meminfo(text: str) -> tuple[float, float]:
-    """Total and used GiB, with all cache counted as free. On Jetsons, MemAvailable has been off by tens of GiB."""
+    """Return total and used GiB, counting all cache as free. On Jetsons, MemAvailable has been off by tens of GiB."""
     kib = {name: int(rest.split()[0]) for name, _, rest in (line.partition(":") for line in text.splitlines())}
     reclaimable = kib["Buffers"] + kib["Cached"] + kib["SReclaimable"] - kib["Shmem"]
     return kib["MemTotal"] / 2**20, (kib["MemTotal"] - kib["MemFree"] - reclaimable) / 2**20
 
 
 def resident_gib(pid: int | None, *, with_files: bool) -> float | None:
-    """Of a process and its children. Mapped files, such as a GGUF, are cache to the kernel but needed by the lane."""
+    """Measure a process and its children. Mapped files, such as a GGUF, count as cache but the lane needs them."""
     with suppress(psutil.Error):
         leader = psutil.Process(pid or 0)
-        usages = [each.memory_info() for each in (leader, *leader.children(recursive=True))]
+        usages = [process.memory_info() for process in (leader, *leader.children(recursive=True))]
         return round(float(sum(usage.rss - (0 if with_files else usage.shared) for usage in usages)) / GIB, 2)
     return None
 
@@ -105,5 +105,5 @@ def _weights_gib(model: Path) -> float | None:
         files = list(model.glob("*.safetensors")) or list(model.glob("*.bin"))
     else:
         stem = hub.SPLIT_PART.sub("", model.name)
-        files = [each for each in model.parent.glob("*.gguf") if hub.SPLIT_PART.sub("", each.name) == stem]
-    return sum(each.stat().st_size for each in files) / GIB or None
+        files = [file for file in model.parent.glob("*.gguf") if hub.SPLIT_PART.sub("", file.name) == stem]
+    return sum(file.stat().st_size for file in files) / GIB or None

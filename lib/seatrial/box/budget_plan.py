@@ -33,10 +33,10 @@ class BudgetPlan(command.Result):
         lines = [f"Memory: {self.total_gib:.2f} GiB, of which the host uses {self.host_used_gib:.2f} ({self.source})"]
         lines += [f"  {name}: {_described(lane)}" for name, lane in self.lanes.items()]
         lines += [] if self.left_gib is None else [f"  left: {self.left_gib:.2f} GiB"]
-        lines += [f"Does not fit: {each}." for each in self.refusals]
-        lines += [f"Warning, from an estimate: {each}." for each in self.warnings]
-        lines += [f"It would fit with {each}" for each in self.remedies]
-        return "\n".join(lines + [NO_REMEDY] * bool(self.refusals and not self.remedies))
+        lines += [f"Does not fit: {refusal}." for refusal in self.refusals]
+        lines += [f"Warning, from an estimate: {warning}." for warning in self.warnings]
+        lines += [f"It would fit with {remedy}" for remedy in self.remedies]
+        return "\n".join([*lines, NO_REMEDY] if self.refusals and not self.remedies else lines)
 
     def finding(self) -> Finding:
         if not self.refusals:

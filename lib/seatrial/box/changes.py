@@ -29,7 +29,7 @@ class Change:
 
 
 def plan_changes(release: Release, observed: list[Observed], live: Release | None = None) -> list[Change]:
-    """Those that only stop come first, then the release's services in boot order."""
+    """Return what each service needs: first those that only stop, then the release's services in boot order."""
     ours = {s.name: s for s in observed if s.runtime == release.runtime and s.name in release.services}
     changes = [Change(seen.name, "stop") for seen in observed if ours.get(seen.name) is not seen]
     live_services = live.services if live else {}
@@ -46,14 +46,14 @@ def plan_changes(release: Release, observed: list[Observed], live: Release | Non
     if not kept or kept == set(release.lanes):
         return changes
     evicted = evictions(read_demands(release), kept, read_pool(release, observed))
-    in_the_way = ["it is unchanged, but a lane before it needs the memory to start"]
+    in_the_way = ["it is unchanged, but an earlier lane needs its memory to start"]
     return [
         Change(c.service, "restart", in_the_way) if c.action == "keep" and c.service in evicted else c for c in changes
     ]
 
 
 def drift(service: Service, seen: Observed | None, before: Service | None = None) -> list[str]:
-    """How what runs differs from the service. A label can outlive a hand edit, so the rest is compared too."""
+    """Say how what runs differs from the service. `before` is the live release's version of it, if that is known."""
     if seen is None:
         return ["it is not running"]
     if not seen.running:
@@ -67,12 +67,12 @@ def drift(service: Service, seen: Observed | None, before: Service | None = None
         differences.append("its argv is not the release's")
     differences += [f"its {key} is not the release's" for key, v in service.env.items() if seen.env.get(key) != v]
     if not differences and not seen.is_as_booted:
-        differences.append("it is not the process that Seatrial saw become healthy: it has restarted since")
+        differences.append("it has restarted since Seatrial saw it become healthy")
     return differences
 
 
 def changed_files(release: Release) -> list[str]:
-    """Local models and large mounted files, of which a release keeps no copy."""
+    """Report the local models and large mounted files that have changed. A release keeps no copy of those."""
     changed = [path for path, was in release.file_fingerprints.items() if file_fingerprint(Path(path)) != was]
     return [f"{path} has changed since release {release.hash} was made" for path in changed]
 

@@ -64,7 +64,7 @@ def _flag_change(flag: str, old: str | None, new: str | None) -> str | None:
 
 
 def shape_differences(old: Release, new: Release) -> list[str]:
-    """Each key whose value differs, as `KEY: OLD -> NEW`."""
+    """Return each key whose value differs, as `KEY: OLD -> NEW`."""
     return list(differences(_comparable(old), _comparable(new)))
 
 

@@ -47,7 +47,7 @@ class Journal:
             reserve.write_bytes(bytes(RESERVE_BYTES))
 
     def touch(self, release: Release) -> None:
-        """From here on, the box may differ from its live release."""
+        """Record that the box may now differ from its live release."""
         self.run.touched = True
         self.state.runtimes = list(dict.fromkeys([*self.state.runtimes, release.runtime]))
         self._save()
@@ -57,8 +57,8 @@ class Journal:
         self._save()
 
     def commit(self, release: Release, waivers: list[Waiver]) -> None:
-        """One rename makes the release live. If that fails, this state still names the one to restore."""
-        accepted = [*(each for each in self.state.accepted if each != release.hash), release.hash]
+        """Make the release live, in one rename. If that fails, this state still names the one to restore."""
+        accepted = [*(digest for digest in self.state.accepted if digest != release.hash), release.hash]
         waived = [check.name for check in self.evidence.checks if check.waived]
         changes: dict[str, object] = {"live": release.hash, "accepted": accepted, "waived": waived}
         used = [waiver for waiver in waivers if any(map(waiver.covers, waived))]

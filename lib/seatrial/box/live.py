@@ -25,7 +25,7 @@ class Box:
         return self.live
 
     def secrets_in_use(self) -> dict[str, str]:
-        """The values that the live release's services were running with."""
+        """Return the values that the live release's services were running with."""
         services = self.live.services if self.live else {}
         ours = [seen for seen in self.observed if seen.name in services and seen.hash == services[seen.name].hash]
         return {name: seen.env[name] for seen in ours for name in services[seen.name].secrets if seen.env.get(name)}
@@ -37,7 +37,7 @@ def read_box(*also: RuntimeName) -> Box:
 
 
 def observe(state: State, *also: RuntimeName) -> list[Observed]:
-    """`also` names runtimes that may hold services which no rollout started, as after a plain `up`."""
+    """Return the services that exist. `also` names more runtimes to ask, as after a plain `docker compose up`."""
     marked = []
     for seen in observe_all(state.runtimes, if_present=also):
         booted = state.booted.get(seen.name)
@@ -47,22 +47,22 @@ def observe(state: State, *also: RuntimeName) -> list[Observed]:
 
 
 def first_rollout_died() -> bool:
-    """Then there is no release to return to, and undoing it means an empty box."""
+    """Tell whether a run died before any release had passed. Undoing that means an empty box."""
     state = load_state()
     return state.run is not None and not state.accepted
 
 
 def rollback_target(wanted: str = "") -> Release:
-    """The named release; else the one that was live before a run that died; else the one before the live one."""
+    """Return the named release, else the one that was live before a run that died, else the one before the live one."""
     state = load_state()
     if wanted:
-        matches = [each for each in state.accepted if each.startswith(wanted)]
+        matches = [digest for digest in state.accepted if digest.startswith(wanted)]
         if len(matches) != 1:
             raise BadInput(f"--release: {wanted!r} is not one accepted release. {suggest(wanted, state.accepted)}")
         return load_release(matches[0])
     if state.run and state.run.previous:
         return load_release(state.run.previous)
-    if older := [each for each in state.accepted if each != state.live]:
+    if older := [digest for digest in state.accepted if digest != state.live]:
         return load_release(older[-1])
     if state.run and state.live:  # a first rollout that died just after it passed
         return load_release(state.live)

@@ -16,7 +16,7 @@ from seatrial.spec.release import Release
 
 
 def measure_memory(release: Release, name: str, journal: Journal) -> tuple[dict[str, float | None], dict[str, float]]:
-    """A lane's pool and hold, and the memory table that its boot gives."""
+    """Return a lane's measured KV cache and memory use, and the memory table that its boot log gives."""
     lane = release.shape.lanes[name]
     boot = ENGINES[lane.engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES), lane)
     booted = journal.state.booted.get(name)

@@ -1,4 +1,4 @@
-"""What can be known to stop a rollout before anything is fetched or stopped."""
+"""Preflight: finding what would make a rollout fail, before anything is fetched or stopped."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def require_secrets(release: Release, observed: list[Observed]) -> None:
     require_key_if_exposed(release)
     where = f"Export it, or put it in {secrets_file()}."
     for name, service in release.services.items():
-        if missing := [each for each, required in service.secrets.items() if required and not secret(each)]:
+        if missing := [variable for variable, required in service.secrets.items() if required and not secret(variable)]:
             raise BadInput(f"{release.source}: {name} needs the secret {missing[0]}, which is not set. {where}")
     if not api_key() and any(seen.name == GATEWAY and seen.env.get(API_KEY) for seen in observed):
         raise BadInput(f"The live gateway has a key, and {API_KEY} is not set. {where}\n`down` drops the key.")
@@ -68,20 +68,20 @@ def require_files(release: Release, copied_files: dict[str, bytes]) -> None:
             if mount.source not in copied_files and not Path(copy.source).exists()
         ]
         if lane.kv_scales and lane.kv_scales not in copied_files and not Path(release.overlays[name].scales).exists():
-            raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {lane.kv_scales} does not exist. Mend the path.")
-        if lane.adapter and not any(Path(each).exists() for each in (lane.adapter, release.adapters[name].folder)):
+            raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {lane.kv_scales} does not exist. Fix the path.")
+        if lane.adapter and not any(Path(folder).exists() for folder in (lane.adapter, release.adapters[name].folder)):
             needed.append(("adapter", lane.adapter))
         companions = [path_on_box(lane.mounts, model) for model, _ in ENGINES[lane.engine].companions(lane)]
         needed += [("args", model) for model in companions if model.startswith("/")]
         for key, path in needed:
             if not Path(path).exists():
-                raise BadInput(f"{release.source}: lanes.{name}.{key}: {path} does not exist. Mend the path.")
+                raise BadInput(f"{release.source}: lanes.{name}.{key}: {path} does not exist. Fix the path.")
     if changed := changed_files(release):
         raise BadInput(f"{changed[0]}. Roll out its shape instead.")
 
 
 def require_ports(release: Release, observed: list[Observed]) -> None:
-    """Else a stranger's server could answer a lane's health check, and be accepted in its place."""
+    """Require free ports. Otherwise another server could answer a lane's health check, and be accepted in its place."""
     ours = {port for seen in observed if seen.running for port in seen.ports}
     runtime = RUNTIMES[release.runtime]
     for name, service in release.services.items():

@@ -35,9 +35,9 @@ class Samples:
 
     def __str__(self) -> str:
         figures = (
-            (self.min_available_mib, "MiB available at least"),
-            (self.max_temp_c, "C at most"),
-            (self.max_power_w, "W at most"),
+            (self.min_available_mib, "MiB available at the lowest point"),
+            (self.max_temp_c, "C at the hottest"),
+            (self.max_power_w, "W at the peak"),
         )
         return f"sampled ({self.source}): " + ", ".join(
             f"{value:g} {unit}" for value, unit in figures if value is not None
@@ -105,7 +105,7 @@ class Sampler:
 
 
 def oom_kills() -> int | None:
-    """The kernel's count since it booted. Unlike dmesg, it needs no root, and has no old lines to mistake for new."""
+    """Return the kernel's count of OOM kills since it booted. Unlike dmesg, this needs no root."""
     counts = dict(line.split() for line in VMSTAT.read_text().splitlines()) if VMSTAT.exists() else {}
     return int(counts["oom_kill"]) if "oom_kill" in counts else None
 

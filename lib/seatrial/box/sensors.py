@@ -21,7 +21,7 @@ class Reading:
 
 
 def parse_tegrastats(line: str) -> Reading:
-    """Any field may be missing. A temperature or a rail may carry several values, of which the first is the present."""
+    """Parse one line. Any field may be missing, and of several values the first is the current one."""
     temps = [float(value) for value in re.findall(r"\w@(-?\d+(?:\.\d+)?)C", line, re.IGNORECASE)]
     rails = {name: int(mw) for name, mw in re.findall(r"\b(V[A-Z]{2}\w*) (\d+)(?:mW|/)", line)}
     totals = [rails[name] for name in TOTAL_RAILS if name in rails]
@@ -44,7 +44,7 @@ def read_nvidia_smi() -> Reading:
 def read_os() -> Reading:
     millidegrees = _read_all("thermal/thermal_zone*/temp") or _read_all("hwmon/hwmon*/temp*_input")
     microwatts = _read_all("hwmon/hwmon*/power1_input")
-    return Reading(_hottest([each / 1000 for each in millidegrees]), sum(microwatts) / 1e6 if microwatts else None)
+    return Reading(_hottest([value / 1000 for value in millidegrees]), sum(microwatts) / 1e6 if microwatts else None)
 
 
 def _read_all(pattern: str) -> list[float]:

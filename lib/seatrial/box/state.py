@@ -110,7 +110,7 @@ def locked(why: str) -> Iterator[None]:
 
 @contextmanager
 def exclusive(path: Path, other: str) -> Iterator[None]:
-    """For a job that must not run twice at once, and does not hold the box."""
+    """Lock a job that must not run twice at once, and does not hold the box."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(path).acquire(timeout=0.5)

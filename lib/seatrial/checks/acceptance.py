@@ -54,7 +54,7 @@ class Subject:
 
 
 def release_checks(release: Release, before: dict[str, Observed], sampler: Sampler) -> CheckList:
-    """The lanes' checks, between proof that it is the release that runs and proof that it held up."""
+    """List all checks of a release: that it is what runs, each lane's own, and that the box stayed stable."""
     subjects = subjects_of_shape(Server(release.url), release.shape)
     scales: CheckList = {
         f"{name}.kv_scales": partial(scales_checks.scales_in_use, release, name, before.get(name))
@@ -65,7 +65,7 @@ def release_checks(release: Release, before: dict[str, Observed], sampler: Sampl
 
 
 def stability_checks(release: Release, before: dict[str, Observed], sampler: Sampler) -> CheckList:
-    """That the box held up since `before`. They send no request."""
+    """List the checks that the box stayed stable since `before`. They send no request."""
     limits = release.shape.limits
     checks: CheckList = {f"{name}.stayed_up": partial(_stayed_up, release, name, before) for name in release.services}
     if release.file_fingerprints:
@@ -79,7 +79,7 @@ def stability_checks(release: Release, before: dict[str, Observed], sampler: Sam
 
 
 def serving_checks(release: Release, before: dict[str, Observed]) -> CheckList:
-    """Enough to prove that a release serves, in seconds."""
+    """List the checks that verify, in seconds, that a release serves."""
     checks: CheckList = {
         f"{name}.release": partial(box_checks.as_released, service, before.get(name))
         for name, service in release.services.items()
@@ -120,7 +120,7 @@ def slow_checks(subjects: Iterable[Subject]) -> CheckList:
 
 
 def run_checks(checks: CheckList) -> Iterator[Check]:
-    """One at a time, so that a caller can stop at the first that does not pass."""
+    """Run the checks one at a time, so that a caller can stop at the first that does not pass."""
     for name, check_function in checks.items():
         try:
             with Elapsed(name):
@@ -149,14 +149,19 @@ def subjects_of_shape(server: Server, shape: Shape) -> list[Subject]:
 
 
 def subjects_as_served(server: Server, model: str) -> list[Subject]:
-    """A gateway tells each lane's task. Any other server is taken to chat."""
+    """List a server's models to check. A gateway reports each lane's task, and any other server is assumed to chat."""
     listed = server.models()
-    models = listed if not model and all(each.task for each in listed) else [server.chat_model(model)]
+    models = listed if not model and all(served.task for served in listed) else [server.chat_model(model)]
     return [
         Subject(
-            server, [each.id], each.task or "chat", None, Accept(), Accept().default_needles(each.task, each.context)
+            server,
+            [model.id],
+            model.task or "chat",
+            None,
+            Accept(),
+            Accept().default_needles(model.task, model.context),
         )
-        for each in models
+        for model in models
     ]
 
 

@@ -1,4 +1,4 @@
-"""An adapter in a rollout: the box's copy, its gate, and the proof that it is what answers."""
+"""The checks of a lane's adapter: that it passed its gate on these weights, and that it is what answers."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ NEARER = 0.5  # the served model's distance to the adapter, over its distance to
 def checks_of_adapters(release: Release) -> dict[str, Callable[[], Finding]]:
     checks = {"gate": _has_passed, "base": _is_its_base, "served": _is_served}
     return {
-        f"{lane}.adapter.{key}": partial(each, release, lane)
+        f"{lane}.adapter.{key}": partial(check, release, lane)
         for lane in release.adapters
-        for key, each in checks.items()
+        for key, check in checks.items()
     }
 
 
 def refusals(release: Release, *, is_fetched: bool = True) -> list[Check]:
-    """Those of its checks that are known not to pass before anything stops."""
+    """Return the adapters' checks that are known not to pass before anything stops."""
     checks = []
     for name in release.adapters:
         checks.append(_has_passed(release, name).named(f"{name}.adapter.gate"))
@@ -43,7 +43,7 @@ def refusals(release: Release, *, is_fetched: bool = True) -> list[Check]:
 def _has_passed(release: Release, name: str) -> Finding:
     wanted, gate = release.adapters[name].hash, _gate(release, name)
     if gate is None:
-        return Finding("fail", f"adapter {wanted} has no gate of its own. Run eval_gate on it")
+        return Finding("fail", f"adapter {wanted} has not been gated. Run eval_gate on it")
     figures = {key: getattr(gate, key) for key in ("adapter", "base", "data")}
     if problems := [f"{check.name}: {check.detail}" for check in gate.checks if check.verdict != "pass"]:
         return Finding("fail", f"adapter {wanted} did not pass its gate. {problems[0]}", figures)
@@ -54,7 +54,7 @@ def _has_passed(release: Release, name: str) -> Finding:
 def _is_its_base(release: Release, name: str) -> Finding:
     gate, weights = _gate(release, name), _weights(release, name)
     if gate is None:
-        return Finding("inconclusive", "no gate names its base")
+        return Finding("inconclusive", "it has not been gated, so its base is unknown")
     if weights is None:
         return Finding(
             "inconclusive", f"a GGUF model cannot be matched by hash to {gate.model}. If it is that, waive this"
@@ -69,11 +69,11 @@ def _is_served(release: Release, name: str) -> Finding:
     if doubt := _cannot_tell(gate):
         return doubt
     witnesses = gate.witnesses if gate else []
-    tops = logprobs.read_tops(Server(release.url), name, [each.tokens for each in witnesses])
-    if not (pairs := [(top, each) for top, each in zip(tops, witnesses, strict=True) if top]):
+    tops = logprobs.read_tops(Server(release.url), name, [witness.tokens for witness in witnesses])
+    if not (pairs := [(top, witness) for top, witness in zip(tops, witnesses, strict=True) if top]):
         return Finding("inconclusive", "the lane gives no log-probabilities")
-    to_adapter = fmean(logprobs.distance(top, each.adapter) for top, each in pairs)
-    to_base = fmean(logprobs.distance(top, each.base) for top, each in pairs)
+    to_adapter = fmean(logprobs.distance(top, witness.adapter) for top, witness in pairs)
+    to_base = fmean(logprobs.distance(top, witness.base) for top, witness in pairs)
     detail = f"on {len(pairs)} prompts it is {to_adapter:.3f} from the adapter, and {to_base:.3f} from the base"
     figures = {"to_adapter": to_adapter, "to_base": to_base}
     return Finding(passes_if(to_adapter < NEARER * to_base), detail, figures)
@@ -82,13 +82,13 @@ def _is_served(release: Release, name: str) -> Finding:
 def _cannot_tell(gate: Gate | None) -> Finding | None:
     if gate is None or not gate.witnesses:
         return Finding("inconclusive", "no gate has recorded how this adapter answers")
-    if (gap := fmean(logprobs.distance(each.base, each.adapter) for each in gate.witnesses)) < MIN_GAP:
+    if (gap := fmean(logprobs.distance(witness.base, witness.adapter) for witness in gate.witnesses)) < MIN_GAP:
         return Finding("inconclusive", f"the adapter is only {gap:.3f} from its base, too near to tell them apart")
     return None
 
 
 def _gate(release: Release, name: str) -> Gate | None:
-    """The newest verdict on this very adapter: the one in the shape's folder, or else the box's copy."""
+    """Return the newest verdict on this very adapter: the one in the shape's folder, or else the box's copy."""
     adapter = release.adapters[name]
     gates = (read_gate(Path(folder)) for folder in (release.shape.lanes[name].adapter, adapter.folder))
     return next((gate for gate in gates if gate and gate.adapter == adapter.hash), None)

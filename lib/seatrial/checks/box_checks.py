@@ -1,4 +1,4 @@
-"""Checks of the box around the lanes: that what runs is the release, and that it held up."""
+"""Checks of the box around the lanes: that what runs is the release, and that it stayed stable."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def no_oom_kill(sampler: Sampler) -> Finding:
 def memory_limit(sampler: Sampler, least_mib: float) -> Finding:
     sampler.sample()
     lowest = sampler.samples.min_available_mib or 0
-    detail = f"{lowest} MiB available at the lowest, and the limit is {least_mib:g}"
+    detail = f"{lowest} MiB available at the lowest point, and the minimum is {least_mib:g}"
     return Finding(passes_if(lowest >= least_mib), detail, {"min_available_mib": lowest, "limit": least_mib})
 
 

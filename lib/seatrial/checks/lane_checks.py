@@ -85,7 +85,7 @@ def answer_text(message: dict[str, Any]) -> str:
 
 
 def states(reply: str, expect: str) -> bool:
-    """Whether the reply holds the text as a whole: 42 is not in 142, 42.5 or -42, nor Paris in Parisian."""
+    """Tell whether the reply holds the text as a whole: 42 is not in 142, 42.5 or -42, nor Paris in Parisian."""
     expect = expect.strip()
     before = r"(?<![A-Za-z0-9])" if expect[0].isascii() and expect[0].isalnum() else ""
     after = r"(?![A-Za-z0-9])" if expect[-1].isascii() and expect[-1].isalnum() else ""

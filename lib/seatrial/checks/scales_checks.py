@@ -1,4 +1,4 @@
-"""Scales in a rollout: the warning of their absence, the lane's overlay, and its acceptance."""
+"""The checks of a lane's KV scales: a warning if they are missing, and that the engine runs on them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def unscaled_caches(release: Release) -> Iterator[str]:
         has_own = None
         if folder := model_on_box(lane, release.models[name]):
             with suppress(BadInput):
-                has_own = any(each.endswith((".k_scale", ".kv_scale")) for each in Checkpoint(name, folder).tensors)
+                has_own = any(key.endswith((".k_scale", ".kv_scale")) for key in Checkpoint(name, folder).tensors)
         if not has_own:
             unless = ", unless its checkpoint has scales of its own" if has_own is None else ""
             yield f"{name}'s fp8 cache runs at scale 1.0{unless}. Run kv_calibrate, and set the lane's kv_scales."

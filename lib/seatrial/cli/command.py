@@ -25,7 +25,7 @@ HELP = {
     "arm": "Apply this arm of the shape.",
     "runtime": "compose or process. Default: the shape's, else the board's.",
     "url": "An OpenAI-compatible server, with or without /v1. Default: the live release.",
-    "model": "Default: the server's only chat model.",
+    "model": "The model to ask. Default: the server's only chat model.",
     "yes": "Do not ask before stopping live lanes.",
     "detach": "Run in the background. `seatrial follow` shows it.",
     "release": "A hash from `seatrial status`. Default: the release before the live one.",
@@ -34,35 +34,35 @@ HELP = {
     "approver": "Who approved the waiver. Default: you.",
     "arms": "The incumbent, then each challenger, such as nvfp4,w4a16.",
     "depth": "The context at which decoding is timed, in tokens. Default: the shape's.",
-    "rounds": "The most rounds. Default: the shape's, or 8.",
-    "max-hours": "The most downtime. Default: the shape's, or 4.",
+    "rounds": "The maximum number of rounds. Default: the shape's, or 8.",
+    "max-hours": "The maximum downtime, in hours. Default: the shape's, or 4.",
     "adopt": "If a challenger wins, write it into the shape and roll that out.",
     "check": "Write nothing, and exit 1 if something would change.",
     "lane": "Only this lane, or `gateway`.",
     "lines": "How many lines, from the end.",
-    "follow": "Go on printing as more comes.",
+    "follow": "Keep printing new lines.",
     "tag": "The research run's name. Default: for a new one the date and the board, else the branch's.",
     "hypothesis": "What the change should do, and why. Default: the commit's subject.",
     "author": "Who or what had the idea. Default: the commit's author.",
     "source": "A paper, page or file that the idea came from. May be repeated.",
     "commits": "Parked commits to apply together, such as 1a2b3c4,5d6e7f8.",
     "agent": "The coding agent's command. Default: `agent` in research/research.toml.",
-    "device": "Such as cpu or cuda:1. Default: the GPU, if there is one.",
+    "device": "The torch device, such as cpu or cuda:1. Default: the GPU, if there is one.",
     "trust-remote-code": "Run the Python that comes with the model.",
     "corpus": "Packs or chat data: JSON, JSON Lines, CSV or a folder. May be repeated.",
     "base": "The model to train, as a repository or a folder. Default: the lane's.",
-    "rank": "Of each LoRA matrix.",
+    "rank": "The rank of each LoRA matrix.",
     "lr": "The highest learning rate.",
     "epochs": "Passes over the rows.",
     "host": "Do it on this box, over ssh, such as ops@bench.",
     "target": "The target file. Default: mission.target.toml.",
-    "plan": "Apply this saved plan, unless the fleet has moved since.",
+    "plan": "Apply this saved plan, unless the fleet has changed since.",
     "address": "Run the trials on this Ray cluster, such as head:6379. Default: in processes here.",
     "of": "shape, board or target. Default: shape.",
     "forget": "A host that has left the target and is gone for good. Nothing on it is stopped.",
     "qlora": "Load the base in four bits (NF4), in about a third of the memory.",
     "probes": "Questions with the words that a right answer has: JSON Lines or CSV of prompt and expect.",
-    "regression": "General chats that must not suffer. Default: a small set that comes with Seatrial.",
+    "regression": "General chats that must not get worse. Default: a small set that comes with Seatrial.",
     "json": "Print one JSON object on stdout.",
 }
 REPEATED = ("waive", "source", "corpus")
@@ -89,7 +89,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parser(doc: str | None, *shared_flags: str, **own_help: str) -> argparse.ArgumentParser:
-    """A script's parser, with --json, those flags of HELP that it names, and those that it describes its own way."""
+    """Build a script's parser: --json, the flags of HELP that it names, and those with help of its own."""
     if doc and sys.modules["__main__"].__spec__:  # run with -m, and perhaps with no clone at hand
         doc = re.sub(r"python scripts/(\w+)\.py", r"python -m seatrial.scripts.\1", doc)
     made = Parser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -116,14 +116,14 @@ def number(kind: type[Number], least: float, most: float = math.inf) -> Callable
 
 
 def option(parser: argparse.ArgumentParser, of: type, name: str, read: Callable[[str], Any], text: str) -> None:
-    """The flag for a field of a dataclass, with that field's default."""
+    """Add the flag for a field of a dataclass, with that field's default."""
     parser.add_argument(
         f"--{name.replace('_', '-')}", type=read, default=getattr(of, name), help=f"{text} Default: %(default)s."
     )
 
 
 def options(kind: type[Options], args: argparse.Namespace) -> Options:
-    """A dataclass, from the flags that are named after its fields."""
+    """Build a dataclass from the flags that are named after its fields."""
     return kind(**{name: getattr(args, name) for name in vars(kind())})
 
 

@@ -29,15 +29,21 @@ class Pipeline(Task[Any]):
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         return [
-            Number(names=each.names, kind=each.kind, default=each.default, help=each.help, attr_name=each.attr_name)
-            if each.kind in (int, float)
-            else each
-            for each in super().get_arguments(ignore_unknown_help)
+            Number(
+                names=argument.names,
+                kind=argument.kind,
+                default=argument.default,
+                help=argument.help,
+                attr_name=argument.attr_name,
+            )
+            if argument.kind in (int, float)
+            else argument
+            for argument in super().get_arguments(ignore_unknown_help)
         ]
 
 
 def pipeline(function: Callable[..., command.Result]) -> Pipeline:
-    """The task prints the result, as JSON if its `json` flag is set, and exits with the result's code.
+    """Make a task that prints the function's result, as JSON with --json, and exits with the result's code.
 
     A line `--FLAG: TEXT` in the function's docstring is that flag's help, where the shared one does not fit.
     """
@@ -47,7 +53,7 @@ def pipeline(function: Callable[..., command.Result]) -> Pipeline:
         sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)  # Invoke turns it off, which slows each start
 
         def job() -> command.Result:
-            _refuse_unkept_promises(c)
+            _reject_shell_flags(c)
             return function(c, *args, **flags)
 
         if code := command.run(job, flags.get("json", False)):
@@ -55,15 +61,15 @@ def pipeline(function: Callable[..., command.Result]) -> Pipeline:
 
     parameters = list(inspect.signature(function).parameters.values())[1:]
     texts = command.HELP | dict(re.findall(r"^\s*--([\w-]+): (.+)$", function.__doc__ or "", re.MULTILINE))
-    helps = {each.name: _help(each, texts[each.name.replace("_", "-")]) for each in parameters}
+    helps = {parameter.name: _help(parameter, texts[parameter.name.replace("_", "-")]) for parameter in parameters}
     body.__doc__ = re.split(r"\s+--[\w-]+: ", function.__doc__ or "")[0]
     task = Pipeline(body, help=helps, iterable=list(command.REPEATED), auto_shortflags=False)
     task.job = functools.partial(function, None)  # no task uses its context
     return task
 
 
-def _refuse_unkept_promises(c: Context) -> None:
-    """These flags of Invoke govern its own shell commands, and no task runs one. Ignored, they would mislead."""
+def _reject_shell_flags(c: Context) -> None:
+    """Reject Invoke's flags for shell commands. No task runs one, and ignoring them would mislead."""
     if c.config.run.dry:
         raise BadInput("There is no --dry, and nothing was done. `plan` and `fleet.plan` show what would change.")
     if c.config.timeouts.command:
@@ -71,19 +77,19 @@ def _refuse_unkept_promises(c: Context) -> None:
 
 
 def _help(parameter: inspect.Parameter, text: str) -> str:
-    """Invoke shows a flag as a switch unless it takes one text or one whole number, and shows no default."""
+    """Add what Invoke leaves out of a flag's help: its default, and that a number or a repeated flag takes a value."""
     kind = type(parameter.default)
     takes = "Takes a number. " if kind is float else "Takes a value. " if parameter.name in command.REPEATED else ""
     return takes + text + (f" Default: {parameter.default:g}." if kind in (int, float) and parameter.default else "")
 
 
 def collection(names: Mapping[str, Any], *groups: str) -> Collection:
-    """Every task among `names`. `research_init` becomes `research.init` if `research` is one of the groups."""
+    """Collect every task among `names`. `research_init` becomes `research.init` if `research` is one of the groups."""
     root, inner = Collection(), {group: Collection(group) for group in groups}
     for name, task in names.items():
         group, _, rest = name.partition("_")
         if isinstance(task, Task):
             inner.get(group, root).add_task(task, rest if group in inner else name)
-    for each in inner.values():
-        root.add_collection(each)
+    for subcollection in inner.values():
+        root.add_collection(subcollection)
     return root

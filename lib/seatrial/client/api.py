@@ -54,7 +54,7 @@ class Server:
             raise CouldNotRun(f"{self.root}/v1/models is not an OpenAI model list. Check the URL.") from None
 
     def chat_model(self, name: str = "") -> ServedModel:
-        """The named model, or else the only one that chats."""
+        """Return the named model, or else the only one that chats."""
         models = self.models()
         if name:
             if matches := [m for m in models if m.id == name] or [m for m in models if m.root == name]:
@@ -75,7 +75,7 @@ class Server:
 
 
 def root_url(url: str) -> str:
-    """The URL without `/v1`, which users may give or leave out."""
+    """Return the URL without `/v1`, which users may give or leave out."""
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -131,7 +131,7 @@ def _cause(error: BaseException) -> str:
 
 
 def _served(entry: dict[str, Any], base: dict[str, Any]) -> ServedModel:
-    """vLLM lists an adapter without a context of its own."""
+    """Read one entry of the model list. vLLM lists an adapter without a context, so its base's is used."""
     return ServedModel(
         id=str(entry["id"]),
         root=entry.get("root"),

@@ -32,8 +32,10 @@ class Divergence:
 
 
 def prompts() -> list[str]:
-    """The starts of each sample paragraph. Asking for one token after each works alike on every engine."""
-    paragraphs = [each.split(" ") for each in paths.packaged("sample_text.txt").read_text("utf-8").split("\n\n")]
+    """Return the starts of each sample paragraph. Asking for one token after each works alike on every engine."""
+    paragraphs = [
+        paragraph.split(" ") for paragraph in paths.packaged("sample_text.txt").read_text("utf-8").split("\n\n")
+    ]
     return [" ".join(words[: int(len(words) * cut)]).rstrip() for words in paragraphs for cut in CUTS]
 
 
@@ -44,7 +46,7 @@ def read_tops(server: Server, model: str, after: Sequence[str | list[int]] | Non
         try:
             given = server.post("/v1/completions", body, 600)["choices"][0].get("logprobs") or {}
             if given.get("content"):  # llama.cpp answers in the form of a chat
-                pairs = [(each["token"], each["logprob"]) for each in given["content"][0]["top_logprobs"]]
+                pairs = [(entry["token"], entry["logprob"]) for entry in given["content"][0]["top_logprobs"]]
             else:
                 pairs = list((given.get("top_logprobs") or [{}])[0].items())
             top: Top = {}
@@ -57,17 +59,17 @@ def read_tops(server: Server, model: str, after: Sequence[str | list[int]] | Non
 
 
 def compare(reference: Sequence[Top], other: Sequence[Top]) -> Divergence | None:
-    """None if over half of the prompts have no figures."""
+    """Compare two models' probabilities. Return None if over half of the prompts have no figures."""
     pairs = [(p, q) for p, q in zip(reference, other, strict=True) if p and q]
     if len(pairs) * 2 <= len(reference):
         return None
-    each = [_kl(p, q) for p, q in pairs]
+    divergences = [_kl(p, q) for p, q in pairs]
     agreed = statistics.fmean(max(p, key=p.__getitem__) == max(q, key=q.__getitem__) for p, q in pairs)
-    return Divergence(len(pairs), round(agreed, 4), round(statistics.fmean(each), 6), round(max(each), 6))
+    return Divergence(len(pairs), round(agreed, 4), round(statistics.fmean(divergences), 6), round(max(divergences), 6))
 
 
 def distance(p: Top, q: Top) -> float:
-    """Total variation, from 0 to 1. Spaces around a token are ignored, since tokenizers and engines differ on them."""
+    """Return the total variation, from 0 to 1. Spaces around a token are ignored, since engines differ on them."""
     gaps: dict[str, float] = {}
     for top, sign in ((p, 1), (q, -1)):
         for token, share in top.items():

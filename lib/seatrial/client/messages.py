@@ -16,7 +16,7 @@ READ_FILE = tool("read_file", "Read a text file and return its contents.", path=
 
 
 def without_thinking(text: str) -> str:
-    """A lane with no reasoning parser leaves its thinking in the answer, where any guess might match."""
+    """Remove thinking from an answer. A lane with no reasoning parser leaves it in, and any guess in it might match."""
     return text.rpartition("</think>")[2].partition("<think>")[0].strip()
 
 

@@ -25,7 +25,7 @@ class Metrics:
 
 
 def read_metrics(url: str) -> Metrics | None:
-    """None if the server has no metrics that are known here. Raises CouldNotRun if it cannot say just now."""
+    """Read a server's metrics, or None if it has no known ones. Raise CouldNotRun if it cannot answer just now."""
     try:
         response = send("GET", url, None, TIMEOUT_S)
     except Refused as error:
@@ -40,7 +40,9 @@ def parse_metrics(page: str, started: str | None = None) -> Metrics | None:
         # Only the few lines that matter are parsed: the poller shares the interpreter with timed streams.
         lines = [line for line in page.splitlines() if line.partition("{")[0].partition(" ")[0] in engine.METRICS]
         try:
-            samples = [each for family in text_string_to_metric_families("\n".join(lines)) for each in family.samples]
+            samples = [
+                sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples
+            ]
         except ValueError:
             return None
         values: dict[str, float] = defaultdict(float)

@@ -52,23 +52,23 @@ class Engine(Protocol):
     def arguments(
         self, name: str, lane: LaneSpec, model: str, host: str, port: int, adapter: Adapter | None = None
     ) -> list[str]:
-        """The argv after the command. `model` is as the engine's process sees it."""
+        """Return the argv after the command. `model` is as the engine's process sees it."""
 
     def companions(self, lane: LaneSpec) -> list[tuple[str, str | None]]:
-        """The other models that the lane's flags name, such as a drafter, each with its revision."""
+        """Return the other models that the lane's flags name, such as a drafter, each with its revision."""
 
     def cache(self, lane: LaneSpec, on_gpu: bool) -> CacheSettings: ...
 
     def read_boot(self, log: str, lane: LaneSpec | None = None) -> BootFacts: ...
 
     def environment(self, hub: str) -> dict[str, str]:
-        """The variables that the lane's own `env` is laid over."""
+        """Return the variables that the lane's own `env` is laid over."""
 
     def request_options(self, at_least: int, salt: str, warm: bool) -> dict[str, Any]:
-        """What makes a request cold, or lets it reuse the prefill of an earlier one with this salt."""
+        """Return the options that make a request cold, or let it reuse the prefill of an earlier one with this salt."""
 
     def health_command(self, url: str) -> list[str]:
-        """A command that the engine's image has, and that succeeds once the lane serves."""
+        """Return a command that the engine's image has, and that succeeds once the lane serves."""
 
 
 ENGINES: dict[str, Engine] = {"vllm": vllm, "llamacpp": llamacpp}

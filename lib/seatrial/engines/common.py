@@ -47,7 +47,7 @@ class BootFacts:
 
 
 def last_numbers(pattern: str, log: str) -> list[float]:
-    """The groups of the last match, since a log may hold several boots. `#` in the pattern is a number."""
+    """Return the groups of the last match, since a log may hold several boots. `#` in the pattern is a number."""
     matches = list(re.finditer(pattern.replace("#", r"(\d[\d,]*(?:\.\d+)?)").replace(" ", r"\s+"), log))
     return [float(group.replace(",", "")) for group in matches[-1].groups()] if matches else []
 
@@ -90,7 +90,7 @@ def python_health_command(url: str) -> list[str]:
 
 
 def diagnose(log: str, failures: Sequence[Failure]) -> tuple[str, Failure | None]:
-    """The line of the log that best explains a failed boot, and the known failure that it shows."""
+    """Return the line of the log that best explains a failed boot, and the known failure that it shows."""
     lines = [line.strip() for line in plain(log).splitlines() if line.strip()]
     for failure in failures:
         pattern = re.compile(failure.pattern)

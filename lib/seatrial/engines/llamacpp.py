@@ -62,7 +62,7 @@ TOKENIZE_KEY = "content"
 FAILURES = [
     Failure(
         r"error: invalid argument|error while handling argument|error: unknown argument",
-        "Mend the flag in the lane's args: `llama-server --help` lists them.",
+        "Fix the flag in the lane's args: `llama-server --help` lists them.",
     ),
     Failure(r"couldn't bind HTTP server socket", "Free the port, or set another `port` for the lane."),
     Failure(
@@ -134,7 +134,7 @@ def scales_warning(log: str) -> str | None:
 
 
 def cache_tokens(lane: LaneSpec) -> int:
-    """`context` is one request's window. With `parallel` set, llama.cpp divides its cache between slots."""
+    """Return the cache's size in tokens. `context` is one request's window, and `parallel` slots divide the cache."""
     slots: int = lane.arg("parallel", "np") or 1
     return lane.context if lane.arg("kv-unified", "kvu") else lane.context * max(slots, 1)
 
@@ -164,7 +164,7 @@ def companions(lane: LaneSpec) -> list[tuple[str, str | None]]:
 
 def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
     types = (lane.arg("cache-type-k", "ctk"), lane.arg("cache-type-v", "ctv"))
-    value_bytes = sum(CACHE_TYPES.get(str(each), 2) for each in types) / 2
+    value_bytes = sum(CACHE_TYPES.get(str(name), 2) for name in types) / 2
     smaller = ('cache-type-k = "q8_0", cache-type-v = "q8_0"', CACHE_TYPES["q8_0"]) if value_bytes >= 2 else None
     contexts = cache_tokens(lane) // lane.context
     return CacheSettings(contexts=contexts, value_bytes=value_bytes, smaller_type=smaller, batch_tokens=512)

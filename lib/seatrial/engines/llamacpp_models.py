@@ -51,7 +51,7 @@ def _convert(lane: LaneSpec, folder: Path, gguf: Path) -> str:
 
 
 def gguf_path(lane: LaneSpec, fingerprint: str = "") -> Path:
-    """Where a llama.cpp lane's model is once fetched. `stamp` tells the states of a local folder apart."""
+    """Return where a llama.cpp lane's model is once fetched. `fingerprint` tells a local folder's versions apart."""
     if lane.model.lower().endswith(".gguf"):
         return Path(lane.model)
     quantization = (lane.quantization or "default").lower()

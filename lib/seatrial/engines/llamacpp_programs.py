@@ -63,5 +63,5 @@ async def _install() -> str:
     except Exception as error:  # rattler's errors share no narrower base
         cause = str(error).strip().partition("\n")[0]
         raise CouldNotRun(f"Cannot fetch llama.cpp: {cause}\nRetry, or put {SERVER} on the PATH.") from None
-    record = next(each for each in records if each.name.normalized == "llama.cpp")
+    record = next(record for record in records if record.name.normalized == "llama.cpp")
     return f"llama.cpp {record.version} {record.build} (conda-forge)"

@@ -93,7 +93,7 @@ FAILURES = [
         "Another process changed its memory use during the boot. Set kv-cache-memory-bytes to skip profiling.",
         repeats=False,
     ),
-    Failure(r"error: (unrecognized arguments|argument )", "Mend the flag in the lane's args."),
+    Failure(r"error: (unrecognized arguments|argument )", "Fix the flag in the lane's args."),
     Failure(r"CUDA out of memory|OutOfMemoryError", "Lower memory_fraction, or free memory.", repeats=False),
     Failure(r"Address already in use", "Free the port, or set another `port` for the lane."),
 ]
@@ -188,7 +188,7 @@ def arguments(name: str, lane: LaneSpec, model: str, host: str, port: int, adapt
         managed |= {
             "served-model-name": f"{name}.base",
             "enable-lora": True,
-            "lora-modules": [f"{each}={adapter.served}" for each in names],
+            "lora-modules": [f"{alias}={adapter.served}" for alias in names],
             "max-lora-rank": next((rank for rank in LORA_RANKS if rank >= adapter.rank), adapter.rank),
         }
     argv = [model, *flags(managed)]
@@ -232,7 +232,7 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
 
 
 def _size(value: object) -> float:
-    """As vLLM reads one: 8k is 8,000 and 8K is 8,192. Zero if it is unset, or for vLLM to refuse."""
+    """Read a size as vLLM does: 8k is 8,000 and 8K is 8,192. Return zero if it is unset or invalid."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", str(value))
     if match is None:
         return 0

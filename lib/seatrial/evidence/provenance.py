@@ -36,7 +36,7 @@ def provenance() -> dict[str, Any]:
 
 
 def commit() -> str | None:
-    """Seatrial's own commit: of the checkout that runs, or the one that pip installed from."""
+    """Return Seatrial's own commit: of the checkout that runs, or the one that pip installed from."""
     checkout = paths.packaged("tasks.py").parent
     if (checkout / ".git").exists():
         git = ["git", "--no-optional-locks", "-C", str(checkout)]
@@ -56,7 +56,7 @@ class Scrubber:
         values = secrets.known_values()
         folders = {Path.cwd(): ".", Path.home(): "~"}
         if release:
-            values |= {secrets.secret(name) for each in release.services.values() for name in each.secrets}
+            values |= {secrets.secret(name) for service in release.services.values() for name in service.secrets}
             folders.setdefault(Path(release.source).parent, "$SHAPE_FOLDER")
         if sys.prefix != sys.base_prefix:
             folders[Path(sys.prefix)] = "$VIRTUAL_ENV"
@@ -69,11 +69,11 @@ class Scrubber:
 
     def hide(self, values: Iterable[str]) -> None:
         # Also as repr and JSON would spell each.
-        spellings = {each for v in map(str.strip, values) for each in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
+        spellings = {spelling for v in map(str.strip, values) for spelling in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
         self._secrets += [spelling for spelling in spellings if len(spelling) >= MIN_SECRET_CHARS]
 
     def without_secrets(self, text: str) -> str:
-        """Masks the start of a secret too, since a quoted line may have been cut in the middle of one."""
+        """Mask each secret, and the start of one too, since a quoted line may have been cut in its middle."""
         for head in {value[:SECRET_HEAD_CHARS] for value in self._secrets}:
             first, *rests = text.split(head)
             tails = [value[len(head) :] for value in self._secrets if value.startswith(head)]

@@ -20,10 +20,10 @@ READ_KEYS = ("kind", "shape", "arm", "shape_hash", "board", "started", "steps", 
 
 
 def read_records(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """The sound records by their path in the folder, and a line for each of the others."""
+    """Return the valid records by their path in the folder, and a line for each of the others."""
     records, problems = {}, []
     for path in sorted(
-        {each.with_suffix(".json") for kind in ("json", "txt") for each in folder.rglob(f"{DATED}.{kind}")}
+        {file.with_suffix(".json") for kind in ("json", "txt") for file in folder.rglob(f"{DATED}.{kind}")}
     ):
         name = str(path.relative_to(folder))
         if not path.exists() and path.with_suffix(".txt").stat().st_size == 0:  # a run that met a full disk
@@ -52,7 +52,7 @@ def _problem(record: dict[str, Any], transcript: bytes) -> str | None:
     told = re.search(rb"^record +(\w+)\nverdict +(\w+)\n\Z", transcript, re.MULTILINE)
     if record["verdict"] is None:  # its run was killed, or is still going. It claims nothing
         return "it has no verdict, and its transcript has one" if re.search(rb"(?m)^verdict ", transcript) else None
-    checks, waivers = [Check(**each) for each in record["checks"]], [Waiver(**each) for each in record["waivers"]]
+    checks, waivers = [Check(**check) for check in record["checks"]], [Waiver(**waiver) for waiver in record["waivers"]]
     if record["verdict"] != overall(checks):
         return f"its verdict is {record['verdict']}, and its checks give {overall(checks)}"
     if any(check.waived and not any(waiver.covers(check.name) for waiver in waivers) for check in checks):

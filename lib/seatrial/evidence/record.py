@@ -89,6 +89,6 @@ class RunRecord:
 
 
 def record_hash(record: dict[str, Any]) -> str:
-    """The transcript and the record each hold a hash of the other, so an edit of either shows."""
+    """Hash a record. The transcript and the record each hold the other's hash, so an edit of either shows."""
     stored = json.loads(json.dumps(record, default=str))
     return content_hash({key: value for key, value in stored.items() if key != "transcript_sha256"})

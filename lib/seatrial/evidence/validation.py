@@ -24,7 +24,7 @@ class Validation:
 
     @property
     def note(self) -> str:
-        return (self.record or "") + f", but {self.failed_since} failed since" * bool(self.failed_since)
+        return f"{self.record}, but {self.failed_since} failed since" if self.failed_since else self.record or ""
 
 
 @dataclass
@@ -37,8 +37,8 @@ class Audit(command.Result):
 
     def text(self) -> str:
         width = max(map(len, self.shapes), default=0)
-        lines = [f"{name:<{width}}  {each.state:<11}  {each.note}".rstrip() for name, each in self.shapes.items()]
-        lines += [f"unfinished  {name}" for name in self.unfinished] + [f"FAIL  {each}" for each in self.problems]
+        lines = [f"{name:<{width}}  {found.state:<11}  {found.note}".rstrip() for name, found in self.shapes.items()]
+        lines += [f"unfinished  {name}" for name in self.unfinished] + [f"FAIL  {problem}" for problem in self.problems]
         return "\n".join([*lines, f"{self.verdict}: {self.records} records checked."])
 
 

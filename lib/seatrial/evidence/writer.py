@@ -60,7 +60,7 @@ class Evidence:
         must_write: bool = True,
     ) -> None:
         self.before_step: Callable[[str], None] = lambda step: None
-        self.must_write = must_write  # False while the box is being put back, which a full disk must not stop
+        self.must_write = must_write  # False while the box is being restored, which a full disk must not stop
         self._scrubber = Scrubber(release)
         self._digest = hashlib.sha256()
         started = utc_now()
@@ -87,7 +87,7 @@ class Evidence:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        """A run that an error ends is sealed too, and can be no pass."""
+        """Close the evidence of a run that an error ended. Such a run cannot pass."""
         if error is not None and self.run.finished is None:
             self.must_write = False
             self.add_check(Check(self.current_step, "inconclusive", str(error) or type(error).__name__))
@@ -126,11 +126,11 @@ class Evidence:
             step.seconds = round(time.monotonic() - began, 3)
 
     def describe(self, text: str) -> None:
-        """A paragraph of the transcript, outside any step."""
+        """Add a paragraph to the transcript, outside any step."""
         self._append(f"{text}\n")
 
     def note(self, text: str, *, quiet: bool = False) -> None:
-        """A line under the current step. A quiet one is too long for the terminal."""
+        """Add a line under the current step. A quiet one is not shown on the terminal."""
         indented = "\n".join(INDENT + line for line in text.splitlines())
         (self._append if quiet else self._tell)(indented)
 
@@ -152,7 +152,7 @@ class Evidence:
         return replace(check, waived=is_waived)
 
     def add_check(self, check: Check) -> Check:
-        """Returns it as recorded, which may be waived."""
+        """Record a check, and return it with any waiver applied."""
         check = self.with_waivers(check)
         self.checks.append(check)
         self.note(str(check))
@@ -164,7 +164,7 @@ class Evidence:
             raise Rejected(check.name)
 
     def start_restore(self, title: str) -> None:
-        """What follows is about the release that is put back, and is recorded apart."""
+        """Start the part about the release that is restored, which is recorded separately."""
         self._scrubber.hide(secrets.known_values())
         self.run.restore = Restore(title)
         self._tell(f"\nRestoring {title}.")

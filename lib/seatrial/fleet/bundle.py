@@ -35,13 +35,13 @@ class Bundle:
             if (size := size + file.stat().st_size) > MAX_MIB * MIB:
                 raise BadInput(f"{file}: over {MAX_MIB} MiB would be sent. Put it on the host, under an absolute path.")
         shape = Path(os.path.normpath(source.path))
-        root = Path(os.path.commonpath([each.parent for each in (shape, *files)]))
+        root = Path(os.path.commonpath([path.parent for path in (shape, *files)]))
         contents = {str(file.relative_to(root)): file_hash(file) for file in files}
         identity = [source.name, source.arm, written.written(), list(written.lanes), contents]
         return cls(source, content_hash(identity), root, [shape, *files])
 
     def is_live(self, live: dict[str, Any]) -> bool:
-        """As it was sent, or as it was rolled out on the host by hand."""
+        """Tell whether the host serves this shape, as it was sent or as it was rolled out there by hand."""
         is_all_hashed = not any(
             file.is_relative_to(path) for file in self.files for path in self.source.file_fingerprints
         )
@@ -57,7 +57,7 @@ class Bundle:
 
 
 def unpack(packed: dict[str, Any]) -> Path:
-    """The shape's path. A file that is there already is left alone: a live lane may be running on it."""
+    """Write the files, and return the shape's path. An equal file is left alone: a live lane may be running on it."""
     folder = paths.sent() / packed["hash"]
     for name, is_program, text in packed["files"]:
         path, content = folder / name, base64.b64decode(text)
@@ -73,7 +73,7 @@ def _relative_files(shape: Shape, path: Path) -> Iterator[Path]:
         if any(_is_relative(mount.source) and not mount.read_only for mount in lane.mounts):
             raise BadInput(f"{path}: lanes.{name}.mounts: give a writable mount an absolute path on the host.")
         scales = lane.kv_scales if lane.kv_scales.lower().endswith(".json") else f"{lane.kv_scales}/{SCALES_FILE}"
-        named += [lane.model] * lane.is_local + [scales] * bool(lane.kv_scales) + [lane.adapter]
+        named += [lane.model if lane.is_local else "", scales if lane.kv_scales else "", lane.adapter]
         named += [mount.source for mount in lane.mounts]
         named += [word for word in (lane.command or [])[:1] if "/" in word and (path.parent / word).is_file()]
     for text in dict.fromkeys(filter(_is_relative, named)):

@@ -35,7 +35,7 @@ class PlannedChange:
     drift: list[str] = field(default_factory=list)
 
     def line(self, name: str) -> str:
-        reasons = [*self.reasons, *(f"drift: {each}" for each in self.drift)]
+        reasons = [*self.reasons, *(f"drift: {difference}" for difference in self.drift)]
         return f"{self.action:<8}{name}: " + f"\n{'':<10}".join(reasons)
 
 
@@ -60,14 +60,14 @@ class Member:
         }
         facts |= {"shape": bundle and bundle.hash, "seatrial": seen.build}
         if seen.unknown or (bundle is None and seen.has_state and not seen.build):
-            remedy = [f"if it is gone for good, apply with --forget {self.remote.name}"] * (bundle is None)
+            remedy = [f"if it is gone for good, apply with --forget {self.remote.name}"] if bundle is None else []
             return PlannedChange("unknown", [seen.unknown or "it has no Seatrial to stop it with", *remedy], facts)
         serving = f"{live['shape']} ({live['release']})" if live else "nothing"
         serving += f", with {', '.join(live['waived'])} waived" if live and live.get("waived") else ""
         if bundle is None:
             fate = "" if self.serves_ours else ". That is not this target's, so it is left running"
             return PlannedChange("remove", [f"it has left the target, and serves {serving}{fate}"], facts)
-        reasons = [f"install Seatrial {wheel.build()}"] * (seen.build != wheel.build())
+        reasons = [f"install Seatrial {wheel.build()}"] if seen.build != wheel.build() else []
         if live is None:
             action: Action = "change" if seen.has_state and not seen.build else "add"
             return PlannedChange(action, [f"roll out {bundle.source.name}", *reasons], facts, seen.drift)
@@ -92,7 +92,7 @@ class KnownHost(BaseModel):
 
 
 def read_members(file: TargetFile) -> list[Member]:
-    """The target's hosts, the canary first. Then those that it once had, unless they are one of these by a new name."""
+    """Ask the target's hosts for their status, the canary first, and then the hosts that have left the target."""
     fleet, bundles = file.target.fleet, dict[tuple[str, str], Bundle]()
     for name, host in fleet.hosts.items():
         if (host.shape, host.arm) not in bundles:
@@ -103,31 +103,31 @@ def read_members(file: TargetFile) -> list[Member]:
     names = sorted(fleet.hosts, key=lambda name: name != fleet.canary)
     remotes = [Remote(name, fleet.hosts[name], fleet.timeout) for name in names]
     addresses = {remote.address for remote in remotes}
-    former = [each for each in _remembered(file) if each.remote(file).address not in addresses]
+    former = [host for host in _known_hosts(file) if host.remote(file).address not in addresses]
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        seen = iter(list(pool.map(Remote.look, remotes + [each.remote(file) for each in former])))
+        seen = iter(list(pool.map(Remote.look, remotes + [host.remote(file) for host in former])))
     members = [Member(remote, bundles[remote.host.shape, remote.host.arm], next(seen)) for remote in remotes]
     boxes: dict[str | None, str] = {}
     for member in members:
         name = member.remote.name
         if (twin := boxes.setdefault(member.seen.box or member.remote.address, name)) != name:
             raise BadInput(f"{file.path}: fleet.hosts.{name}: it is the same box as {twin}. Keep one.")
-    left = [(Member(each.remote(file), None, next(seen), each.deployed_hashes), each.box) for each in former]
+    left = [(Member(host.remote(file), None, next(seen), host.deployed_hashes), host.box) for host in former]
     return members + [member for member, box in left if (member.seen.box or box) not in boxes]
 
 
 def remember(file: TargetFile, members: Sequence[Member]) -> None:
-    """The hosts that this target serves on, so that one which leaves it can be stopped."""
-    known = _remembered(file)
+    """Store the hosts that this target serves on, so that one which leaves it can be stopped."""
+    known = _known_hosts(file)
     for member in members:
         remote, bundle, live = member.remote, member.bundle, member.seen.live
         if bundle:
             same = [
-                each for each in known if each.box == member.seen.box or each.remote(file).address == remote.address
+                host for host in known if host.box == member.seen.box or host.remote(file).address == remote.address
             ]
-            deployed_hashes = {bundle.hash, *(digest for each in same for digest in each.deployed_hashes)}
+            deployed_hashes = {bundle.hash, *(digest for host in same for digest in host.deployed_hashes)}
             deployed_hashes |= {live["release"]} if live and bundle.is_live(live) else set()
-            known = [each for each in known if each not in same]
+            known = [host for host in known if host not in same]
             known.append(
                 KnownHost(
                     name=remote.name, host=remote.host, box=member.seen.box, deployed_hashes=sorted(deployed_hashes)
@@ -137,17 +137,17 @@ def remember(file: TargetFile, members: Sequence[Member]) -> None:
 
 
 def forget(file: TargetFile, names: Sequence[str]) -> None:
-    """Of the hosts that have left the target."""
+    """Remove hosts that have left the target from the stored list."""
     kept = {Remote(name, host).address for name, host in file.target.fleet.hosts.items()}
-    remembered = _remembered(file)
-    left = [each for each in remembered if each.remote(file).address not in kept]
-    if wrong := set(names) - (known := {each.name for each in left}):
-        raise BadInput(f"--forget: {min(wrong)!r} is no host that has left the target. {suggest(min(wrong), known)}")
-    _store(file, [each for each in remembered if not (each in left and each.name in names)])
+    remembered = _known_hosts(file)
+    left = [host for host in remembered if host.remote(file).address not in kept]
+    if wrong := set(names) - (known := {host.name for host in left}):
+        raise BadInput(f"--forget: {min(wrong)!r} is not a host that has left the target. {suggest(min(wrong), known)}")
+    _store(file, [host for host in remembered if not (host in left and host.name in names)])
 
 
 def start_rollout(remote: Remote, seen: HostStatus, bundle: Bundle | None, fleet: str | None, waiver: list[Any]) -> str:
-    """The path of its record on the host. From here the host needs nothing more of us."""
+    """Start a rollout on the host, and return the path of its record there. The host then goes on alone."""
     if remote.host.ssh and seen.build != wheel.build():
         audit(fleet, remote.name, "install", build=wheel.build(), before=seen.build)
         remote.install()
@@ -167,10 +167,10 @@ def finish_rollout(
     return record, copy
 
 
-def _remembered(file: TargetFile) -> list[KnownHost]:
+def _known_hosts(file: TargetFile) -> list[KnownHost]:
     path = file.folder / "hosts.json"
-    return [KnownHost.model_validate(each) for each in read_json(path, 64)["hosts"]] if path.exists() else []
+    return [KnownHost.model_validate(host) for host in read_json(path, 64)["hosts"]] if path.exists() else []
 
 
 def _store(file: TargetFile, hosts: list[KnownHost]) -> None:
-    write_json(file.folder / "hosts.json", {"version": 1, "hosts": [each.model_dump() for each in hosts]})
+    write_json(file.folder / "hosts.json", {"version": 1, "hosts": [host.model_dump() for host in hosts]})

@@ -41,7 +41,7 @@ class FleetPlan(command.Result):
         lines += [] if self.spent_usd is None else [f"Pods have cost ${self.spent_usd:.2f} so far."]
         counts = {action: sum(s.action == action for s in self.steps.values()) for action in (*CHANGING, "unknown")}
         summary = "{add} to add, {change} to change, {remove} to remove, {unknown} unknown.".format(**counts)
-        return "\n".join([*lines, *(f"Refused: {each}." for each in self.refusals), summary])
+        return "\n".join([*lines, *(f"Refused: {refusal}." for refusal in self.refusals), summary])
 
     def as_json(self) -> dict[str, Any]:
         return {key: value for key, value in super().as_json().items() if key != "check"}
@@ -58,7 +58,7 @@ def make_plan(file: TargetFile, members: list[Member], pods: Pods) -> FleetPlan:
         pod_steps, refusals = {"all pods": PlannedChange("unknown", [str(error)])}, []
     actions = {step.action for step in (hosts | pod_steps).values()}
     has_changes = bool(actions & set(CHANGING))
-    refusals += ["fleet.readonly is true"] * (has_changes and file.target.fleet.readonly)
+    refusals += ["fleet.readonly is true"] if has_changes and file.target.fleet.readonly else []
     verdict: Verdict = "fail" if refusals else "inconclusive" if actions & set(OPEN) else "pass"
     spent = round(pods.spent_usd, 2) if pods.ledger.rentals else None
     order = file.target.fleet.model_dump(include={"canary", "batch"})
@@ -66,7 +66,7 @@ def make_plan(file: TargetFile, members: list[Member], pods: Pods) -> FleetPlan:
 
 
 def label(member: Member) -> str:
-    """A host that moved to another address is in a plan twice."""
+    """Name a host in a plan. One that moved to another address is in it twice."""
     return member.remote.name if member.bundle else f"{member.remote.name} (at {member.remote.host.ssh or 'this box'})"
 
 
@@ -82,7 +82,7 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 def require_unmoved(saved: dict[str, Any], plan: FleetPlan) -> None:
     if moved := list(differences(saved, _comparable(json.loads(json.dumps(plan.as_json()))))):
-        raise CheckFailed("The fleet or its target has moved since that plan. Plan again.\n  " + "\n  ".join(moved))
+        raise CheckFailed("The fleet or its target has changed since that plan. Plan again.\n  " + "\n  ".join(moved))
 
 
 def _comparable(plan: dict[str, Any]) -> dict[str, Any]:

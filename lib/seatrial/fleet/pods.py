@@ -70,21 +70,23 @@ class Pods:
 
     @property
     def live(self) -> list[Rental]:
-        return [each for each in self.ledger.rentals if each.ended is None]
+        return [rental for rental in self.ledger.rentals if rental.ended is None]
 
     @property
     def spent_usd(self) -> float:
-        return sum(each.usd(time.time()) for each in self.ledger.rentals)
+        return sum(rental.usd(time.time()) for rental in self.ledger.rentals)
 
     def overdue(self) -> list[Rental]:
         is_spent = self.spec is not None and self.spent_usd >= self.spec.max_usd_total
-        return [each for each in self.live if is_spent or each.deadline <= time.time()]
+        return [rental for rental in self.live if is_spent or rental.deadline <= time.time()]
 
     def refresh(self) -> None:
-        """Only in memory, so that a plan writes nothing."""
+        """Update the rentals from RunPod's list, in memory only, so that a plan writes nothing."""
         now = time.time()
-        watched = [each for each in self.ledger.rentals if each.ended is None or (each.id is None and self.spec)]
-        listed = {api: Api(*api).pods().values() for api in {each.api for each in watched}}
+        watched = [
+            rental for rental in self.ledger.rentals if rental.ended is None or (rental.id is None and self.spec)
+        ]
+        listed = {api: Api(*api).pods().values() for api in {rental.api for rental in watched}}
         for rental in watched:
             found = (
                 pod for pod in listed[rental.api] if (pod.id == rental.id if rental.id else pod.name == rental.name)
@@ -97,7 +99,7 @@ class Pods:
                 rental.ended = rental.made
 
     def plan(self) -> tuple[dict[str, PlannedChange], list[str]]:
-        """Each pod's step, and why the plan cannot be applied."""
+        """Return each pod's step, and why the plan cannot be applied."""
         self.refresh()
         spec, overdue, steps, kept = self.spec, self.overdue(), {}, list[Rental]()
         for rental in self.live:
@@ -114,7 +116,7 @@ class Pods:
             return steps, []
         wanted = max(spec.count - len(kept), 0)
         price = Api(spec.api_url, spec.api_key_env).price(spec) if wanted else 0
-        hourly = sum(each.usd_per_hour for each in kept) + wanted * price
+        hourly = sum(rental.usd_per_hour for rental in kept) + wanted * price
         if wanted:
             hours = self._free_usd(spec, kept) / (wanted * price)
             what = f"{wanted} x {spec.gpu_type} at ${price:.2f} an hour"
@@ -128,20 +130,19 @@ class Pods:
             )
         only_ends = not wanted and len(kept) < len(self.live)
         is_over = hourly > spec.max_usd_per_hour + 1e-9 and not only_ends
-        return steps, [
-            f"the pods would cost ${hourly:.2f} an hour, and the cap is ${spec.max_usd_per_hour:.2f}"
-        ] * is_over
+        refusal = f"the pods would cost ${hourly:.2f} an hour, and the cap is ${spec.max_usd_per_hour:.2f}"
+        return steps, [refusal] if is_over else []
 
     def stop_overdue(self) -> list[str]:
         if self.overdue() and self.file.target.fleet.readonly:
             raise CheckFailed("A pod is past its deadline and still billing, since fleet.readonly is true.")
-        if any(each.id is None for each in self.overdue()):
+        if any(rental.id is None for rental in self.overdue()):
             self.refresh()
             self.save()
-        return self.end([each for each in self.overdue() if each.id], "past its deadline")
+        return self.end([rental for rental in self.overdue() if rental.id], "past its deadline")
 
     def end(self, rentals: list[Rental], reason: str) -> list[str]:
-        """One that cannot be ended does not spare the others."""
+        """Terminate pods. A failure with one does not stop the others from being terminated."""
         errors = []
         for rental in rentals:
             audit(self.file.name, rental.name, "terminate", id=rental.id, reason=reason)
@@ -155,7 +156,7 @@ class Pods:
             self.save()
         if errors:
             raise CouldNotRun(" ".join(errors))
-        return [each.name for each in rentals]
+        return [rental.name for rental in rentals]
 
     def add(self, count: int, price: float) -> Iterator[Rental]:
         spec = self.spec
@@ -164,7 +165,7 @@ class Pods:
         share_usd = self._free_usd(spec, self.live) / count
         for _ in range(count):
             rental = self._create(spec, env, price, share_usd)
-            if (hourly := sum(each.usd_per_hour for each in self.live)) > spec.max_usd_per_hour + 1e-9:
+            if (hourly := sum(rental.usd_per_hour for rental in self.live)) > spec.max_usd_per_hour + 1e-9:
                 self.end([rental], "over the hourly cap")
                 raise CheckFailed(f"A pod cost more than was listed, ${hourly:.2f} an hour in all, so it was ended.")
             yield rental
@@ -196,12 +197,12 @@ class Pods:
         return rental
 
     def _free_usd(self, spec: RunPod, kept: list[Rental]) -> float:
-        promised = sum(each.usd_per_hour * max(each.deadline - time.time(), 0) / HOUR for each in kept)
+        promised = sum(rental.usd_per_hour * max(rental.deadline - time.time(), 0) / HOUR for rental in kept)
         return spec.max_usd_total - self.spent_usd - promised
 
 
 def _confirm(rental: Rental, pod: Pod) -> None:
-    """At a higher price than was listed, its share of the total lasts less long."""
+    """Record a pod that exists. A higher price than was listed brings its deadline forward."""
     price = max(pod.usd_per_hour, rental.usd_per_hour)
     rental.deadline = rental.made + (rental.deadline - rental.made) * (rental.usd_per_hour / price)
     rental.id, rental.status, rental.usd_per_hour, rental.ended = pod.id, pod.status, price, None
@@ -211,7 +212,7 @@ def _unwanted(rental: Rental, spec: RunPod | None, kept: int) -> str | None:
     if rental.id is None:  # it holds its place until it is known
         return None
     if spec is None or kept >= spec.count:
-        return "the target has no place for it"
+        return "the target does not ask for it"
     if rental.status in STOPPED:
         return "it has stopped, or RunPod no longer lists it"
     return "the target's pods are now different" if rental.spec != spec.pod_hash else None

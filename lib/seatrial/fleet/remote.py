@@ -42,7 +42,7 @@ class Unreachable(CouldNotRun):
 
 @dataclass(frozen=True)
 class HostStatus:
-    """A host as it answered."""
+    """What a host reported about itself."""
 
     box: str | None = None  # the same for one machine and home, by whatever address
     unknown: str | None = None  # why nothing can be said of it
@@ -77,7 +77,7 @@ class Remote:
         return HostStatus(box, None, answer["build"], True, answer["live"], answer["drift"], answer["record"])
 
     def ask(self, request: dict[str, Any], *, shown: bool = False) -> dict[str, Any]:
-        """It may take hours. A dead connection is noticed by ssh itself."""
+        """Send a request and wait for its answer, which may take hours. ssh itself notices a dead connection."""
         return self._answer(*self._request(request, None, shown))
 
     def install(self) -> None:
@@ -126,7 +126,7 @@ class Remote:
                 "ssh",
                 *self.host.ssh_args,
                 "-T",
-                *(f"-o{each}" for each in options),
+                *(f"-o{option}" for option in options),
                 self.host.ssh,
                 shlex.join(argv),
             ]
@@ -143,7 +143,7 @@ class Remote:
         return done.returncode, [line for line in (*done.stdout.split("\n"), *said) if line.strip()]
 
     def _answer(self, code: int, lines: list[str]) -> dict[str, Any]:
-        """A login script may print anything before it."""
+        """Find the JSON answer. A login script may print anything before it."""
         try:
             answer: dict[str, Any] = json.loads(next(line for line in reversed(lines) if line.startswith('{"')))
         except (StopIteration, ValueError):

@@ -40,7 +40,7 @@ class Api:
             raise BadInput(f"{key_name} must be printable ASCII, because it travels in an HTTP header.")
 
     def price(self, spec: RunPod) -> float:
-        """Of one pod, in dollars an hour."""
+        """Return the price of one pod, in dollars an hour."""
         try:
             prices = self._send("GET", f"/v2/catalog/gpus/{quote(spec.gpu_type, safe='')}").get("price") or {}
         except Refused as error:
@@ -54,7 +54,7 @@ class Api:
         return float(price) * spec.gpus
 
     def pods(self) -> dict[str, Pod]:
-        """All of the account's, by id."""
+        """Return all of the account's pods, by id."""
         pods, query = dict[str, Pod](), ""
         for _ in range(MAX_PAGES):
             page = self._send("GET", f"/v2/pods{query}")
@@ -80,7 +80,7 @@ class Api:
                 raise
 
     def _send(self, method: str, path: str, body: dict[str, Any] | None = None, tries: int = TRIES) -> dict[str, Any]:
-        """A POST is sent again only after a 429, which says that it was not carried out."""
+        """Send a request, with retries. A POST is repeated only after a 429, which says that it was not carried out."""
         headers, wait_s = {"Authorization": f"Bearer {self.key}"}, "1"
         try:
             reply = requests.request(method, self.url + path, json=body, headers=headers, timeout=TIMEOUT_S)

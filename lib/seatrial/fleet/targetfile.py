@@ -90,7 +90,7 @@ class RunPod(WithEnv):
 
     @property
     def pod_hash(self) -> str:
-        """Of what each pod is. A pod with another is replaced."""
+        """The hash of a pod's settings. A pod with another hash is replaced."""
         keys = {"gpu_type", "image", "command", "gpus", "disk_gb", "cloud", "secrets", "env"}
         return content_hash(self.model_dump(include=keys))
 
@@ -106,7 +106,7 @@ class Fleet(Table):
     @model_validator(mode="after")
     def _canary_is_a_host(self) -> Fleet:
         if self.canary and self.canary not in self.hosts:
-            raise BadKey("canary", f"{self.canary!r} is no host. {suggest(self.canary, self.hosts)}")
+            raise BadKey("canary", f"{self.canary!r} is not a host. {suggest(self.canary, self.hosts)}")
         return self
 
 
@@ -131,7 +131,7 @@ class Queue(WithEnv):
 
     @property
     def size(self) -> int:
-        """Without expanding it."""
+        """The number of trials, counted without expanding them."""
         configs = self.top if self.battery_of else math.prod(map(len, self.grid.values())) * (len(self.configs) or 1)
         return configs * len(self.seeds or [0])
 
@@ -142,7 +142,7 @@ class Queue(WithEnv):
                 raise BadKey(key, "missing. Add it: docs/waves.md describes each key.")
         if self.battery_of and (self.grid or self.configs):
             raise BadKey("battery_of", "a battery takes its configs from that queue. Remove `grid` and `configs`.")
-        if odd := [number for number, each in enumerate(self.configs) if each.keys() != self.configs[0].keys()]:
+        if odd := [number for number, config in enumerate(self.configs) if config.keys() != self.configs[0].keys()]:
             raise BadKey(f"configs[{odd[0]}]", "its keys are not those of the first. Give each the same.")
         if twice := [name for name in ["trial", *self.parameters] if ["trial", *self.parameters].count(name) > 1]:
             raise BadKey("grid", f"{twice[0]!r} is given twice, or is Seatrial's own. Keep one, or rename it.")
@@ -211,21 +211,21 @@ class TargetSpec(Table):
     acceptance: dict[Name, Acceptance] = Field(default_factory=dict)
 
     def resolved(self, name: str) -> Queue:
-        """A battery with what it takes from the queue that it reruns."""
+        """Return a queue. A battery also gets the settings of the queue that it reruns."""
         own = self.queue[name]
         if not own.battery_of:
             return own
         return self.queue[own.battery_of].model_copy(update=own.model_dump(include=own.model_fields_set))
 
-    def queue_of(self, gate: Acceptance) -> str:
-        return gate.queue or next(iter(self.queue))
+    def queue_of(self, rules: Acceptance) -> str:
+        return rules.queue or next(iter(self.queue))
 
     @model_validator(mode="after")
     def _names_agree(self) -> TargetSpec:
-        if sum(each.size for each in self.queue.values()) > MAX_TRIALS:
+        if sum(queue.size for queue in self.queue.values()) > MAX_TRIALS:
             largest = max(self.queue, key=lambda name: self.queue[name].size)
             raise BadKey(f"queue.{largest}", f"the queues make more than the limit of {MAX_TRIALS:,} trials. Cut it.")
-        plain = [name for name, each in self.queue.items() if not each.battery_of]
+        plain = [name for name, queue in self.queue.items() if not queue.battery_of]
         for name, queue in self.queue.items():
             if queue.battery_of and queue.battery_of not in plain:
                 raise BadKey(f"queue.{name}.battery_of", f"it must name a queue. {suggest(queue.battery_of, plain)}")
@@ -234,23 +234,23 @@ class TargetSpec(Table):
             for match in PLACEHOLDER.finditer(" ".join(resolved.command or [])):
                 if match[2] and match[2] not in known:
                     remedy = f"{suggest(match[2], known)} For the braces themselves, double them."
-                    raise BadKey(f"queue.{name}.command", f"{match[0]} is no parameter. {remedy}")
+                    raise BadKey(f"queue.{name}.command", f"{match[0]} is not a parameter. {remedy}")
             for parameter in known:
                 if any(f"{{{parameter}:" in word for word in resolved.command or []):
                     raise BadKey(f"queue.{name}.command", f"{{{parameter}}} takes no format. Write its values as text.")
-        for name, gate in self.acceptance.items():
-            self._check_gate(f"acceptance.{name}", gate)
+        for name, rules in self.acceptance.items():
+            self._check_rules(f"acceptance.{name}", rules)
         return self
 
-    def _check_gate(self, key: str, gate: Acceptance) -> None:
-        if gate.queue not in self.queue and (gate.queue or len(self.queue) != 1):
-            raise BadKey(f"{key}.queue", f"name the queue that it judges. {suggest(gate.queue, self.queue)}")
-        if not gate.model_dump(exclude_defaults=True, exclude={"queue"}):
+    def _check_rules(self, key: str, rules: Acceptance) -> None:
+        if rules.queue not in self.queue and (rules.queue or len(self.queue) != 1):
+            raise BadKey(f"{key}.queue", f"name the queue that it judges. {suggest(rules.queue, self.queue)}")
+        if not rules.model_dump(exclude_defaults=True, exclude={"queue"}):
             raise BadKey(key, "it has no rule, so it could not fail. Add one, such as min_done_share.")
-        known = self.resolved(self.queue_of(gate)).parameters
-        for parameter in [*gate.coverage, *([gate.slope.over] if gate.slope else [])]:
+        known = self.resolved(self.queue_of(rules)).parameters
+        for parameter in [*rules.coverage, *([rules.slope.over] if rules.slope else [])]:
             if parameter not in known:
-                raise BadKey(key, f"{parameter!r} is no parameter of its queue. {suggest(parameter, known)}")
+                raise BadKey(key, f"{parameter!r} is not a parameter of its queue. {suggest(parameter, known)}")
 
 
 @dataclass(frozen=True)
@@ -264,18 +264,18 @@ class TargetFile:
         return self.target.name or self.path.name.partition(".")[0]
 
     def claim(self) -> None:
-        """Before its state is first written."""
+        """Mark the state folder as this file's, before any state is written."""
         write_json(self.folder / OWNER, {"version": 1, "path": self.path})
 
 
 def load_target(path: str | Path = "") -> TargetFile:
-    """Its state stays with the path if the name changes, and with the name if the file moves."""
+    """Read a target file. Its state follows the path if the name changes, and the name if the file moves."""
     found = paths.expand(str(path or DEFAULT_FILE)).resolve()
     if not (path or found.exists()):
         raise BadInput(f"There is no {DEFAULT_FILE} here. Write one as docs/fleet.md shows, or pass --target.")
     target, owners = validate(TargetSpec, read_toml(found), found), state_owners()
     named = paths.home() / "fleets" / (target.name or f"{found.name.partition('.')[0]}-{content_hash(str(found))}")
-    folder = next((each for each, owner in owners.items() if owner == found), named)
+    folder = next((state for state, owner in owners.items() if owner == found), named)
     if (owner := owners.get(folder, found)) != found and owner.exists():
         raise BadInput(
             f"{found}: name: {owner} has that name, and with it the hosts, pods and results. Choose another."
@@ -284,5 +284,5 @@ def load_target(path: str | Path = "") -> TargetFile:
 
 
 def state_owners() -> dict[Path, Path]:
-    """Each fleet's folder, and its target file."""
+    """Return each fleet's folder, and its target file."""
     return {path.parent: Path(read_json(path, 1)["path"]) for path in sorted(paths.home().glob(f"fleets/*/{OWNER}"))}

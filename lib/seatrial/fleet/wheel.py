@@ -21,7 +21,7 @@ SUFFIXES = (".py", ".typed", ".toml", ".jinja", ".txt", ".jsonl")
 
 @functools.cache
 def build() -> str:
-    """The version, with a hash of the code: two checkouts may share a number."""
+    """Return the version, with a hash of the code: two checkouts may share a number."""
     code = {name: content_hash(content) for name, content in _files().items() if name.endswith(".py")}
     return f"{__version__}+{content_hash(code)}"
 

@@ -19,7 +19,7 @@ CLIPPINGS = (0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.2)  # of a channel's w
 
 @dataclass
 class Channels:
-    """Of one layer's K or V. Each tensor is by KV head, one, and channel."""
+    """The running totals of one layer's K or V. Each tensor is by KV head, one, and channel."""
 
     low: torch.Tensor
     high: torch.Tensor
@@ -42,7 +42,7 @@ class Channels:
         self.windows += 1
 
     def candidates(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """A centre and a scale for each clipping. The centre is the mean, nudged to put the first token on a code."""
+        """Return a centre and a scale for each clipping. The centre is the mean, moved so the first token is exact."""
         mean, first = (self.total / self.tokens).float(), (self.first_total / self.windows).float()
         swing = torch.maximum(self.high - mean, mean - self.low).clamp(min=LEAST_AMAX)
         scales = torch.stack([swing * clipping / e2m3.MAX for clipping in CLIPPINGS])
@@ -58,18 +58,18 @@ def calibrate(model: Any, windows: Callable[[], Iterable[Window]]) -> dict[int, 
         return values
 
     def try_clippings(place: tap.Place, values: torch.Tensor) -> torch.Tensor:
-        each = [_error(values, centre, scale) for centre, scale in zip(*candidates[place], strict=True)]
-        errors[place] = errors.get(place, 0) + torch.stack(each).double()
+        by_clipping = [_error(values, centre, scale) for centre, scale in zip(*candidates[place], strict=True)]
+        errors[place] = errors.get(place, 0) + torch.stack(by_clipping).double()
         return values
 
     for window in windows():
         tap.run(model, window, gather)
-    candidates = {place: each.candidates() for place, each in channels.items()}
+    candidates = {place: ranges.candidates() for place, ranges in channels.items()}
     for window in windows():
         tap.run(model, window, try_clippings)
 
     def side(place: tap.Place) -> Side:
-        centre, scale = (each.gather(0, errors[place].argmin(0, keepdim=True))[0] for each in candidates[place])
+        centre, scale = (options.gather(0, errors[place].argmin(0, keepdim=True))[0] for options in candidates[place])
         amax = torch.maximum(channels[place].high, -channels[place].low)
         return Side(amax=_grid(amax), centre=_grid(centre), scale=_grid(scale))
 
@@ -77,7 +77,7 @@ def calibrate(model: Any, windows: Callable[[], Iterable[Window]]) -> dict[int, 
 
 
 def cache_shapes(model: Any) -> dict[tap.Place, tuple[int, int]]:
-    """KV heads and channels."""
+    """Return the number of KV heads and of channels in each layer's K and V."""
     shapes = {}
 
     def note(place: tap.Place, values: torch.Tensor) -> torch.Tensor:
@@ -89,7 +89,7 @@ def cache_shapes(model: Any) -> dict[tap.Place, tuple[int, int]]:
 
 
 def _error(values: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """The first token counts as much as all the others together, since it draws about as much attention.
+    """Sum the squared error. The first token counts as much as all the others, since it draws as much attention.
 
     It is often an outlier too. Weighed like any other, it is clipped, and the result is no better than plain amax.
     """

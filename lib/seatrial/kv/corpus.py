@@ -32,20 +32,20 @@ class Window:
 
 
 class Corpus:
-    """Without a held-out file, each fourth passage is held out. A held-out passage is never calibrated on."""
+    """A text to calibrate on, and a held-out one that never is. By default each fourth passage is held out."""
 
     def __init__(self, tokenizer: Any, text: Path, heldout: Path | None, context: int, max_tokens: int) -> None:
         self._tokenizer, self._text, self._context, self._max_tokens = tokenizer, text, context, max_tokens
         self._is_split = heldout is None
         self._held: set[int] = set()
         # What the tokenizer puts before any text, such as BOS.
-        marked, bare = (tokenizer.encode("a", add_special_tokens=each) for each in (True, False))
+        marked, bare = (tokenizer.encode("a", add_special_tokens=is_marked) for is_marked in (True, False))
         self._opening: list[int] = marked[: marked.index(bare[0])] if bare else []
         if context <= 2 * len(self._opening):
             raise BadInput("--context is too small for this tokenizer.")
         self.shared, self.is_cut = 0, False
         self.heldout = list(self._packed(self._held_out(heldout or text), max(max_tokens // 8, 2 * LEAST_TOKENS)))
-        if sum(len(each.tokens) for each in self.heldout) < LEAST_TOKENS:
+        if sum(len(window.tokens) for window in self.heldout) < LEAST_TOKENS:
             cause = "it is empty, or has too few paragraphs or rows to hold out each fourth. Give more, or --heldout."
             raise BadInput(f"{heldout}: it is empty, or nearly so." if heldout else f"{text}: {cause}")
 
@@ -71,7 +71,7 @@ class Corpus:
                 continue
             parts = passage.splitlines(keepends=True) if is_plain else [passage]
             kept = "".join(
-                each for each in parts if len(each) < LEAST_SHARED_CHARS or _identity(each) not in self._held
+                part for part in parts if len(part) < LEAST_SHARED_CHARS or _identity(part) not in self._held
             )
             self.shared += kept != passage
             if kept.strip():
@@ -97,7 +97,7 @@ class Corpus:
                 return render_chat(self._tokenizer, messages, tools=row.get("tools")).removeprefix(
                     self._tokenizer.decode(self._opening)
                 )
-            text = "\n\n".join(each["content"] for each in messages)
+            text = "\n\n".join(message["content"] for message in messages)
         if text is None and "text" not in row:
             raise ValueError(f"it has neither `text` nor `messages`. Its keys are {list(row)!r:.200}.")
         if not isinstance(text := "" if text is None else text, str):  # a table's empty cell is exported as null
@@ -107,7 +107,7 @@ class Corpus:
     def _packed(self, passages: Iterable[str], most_tokens: int) -> Iterator[Window]:
         room, left = self._context - len(self._opening), most_tokens
         waiting: list[int] = []
-        pieces = (each[at : at + PIECE_CHARS] for each in passages for at in range(0, len(each), PIECE_CHARS))
+        pieces = (passage[at : at + PIECE_CHARS] for passage in passages for at in range(0, len(passage), PIECE_CHARS))
         for piece in pieces:
             tokens = self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)[:left]
             waiting += tokens
@@ -122,7 +122,7 @@ class Corpus:
 
 
 def reaching(windows: Iterable[Window], context: int, most_places: int) -> Iterator[Window]:
-    """A text that is shorter than the context is run again at later positions, the last time at the context's end.
+    """Repeat a text that is shorter than the context at later positions, the last time at the context's end.
 
     RoPE turns K by its position, so a channel that is still in a short text swings in a long one.
     """

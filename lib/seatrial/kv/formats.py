@@ -19,7 +19,7 @@ def round_fp8(values: torch.Tensor) -> torch.Tensor:
 
 
 def round_e2m3(values: torch.Tensor) -> torch.Tensor:
-    """`e2m3.decode(e2m3.encode(values))` on the values' own device, several times as fast as a search."""
+    """Compute `e2m3.decode(e2m3.encode(values))` on the values' own device, several times as fast as a search."""
     size = values.abs().clamp_(max=e2m3.MAX)
     step = torch.where(size > 4, 0.5, torch.where(size > 2, 0.25, 0.125))
     return size.div_(step).sub_(0.5).ceil_().mul_(step).copysign_(values)
@@ -46,13 +46,13 @@ def formats(scales: Scales, device: torch.device) -> dict[str, Format]:
         tensor = torch.tensor(values, dtype=torch.float32, device=device)
         return tensor[:, None] if tensor.dim() else tensor
 
-    def each(rule: Callable[[Side], Grid]) -> dict[Place, Grid]:
+    def grids(rule: Callable[[Side], Grid]) -> dict[Place, Grid]:
         return {place: rule(side) for place, side in scales.sides().items()}
 
     fp8, six = (8, FP8_MAX, round_fp8), (e2m3.BITS, e2m3.MAX, round_e2m3)
     return {
-        "fp8": Format(*fp8, each(lambda side: (grid(0), grid(1)))),
-        "fp8-calibrated": Format(*fp8, each(lambda side: (grid(0), grid(side.fp8_scale)))),
-        "e2m3-amax": Format(*six, each(lambda side: (grid(0), grid(Side.by_amax(side.amax).scale)))),
-        "e2m3": Format(*six, each(lambda side: (grid(side.centre), grid(side.scale)))),
+        "fp8": Format(*fp8, grids(lambda side: (grid(0), grid(1)))),
+        "fp8-calibrated": Format(*fp8, grids(lambda side: (grid(0), grid(side.fp8_scale)))),
+        "e2m3-amax": Format(*six, grids(lambda side: (grid(0), grid(Side.by_amax(side.amax).scale)))),
+        "e2m3": Format(*six, grids(lambda side: (grid(side.centre), grid(side.scale)))),
     }

@@ -38,11 +38,11 @@ class Tally:
         self.positions += len(logits)
         self.agreed += int((reference.argmax(-1) == logits.argmax(-1)).sum())
         for pair in zip(reference.split(SLICE), logits.split(SLICE), strict=True):
-            true, given = (each.float().log_softmax(-1) for each in pair)
+            true, given = (side.float().log_softmax(-1) for side in pair)
             self.kl += float((true.exp() * (true - given)).nan_to_num(0).sum(dtype=torch.float64))  # 0 x -inf is 0
 
     def figures(self, bytes_per_token: int) -> dict[str, Any]:
-        places = {place: each.tolist() for place, each in self.values.items()}
+        places = {place: totals.tolist() for place, totals in self.values.items()}
         layers = [
             {"layer": layer, "side": side, "error": math.sqrt(error / (spread or 1)), "saturation": clipped / count}
             for (layer, side), (count, clipped, error, spread) in places.items()
@@ -50,9 +50,9 @@ class Tally:
         return {
             "kl": max(self.kl / self.positions, 0.0),
             "top1": self.agreed / self.positions,
-            "saturation": sum(each[1] for each in places.values()) / sum(each[0] for each in places.values()),
+            "saturation": sum(totals[1] for totals in places.values()) / sum(totals[0] for totals in places.values()),
             "bytes_per_token": bytes_per_token,
-            "worst_layers": sorted(layers, key=lambda each: each["error"], reverse=True)[:WORST],
+            "worst_layers": sorted(layers, key=lambda layer: layer["error"], reverse=True)[:WORST],
         }
 
 

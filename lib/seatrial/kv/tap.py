@@ -18,7 +18,7 @@ Tap = Callable[[Place, torch.Tensor], torch.Tensor]  # float32, by KV head, toke
 
 
 class TappedCache(DynamicCache):  # type: ignore[misc]
-    """Only attention layers call `update`, so a hybrid's other layers are never seen."""
+    """A cache that taps each write. Only attention layers call `update`, so a hybrid's other layers are never seen."""
 
     def __init__(self, config: Any, tap: Tap) -> None:
         super().__init__(config=config)
@@ -36,11 +36,11 @@ class TappedCache(DynamicCache):  # type: ignore[misc]
 
 @torch.inference_mode()  # type: ignore[untyped-decorator]
 def run(model: Any, window: Window, tap: Tap, scored: int = 1) -> torch.Tensor:
-    """The logits at `scored` positions, evenly spread and ending with the last."""
+    """Return the logits at `scored` positions, evenly spread and ending with the last."""
     parameters = inspect.signature(model.forward).parameters
     no_attention = BadInput("This model keeps no attention cache, so there is nothing to calibrate.")
     # transformers is renaming this argument.
-    if not (name := next((each for each in ("cache", "past_key_values") if each in parameters), None)):
+    if not (name := next((candidate for candidate in ("cache", "past_key_values") if candidate in parameters), None)):
         raise no_attention
     count, cache = len(window.tokens), TappedCache(model.config, tap)
     kept = torch.linspace(count - 1, 0, min(scored, count), dtype=torch.float64).round().long().flip(0)

@@ -41,7 +41,7 @@ def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool = False) -
 
 
 def load_model(checkpoint: Checkpoint, device: torch.device, *, trust_remote_code: bool = False, **options: Any) -> Any:
-    """In float32 on a CPU, and in the checkpoint's own type on a GPU."""
+    """Load the model: in float32 on a CPU, and in the checkpoint's own type on a GPU."""
     with _explained(checkpoint):
         model, found = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
@@ -57,11 +57,11 @@ def load_model(checkpoint: Checkpoint, device: torch.device, *, trust_remote_cod
 
 
 def render_chat(tokenizer: Any, messages: Sequence[Message], **options: Any) -> str:
-    """By the model's own template. Where that refuses a system turn, its text opens the first user turn."""
+    """Apply the model's chat template. If that rejects a system turn, its text opens the first user turn."""
     try:
         return str(tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
     except (jinja2.TemplateError, TypeError) as error:
-        if [each["role"] for each in messages[:2]] != ["system", "user"]:
+        if [turn["role"] for turn in messages[:2]] != ["system", "user"]:
             raise ValueError(f"the model's chat template refuses it: {_first_line(error)}") from None
     system, user, *rest = messages
     return render_chat(tokenizer, [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest], **options)

@@ -43,7 +43,7 @@ def lowered(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_messages(row: Mapping[str, Any]) -> list[Message] | None:
-    """None if the row is no conversation. A ValueError says what is wrong with one that is."""
+    """Return the row's turns, or None if it is not a conversation. Raise ValueError for a malformed one."""
     row = lowered(row)
     if key := next((key for key in TURNS if row.get(key) is not None), None):
         turns = _turns(row[key], key)
@@ -62,7 +62,7 @@ def read_messages(row: Mapping[str, Any]) -> list[Message] | None:
 
 
 def is_answer(turn: Message) -> bool:
-    """One that is to be learnt."""
+    """Tell whether the turn is an assistant's answer to train on."""
     return (
         turn["role"] == "assistant" and bool(turn["content"].strip() or "tool_calls" in turn) and "weight" not in turn
     )
@@ -75,7 +75,7 @@ def _history(pairs: Any) -> list[Message]:
 
 
 def _parse_arguments(calls: Any) -> None:
-    """The API gives them as JSON text, and chat templates take a table."""
+    """Parse tool calls' arguments. The API gives them as JSON text, and chat templates take a table."""
     for call in calls if isinstance(calls, list) else []:
         with suppress(LookupError, TypeError, ValueError):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])

@@ -45,7 +45,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, model: str, revision: str | None = None) -> Checkpoint:
-        """A folder, or else a repository, which is fetched."""
+        """Find a checkpoint in a folder, or else fetch it as a repository."""
         folder = paths.expand(model).absolute()
         if folder.is_dir():
             return cls(folder.resolve().name, folder)
@@ -67,14 +67,14 @@ class Checkpoint:
             names = read_json(self.folder / INDEX, 256).get("weight_map", {}).values()
             files = [self.folder / name for name in sorted(set(names))]
         else:
-            files = [each for each in sorted(self.folder.glob("*.safetensors")) if "consolidated" not in each.name]
+            files = [file for file in sorted(self.folder.glob("*.safetensors")) if "consolidated" not in file.name]
         if not files:
             raise BadInput(f"{self.folder}: it has no .safetensors weights. Convert it, or fetch all of it.")
         return {name: tensor for file in files for name, tensor in read_header(file).items()}
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of RoPE's settings, and each weight's name, shape and first bytes: quick at any size and any sharding."""
+        """The hash of RoPE's settings and of each weight's name, shape and first bytes. It is quick at any size."""
         rope = {key: value for key, value in self.text_config.items() if "rope" in key or "rotary" in key}
         digest = hashlib.sha256(json.dumps(rope, sort_keys=True).encode())
         for name, tensor in sorted(self.tensors.items()):
@@ -83,7 +83,7 @@ class Checkpoint:
         return digest.hexdigest()[:12]
 
     def unlike(self, other: Checkpoint) -> str | None:
-        """Why it is no quantized copy of `other`: a size, or a weight that both keep in the same form."""
+        """Name a size or a weight that shows that this is not a quantized copy of `other`, if there is one."""
         for key in SIZES:
             if self.text_config.get(key) != other.text_config.get(key):
                 return key
@@ -103,10 +103,10 @@ def read_header(path: Path) -> dict[str, Tensor]:
             header = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
         header.pop("__metadata__", None)
         tensors = {}
-        for name, each in header.items():
-            start, end = each["data_offsets"]
-            tensors[name] = Tensor(path, each["dtype"], each["shape"], 8 + length + start, end - start)
-        if max((each.start + each.size for each in tensors.values()), default=0) > path.stat().st_size:
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            tensors[name] = Tensor(path, entry["dtype"], entry["shape"], 8 + length + start, end - start)
+        if max((tensor.start + tensor.size for tensor in tensors.values()), default=0) > path.stat().st_size:
             raise ValueError("it is cut short")
     except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
         raise BadInput(f"{path}: not a whole safetensors file ({error}). Fetch it again.") from None

@@ -20,7 +20,7 @@ IMPLIED_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3_text": 6, "gpt-oss": 2, "co
 
 @dataclass(frozen=True)
 class Geometry:
-    """In cached values, so that the cache's type can multiply them."""
+    """A model's cache sizes in values, so that the cache's type can multiply them."""
 
     full_values: int = 0  # a token, over the layers that keep every token
     sliding_values: int = 0  # a token, over those that keep only a window
@@ -34,13 +34,13 @@ class Geometry:
         return self.full_values > 0 and not (self.sliding_values or self.state_bytes or self.is_latent)
 
     def request_bytes(self, value_bytes: float, context: int, batch_tokens: int) -> tuple[int, int]:
-        """Bytes for each token, and the fixed bytes of one request."""
+        """Return the bytes for each token, and the fixed bytes of one request."""
         kept = min(self.window + batch_tokens, context)  # a window also holds the batch in progress
         return round(self.full_values * value_bytes), round(self.sliding_values * value_bytes * kept) + self.state_bytes
 
 
 def read_geometry(model: Path) -> Geometry | None:
-    """Of a checkpoint's folder or a GGUF file. None if it is not here, or not understood: the budget then says so."""
+    """Read a checkpoint's folder or a GGUF file. Return None if it is missing or not understood."""
     try:
         if model.is_dir():
             return from_config(json.loads(read_text(model / "config.json", limit_mib=16)))
@@ -89,7 +89,7 @@ def _layer_kinds(config: Mapping[str, Any]) -> list[str]:
 
 
 def _state_values(config: Mapping[str, Any]) -> int:
-    """One recurrent layer's state, with its convolution's history."""
+    """Count the values of one recurrent layer's state, with its convolution's history."""
 
     def first(*keys: str, default: int = 0) -> int:
         return int(next((config[key] for key in keys if config.get(key)), default))
@@ -118,15 +118,15 @@ def from_gguf(header: Mapping[str, Any]) -> Geometry:
     heads = max(by_layer(own.get("attention.head_count", 0))) or 1
     kv_heads = by_layer(own.get("attention.head_count_kv", own.get("attention.head_count", 0)))
     if period := own.get("full_attention_interval"):
-        kv_heads = [0 if (i + 1) % period else each for i, each in enumerate(kv_heads)]
+        kv_heads = [0 if (i + 1) % period else count_kv for i, count_kv in enumerate(kv_heads)]
     key_dim = own.get("attention.key_length") or own["embedding_length"] // heads
-    values = [each * (key_dim + own.get("attention.value_length", key_dim)) for each in kv_heads]
+    values = [count_kv * (key_dim + own.get("attention.value_length", key_dim)) for count_kv in kv_heads]
     if rank := own.get("attention.kv_lora_rank"):
-        values = [each and rank + own["rope.dimension_count"] for each in values]
+        values = [size and rank + own["rope.dimension_count"] for size in values]
     window = own.get("attention.sliding_window", 0)
     pattern = own.get("attention.sliding_window_pattern") or IMPLIED_PERIODS.get(arch, 1)
     slides = pattern if isinstance(pattern, list) else [(i + 1) % pattern for i in range(count)]
-    sliding = sum(each for each, does in zip(values, slides, strict=True) if does and window)
+    sliding = sum(size for size, does in zip(values, slides, strict=True) if does and window)
     # Nemotron-H also has layers with neither attention nor a state. They alone list a feed-forward width.
     widths = own.get("feed_forward_length")
     others = sum(map(bool, widths)) if isinstance(widths, list) and arch.startswith("nemotron_h") else 0
@@ -138,7 +138,7 @@ def from_gguf(header: Mapping[str, Any]) -> Geometry:
 
 
 def gguf_header(file: BinaryIO) -> dict[str, Any]:
-    """A GGUF file's keys, up to its tokenizer. The gguf library takes seconds, building an object for each token."""
+    """Read a GGUF file's keys, up to its tokenizer. The gguf library would take seconds to read every token."""
     formats = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 
     def number(code: str) -> Any:

@@ -30,7 +30,7 @@ TENSOR = re.compile(r"base_model\.model\.(?:model\.|language_model\.)+layers\.(\
 
 
 def write_lora(adapter: AdapterFolder, base: Path, out: Path) -> None:
-    """`base` is the model's GGUF file, or its Hugging Face folder."""
+    """Write the adapter as GGUF. `base` is the model's GGUF file, or its Hugging Face folder."""
     architecture, heads = _attention(base)
     rotary = heads if architecture == "llama" else {}
     writer = gguf.GGUFWriter(out, architecture, use_temp_file=False)
@@ -44,7 +44,7 @@ def write_lora(adapter: AdapterFolder, base: Path, out: Path) -> None:
         for name in file.keys():  # noqa: SIM118  (not a dict)
             match = TENSOR.fullmatch(name)
             if match is None or match[2] not in TARGETS:
-                raise BadInput(f"{adapter.path}: Seatrial knows no place in a GGUF for {name}. Serve it on vLLM.")
+                raise BadInput(f"{adapter.path}: Seatrial cannot convert {name} to GGUF. Serve it on vLLM.")
             layer, target, side = match[1], TARGETS[match[2]], match[3].lower()
             tensor = file.get_tensor(name).astype(np.float32)
             if side == "b" and target in rotary:

@@ -29,7 +29,7 @@ REMEDY = "Name a GGUF repository or a .gguf file as the lane's model instead."
 
 
 def check_convertible(folder: Path) -> gguf.MODEL_ARCH:
-    """Needs only config.json, so it can refuse before the weights are downloaded."""
+    """Check from config.json alone that the model can be converted, before its weights are downloaded."""
     config = _json(folder / "config.json")
     name = (config.get("architectures") or ["an unnamed architecture"])[0]
     if name not in ARCHITECTURES:
@@ -59,7 +59,7 @@ def write_gguf(folder: Path, out: Path) -> None:
 
 
 def interleave_rotary(weight: NDArray[Any], heads: int) -> NDArray[Any]:
-    """Transformers rotates row i of a head with row i + dim/2. llama.cpp rotates neighbours."""
+    """Reorder rows for llama.cpp, which rotates neighbours. Transformers rotates row i of a head with row i + dim/2."""
     return weight.reshape(heads, 2, -1, *weight.shape[1:]).swapaxes(1, 2).reshape(weight.shape)
 
 

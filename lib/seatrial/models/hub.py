@@ -21,7 +21,7 @@ SPLIT_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
 def fetched_snapshot(repo: str, revision: str | None) -> Path | None:
-    """The checkpoint's folder, if all of it is here. This makes no request and loads no hub library."""
+    """Return the checkpoint's folder, if all of it is here. This makes no request and loads no hub library."""
     with suppress(OSError, ValueError, KeyError):
         receipt = json.loads(_receipt(repo, revision).read_text())
         folder: Path = paths.hub() / receipt["folder"]
@@ -66,7 +66,7 @@ def download(repo: str, revision: str | None, names: list[str]) -> Path:
 
 
 def checkpoint_files(names: list[str]) -> list[str]:
-    """A repository without the copies of its weights in formats that neither engine loads."""
+    """Return a repository's files, without the copies of its weights in formats that no engine loads."""
     has_safetensors = any(name.endswith(".safetensors") for name in names)
     return [
         name
@@ -78,7 +78,7 @@ def checkpoint_files(names: list[str]) -> list[str]:
 
 
 def gguf_files(repo: str, names: list[str], quantization: str | None, named: str | None) -> list[str]:
-    """The one model of a GGUF repository that a lane means: a file, or all parts of a split one."""
+    """Return the one model of a GGUF repository that a lane means: a file, or all parts of a split one."""
     models = [name for name in names if name.endswith(".gguf") and "mmproj" not in name.lower()]
     firsts = [name for name in models if not SPLIT_PART.search(name) or "-00001-of-" in name]
     if named:

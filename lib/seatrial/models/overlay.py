@@ -32,7 +32,7 @@ SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": Tru
 
 
 def attention_modules(checkpoint: Checkpoint) -> dict[int, str]:
-    """The language model's, by layer, as the checkpoint names them."""
+    """Return the name of each attention module of the language model, by layer."""
     matches = (ATTENTION.match(name) for name in checkpoint.tensors if not OTHER_TOWERS.search(name))
     return {int(match[2]): match[1] for match in matches if match}
 
@@ -66,13 +66,13 @@ def doubt(checkpoint: Checkpoint) -> str | None:
 
 
 def merged_configs(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    """By file name. vLLM reads scale tensors only where a quantization config announces them."""
+    """Return the config files that declare the scales, by name. vLLM reads no scales without that."""
     config = copy.deepcopy(checkpoint.config)
     files = {"config.json": config}
     if (checkpoint.folder / MODELOPT_CONFIG).exists():
         files[MODELOPT_CONFIG] = read_json(checkpoint.folder / MODELOPT_CONFIG, 16)
         _announce(files[MODELOPT_CONFIG], "modelopt", checkpoint.name)
-    found = [each.get("quantization_config") for each in (config, config.get("text_config") or {})]
+    found = [table.get("quantization_config") for table in (config, config.get("text_config") or {})]
     if existing := next(filter(None, [*found, config.get("compression_config")]), None):
         _announce(existing, str(existing.get("quant_method", "modelopt")), checkpoint.name)
     elif MODELOPT_CONFIG not in files:
@@ -96,7 +96,7 @@ def require_match(checkpoint: Checkpoint, scales: Scales) -> None:
 
 
 def write_overlay(checkpoint: Checkpoint, scales: Scales, folder: Path) -> None:
-    """Whole, then renamed into place."""
+    """Write the overlay in a draft folder, and rename it into place."""
     require_match(checkpoint, scales)
     tensors, configs = scale_tensors(checkpoint, scales), merged_configs(checkpoint)
     draft = folder.with_name(f".{folder.name}.{os.getpid()}.part")
@@ -117,14 +117,14 @@ def write_overlay(checkpoint: Checkpoint, scales: Scales, folder: Path) -> None:
 
 
 def foreign_files(folder: Path) -> list[Path]:
-    """What `write_overlay` would not have put there, and would delete."""
+    """List the files that `write_overlay` did not put there, and would delete."""
     if folder.is_symlink() or (folder.exists() and not (folder / FILE).exists()):
         return [folder]
     ours = ("config.json", MODELOPT_CONFIG, INDEX, FILE)
     return [
-        each
-        for each in folder.glob("*")
-        if not (each.is_symlink() or each.name in ours or each.suffix == ".safetensors")
+        path
+        for path in folder.glob("*")
+        if not (path.is_symlink() or path.name in ours or path.suffix == ".safetensors")
     ]
 
 
@@ -134,14 +134,14 @@ def remove_overlay(folder: Path) -> None:
 
 
 def verify_overlay(folder: Path, scales: Scales) -> None:
-    """That its links lead to the weights that were measured, and that it holds these scales and announces them."""
+    """Verify that the links lead to the weights that were measured, and that it holds and declares these scales."""
     overlay = Checkpoint("the overlay's model", folder)
     require_match(overlay, scales)
     for name, scale in scale_tensors(overlay, scales).items():
         if name not in overlay.tensors or overlay.tensors[name].read(8) != struct.pack("<f", scale):
             raise BadInput(f"{folder}: {name} is not the scale that was measured.")
     if any(read_json(folder / name, 16) != content for name, content in merged_configs(overlay).items()):
-        raise BadInput(f"{folder}: its config does not announce the scales, so vLLM would not load them.")
+        raise BadInput(f"{folder}: its config does not declare the scales, so vLLM would not load them.")
 
 
 def _announce(quantization: dict[str, Any], method: str, model: str) -> None:
@@ -154,7 +154,7 @@ def _announce(quantization: dict[str, Any], method: str, model: str) -> None:
 
 
 def _lay_weights(checkpoint: Checkpoint, folder: Path) -> dict[str, str]:
-    """A shard that holds older scales is copied without them, since vLLM may load shards in any order."""
+    """Link each shard. One with older scales is copied without them, since vLLM may load shards in any order."""
     places: dict[str, str] = {}
     for file in sorted({tensor.file for tensor in checkpoint.tensors.values()}):
         held = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.file == file}
@@ -173,18 +173,18 @@ def _is_superseded(name: str, tensor: Tensor) -> bool:
 
 
 def _copy_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """As bytes and in pieces: a shard may be larger than the free memory, and of types that numpy lacks."""
+    """Copy tensors as bytes, in pieces: a shard may be larger than the free memory, and of types that numpy lacks."""
     ordered, entries, end = sorted(tensors.items(), key=lambda item: item[1].start), {}, 0
-    for name, each in ordered:
-        entries[name] = {"dtype": each.dtype, "shape": each.shape, "data_offsets": [end, end := end + each.size]}
+    for name, tensor in ordered:
+        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.size]}
     header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as target, ordered[0][1].file.open("rb") as source:
         target.write(struct.pack("<Q", len(header)) + header)
-        for _, each in ordered:
-            source.seek(each.start)
-            for done in range(0, each.size, 16 * MIB):
-                target.write(source.read(min(16 * MIB, each.size - done)))
+        for _, tensor in ordered:
+            source.seek(tensor.start)
+            for done in range(0, tensor.size, 16 * MIB):
+                target.write(source.read(min(16 * MIB, tensor.size - done)))
         os.fsync(target)
 
 

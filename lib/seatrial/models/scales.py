@@ -46,7 +46,7 @@ class Side(Finite):
 
     @classmethod
     def by_amax(cls, amax: list[list[float]]) -> Side:
-        scale = [[max(each, LEAST_AMAX) / E2M3_MAX for each in head] for head in amax]
+        scale = [[max(peak, LEAST_AMAX) / E2M3_MAX for peak in head] for head in amax]
         return cls(amax=amax, centre=[[0.0] * len(head) for head in amax], scale=scale)
 
     @property
@@ -98,15 +98,15 @@ class Mjolnir(BaseModel):
 
     @classmethod
     def of(cls, scales: Scales, names: Mapping[int, str]) -> Mjolnir:
-        amax = {names[number]: Amax(k=each.k.amax, v=each.v.amax) for number, each in scales.layers.items()}
+        amax = {names[number]: Amax(k=layer.k.amax, v=layer.v.amax) for number, layer in scales.layers.items()}
         return cls(model=scales.model, tokens=scales.tokens, amax=amax)
 
     @property
     def layers(self) -> dict[int, Layer]:
-        """Its keys are vLLM's names of the layers. A drafter's are left out."""
+        """The layers by number, without a drafter's. The file's keys are vLLM's names for them."""
         return {
-            int(match[1]): Layer(k=Side.by_amax(each.k), v=Side.by_amax(each.v))
-            for name, each in self.amax.items()
+            int(match[1]): Layer(k=Side.by_amax(amax.k), v=Side.by_amax(amax.v))
+            for name, amax in self.amax.items()
             if "mtp" not in name and (match := re.search(r"(?:^|\.)(\d{1,6})(?:\.|$)", name))
         }
 
@@ -130,4 +130,4 @@ def _validated(model: type[Stored], data: dict[str, Any], path: Path) -> Stored:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        raise BadInput(f"{path}: {key}: {first['msg']}. It is no scales file that this Seatrial reads.") from None
+        raise BadInput(f"{path}: {key}: {first['msg']}. It is not a scales file that this Seatrial reads.") from None

@@ -48,7 +48,7 @@ class Suite(BaseModel):
     def finding(self) -> Finding:
         lost = len(self.excluded.keys() - self.scenarios.keys())
         detail = "no score" if self.score is None else f"{self.score:g} of 100"
-        detail += f", over {self.trials} trial{'s' * (self.trials > 1)}"
+        detail += f", over {self.trials} trial{'s' if self.trials > 1 else ''}"
         detail += f"; infrastructure faults in {', '.join(self.excluded)}" if self.excluded else ""
         detail += f"; {self.errors} requests failed" if self.errors else ""
         is_sound = self.score is not None and not self.errors and lost <= MAX_EXCLUDED * (lost + len(self.scenarios))
@@ -61,7 +61,7 @@ class Stored(BaseModel):
 
 
 def read_database(path: Path) -> list[Suite]:
-    """The newest finished run of each suite, model and configuration in it. A run has a row for each trial."""
+    """Read the newest finished run of each suite, model and configuration. A run has a row for each trial."""
     if not path.is_file():
         raise BadInput(f"{path}: no such file. tool-eval-bench writes data/benchmarks.sqlite where it runs.")
     if path.stat().st_size > MAX_DATABASE_MIB * MIB:
@@ -93,16 +93,18 @@ def load_results(path: Path) -> list[Suite]:
 
 
 def keep_newest(path: Path, suites: Iterable[Suite]) -> None:
-    """A run that faults spoiled does not replace a sound one."""
+    """Store the newest run of each suite. One with infrastructure faults does not replace a valid one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with locked_folder(path.parent):
-        ranked = sorted([*load_results(path), *suites], key=lambda each: (each.finding().verdict == "pass", each.date))
-        kept = {each.key: each for each in ranked}
+        ranked = sorted(
+            [*load_results(path), *suites], key=lambda suite: (suite.finding().verdict == "pass", suite.date)
+        )
+        kept = {suite.key: suite for suite in ranked}
         write_whole(path, Stored(results=[kept[key] for key in sorted(kept)]).model_dump_json(indent=2) + "\n")
 
 
 def paired_check(incumbent: Mapping[str, float], challenger: Mapping[str, float], max_loss: float) -> Finding:
-    """Passes only if the challenger is shown to lose less than `max_loss` of the full score, scenario by scenario."""
+    """Pass only if the challenger is shown to lose less than `max_loss` of the full score, scenario by scenario."""
     steps = [(challenger[name] - score) / 100 for name, score in incumbent.items() if name in challenger]
     count, asked = len(steps), len(incumbent.keys() | challenger.keys())
     if count < max(2, (1 - MAX_EXCLUDED) * asked):
@@ -123,15 +125,15 @@ def _summary(suite: str, model: str, fingerprint: str | None, trials: Sequence[d
     for trial in trials:
         if trial.get("max_points") or trial.get("total"):
             scores.append(trial["final_score" if "scenario_results" in trial else "accuracy"])
-        for each in trial.get("category_scores", []):
-            categories[each["label"]] += [each["percent"]] if each["max"] else []
-        for label, each in trial.get("categories", {}).items():
-            categories[label].append(each["accuracy"])
-        for each in trial.get("scenario_results", []):
-            if each["scenario_id"] in trial.get("excluded_scenarios", []):
-                excluded[each["scenario_id"]].append(each.get("failure_kind") or "unknown")
+        for entry in trial.get("category_scores", []):
+            categories[entry["label"]] += [entry["percent"]] if entry["max"] else []
+        for label, entry in trial.get("categories", {}).items():
+            categories[label].append(entry["accuracy"])
+        for entry in trial.get("scenario_results", []):
+            if entry["scenario_id"] in trial.get("excluded_scenarios", []):
+                excluded[entry["scenario_id"]].append(entry.get("failure_kind") or "unknown")
             else:
-                scenarios[each["scenario_id"]].append(100 * each["points"] / FULL_POINTS)
+                scenarios[entry["scenario_id"]].append(100 * entry["points"] / FULL_POINTS)
     return Suite(
         suite=suite,
         model=model,
@@ -139,8 +141,8 @@ def _summary(suite: str, model: str, fingerprint: str | None, trials: Sequence[d
         date=trials[-1]["date"],
         trials=len(trials),
         score=round(fmean(scores), 2) if scores else None,
-        categories={label: round(fmean(each), 2) for label, each in categories.items() if each},
-        scenarios={name: round(fmean(each), 2) for name, each in scenarios.items()},
+        categories={label: round(fmean(percents), 2) for label, percents in categories.items() if percents},
+        scenarios={name: round(fmean(points), 2) for name, points in scenarios.items()},
         excluded=excluded,
         errors=sum(trial.get("errors") or 0 for trial in trials),
     )

@@ -29,7 +29,7 @@ def require_tool(args: Sequence[str]) -> str:
     for arg in args:
         name = arg.partition("=")[0]
         if len(name) > 2 and any(flag.startswith(name) for flag in OURS):  # the tool takes any prefix of a flag
-            raise BadInput(f"{name} is Seatrial's to give {TOOL}. Use --url, --model and {API_KEY}.")
+            raise BadInput(f"{name} is passed to {TOOL} by Seatrial. Use --url, --model and {API_KEY}.")
     load_results(paths.evidence() / "accuracy.json")  # if it is damaged, that is found now and not in an hour
     if not (tool := shutil.which(TOOL, path=os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]))):
         raise CouldNotRun(f"{TOOL} is not on the PATH. Install it with `pipx install {TOOL}`.")
@@ -57,10 +57,10 @@ def run_tool(target: Target, args: Sequence[str], filed_under: Mapping[str, Any]
     if not (database.exists() and (suites := read_database(database))):
         raise CouldNotRun(f"{TOOL} finished no run with scores. Check its flags.")
     names = {key: filed_under[key] for key in ("board", "model", "config", "config_hash")}
-    return save_suites([each.model_copy(update=names) for each in suites])
+    return save_suites([suite.model_copy(update=names) for suite in suites])
 
 
 def save_suites(suites: list[Suite]) -> list[Suite]:
-    suites = [Suite(**Scrubber().data(each.model_dump())) for each in suites]
+    suites = [Suite(**Scrubber().data(suite.model_dump())) for suite in suites]
     keep_newest(paths.evidence() / "accuracy.json", suites)
     return suites

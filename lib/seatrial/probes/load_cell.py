@@ -81,7 +81,7 @@ class LoadCell:
 
 
 def warm_up(target: Target, work: LoadWork) -> None:
-    """On prompts of its own, so that it leaves nothing in the cache that a measured request could use."""
+    """Warm up on separate prompts, which leave nothing in the cache that a measured request could use."""
     users = min(work.concurrency or 1, 8)
     brief = LoadWork(users, None, users, work.prompt_tokens, min(work.gen_tokens, WARM_UP_TOKENS))
     _send(target, brief, _size(target, replace(work, depth=0)))

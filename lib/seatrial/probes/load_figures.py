@@ -42,13 +42,13 @@ def in_ms(seconds: Iterable[float | None]) -> Percentiles:
 
 
 def total(counts: Iterable[int | None]) -> int | None:
-    """Unknown if any part is, or if there is none."""
+    """Sum the counts. Return None if any is unknown, or if there are none."""
     known = list(counts)
     return None if not known or None in known else sum(filter(None, known))
 
 
 def client_bottleneck(traffic: Traffic, ttft_ms: Percentiles, e2e_ms: Percentiles) -> str | None:
-    """Why these figures may describe the client and not the server."""
+    """Say why these figures may describe the client and not the server, if they may."""
     send_ms, clock_ms = in_ms(traffic.send_lags_s).p90 or 0, in_ms(traffic.clock_lags_s).p90 or 0
     if traffic.cpu_share > 0.9 and traffic.wall_s > 1:
         return f"it used {traffic.cpu_share:.0%} of a core"
@@ -60,7 +60,7 @@ def client_bottleneck(traffic: Traffic, ttft_ms: Percentiles, e2e_ms: Percentile
 
 
 def knee(points: Sequence[tuple[float, float, float]]) -> float | None:
-    """Of (load, throughput, latency), the load with the most throughput for its latency (Kleinrock's power).
+    """Find the load with the most throughput for its latency (Kleinrock's power), among (load, throughput, latency).
 
     Below it more load buys throughput; above it, only waiting. None unless the highest load is clearly past it.
     """
@@ -70,7 +70,7 @@ def knee(points: Sequence[tuple[float, float, float]]) -> float | None:
 
 
 def drafted(replies: Sequence[Reply]) -> dict[str, Any] | None:
-    """Speculative decoding as llama.cpp tells it in each reply. It has no counters for that."""
+    """Sum up speculative decoding as llama.cpp reports it in each reply. It has no counters for that."""
     tokens = sum(reply.draft_tokens or 0 for reply in replies)
     accepted = sum(reply.accepted_tokens or 0 for reply in replies)
     if not tokens:

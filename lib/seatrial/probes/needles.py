@@ -25,14 +25,14 @@ class Needles:
         return "".join([*parts, f"\n\n{self.question}"])
 
     def recalled(self, answer: str) -> bool:
-        """All the codes, before any decoy. A forced reply runs on, so what follows them does not count."""
+        """Tell whether all the codes come before any decoy. A forced reply runs on, so what follows does not count."""
         digits = re.sub(r"(?<=\d),(?=\d{3}\b)", "", answer)
         stated = re.findall(rf"(?<!\d)(?:{'|'.join([*self.codes, *self.decoys])})", digits)
         return set(list(dict.fromkeys(stated))[: len(self.codes)]) == set(self.codes)
 
 
 def hide(variant: str, depth: float, rng: random.Random) -> Needles:
-    """The first needle lies at `depth`. Any others are spread evenly around the rest of the text."""
+    """Make the needles. The first lies at `depth`, and any others are spread evenly over the rest of the text."""
     codes = [str(code) for code in rng.sample(range(10_000, 100_000), NEEDLES)]
     depths = [depth, *((depth + index / NEEDLES) % 1 for index in range(1, NEEDLES))]
     if variant == "single":

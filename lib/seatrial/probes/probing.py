@@ -60,7 +60,7 @@ def record(target: Target, cells: Sequence[dict[str, Any]], config: str = "", hi
 
 
 def configuration(target: Target, name: str = "") -> dict[str, Any]:
-    """The live release's lane, if that is what the target is. Otherwise only what the server tells of itself."""
+    """Return what to file results under: the live release's lane if it is the target, else what the server reports."""
     model = target.model
     if paths.state_file().exists() and (lane := _live_lane(target)):
         return lane | {"config": name or lane["config"]}

@@ -37,12 +37,12 @@ _TOPICS = ["work", "water", "trade", "food", "weather", "travel", "music", "tool
 
 
 def topics(rng: random.Random) -> str:
-    """An opening that differs from its first words on, so that no two prompts share a prefix worth caching."""
+    """Return an opening that differs from its first words on, so that no two prompts share a prefix worth caching."""
     return f"Notes on {', '.join(rng.sample(_TOPICS, len(_TOPICS)))}."
 
 
 def sentences(count: int, rng: random.Random) -> list[str]:
-    """Each starts with its space: a word may split differently without one."""
+    """Make sentences, each starting with a space: a word may split into other tokens without one."""
     dealt: list[str] = []
     for start in range(0, count, DECK):
         size = min(DECK, count - start)
@@ -51,5 +51,5 @@ def sentences(count: int, rng: random.Random) -> list[str]:
 
 
 def padding(words: int) -> str:
-    """Words that are one token each in any vocabulary, to make up a size exactly."""
+    """Return words that are one token each in any vocabulary, to make up a size exactly."""
     return "".join((" and", " so", " it", " went", " on")[index % 5] for index in range(words))

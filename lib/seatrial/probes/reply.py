@@ -18,7 +18,7 @@ MIN_TPOT_S = 0.00025  # no model on one box decodes a stream at 4,000 tokens a s
 
 @dataclass
 class Response:
-    """What arrived. Times are seconds from the moment that the request was written."""
+    """The raw response. Times are seconds from the moment that the request was written."""
 
     status: int | None = None
     is_stream: bool = False
@@ -130,7 +130,7 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
 
 
 def _add_to_call(calls: dict[int, dict[str, Any]], part: dict[str, Any]) -> None:
-    """A call's id and name come once, and its arguments in pieces."""
+    """Add a streamed part to its tool call. The id and the name come once, and the arguments in pieces."""
     blank = {"id": f"call_{len(calls)}", "type": "function", "function": {"name": "", "arguments": ""}}
     call, function = calls.setdefault(part.get("index", 0), blank), part.get("function") or {}
     call["id"] = part.get("id") or call["id"]
@@ -139,7 +139,7 @@ def _add_to_call(calls: dict[int, dict[str, Any]], part: dict[str, Any]) -> None
 
 
 def _events(body: bytes) -> tuple[list[bytes], list[int], bool]:
-    """Each server-sent event's data, the offset of the byte that completed it, and whether [DONE] came."""
+    """Return each server-sent event's data, the offset of the byte that completed it, and whether [DONE] came."""
     offset = len(BOM) if body.startswith(BOM) else 0
     datas, offsets = [], []
     data, is_error = b"", False
@@ -165,7 +165,7 @@ def _events(body: bytes) -> tuple[list[bytes], list[int], bool]:
 
 
 def _objects(datas: list[bytes]) -> list[dict[str, Any]]:
-    """One call parses them all, at half the cost. Only if that fails is each parsed, to name the bad one."""
+    """Parse all events in one call, at half the cost. Only if that fails is each parsed, to name the bad one."""
     values = []
     with suppress(ValueError, RecursionError):
         values = json.loads((b"[%s]" % b",".join(datas)).decode(errors="replace"))

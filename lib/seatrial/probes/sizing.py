@@ -23,12 +23,12 @@ class Size:
     tokens: int = 0  # as counted
 
     def prompt(self, frame: Frame, rng: random.Random) -> str:
-        """A fresh prompt on each call, always of this size."""
+        """Return a fresh prompt on each call, always of this size."""
         return prose.topics(rng) + prose.padding(self.padding) + frame(prose.sentences(self.sentences, rng))
 
 
 def fit(target: Target, tokens: int, frame: Frame) -> Size:
-    """The size that comes closest to `tokens` without going over."""
+    """Return the size that comes closest to `tokens` without going over."""
     rng = random.Random()
 
     def count(size: Size) -> int:
@@ -77,4 +77,4 @@ def _search(count: Callable[[Size], int], tokens: int, size: Size) -> Size:
             sentence_tokens = max(1, (counted.tokens - size.tokens) / (counted.sentences - size.sentences))
         size = counted
         tried.append(size)
-    return min(tried, key=lambda each: (each.tokens > tokens, abs(each.tokens - tokens)))
+    return min(tried, key=lambda attempt: (attempt.tokens > tokens, abs(attempt.tokens - tokens)))

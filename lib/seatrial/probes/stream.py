@@ -55,7 +55,7 @@ class Client:
         return read_reply(run(self.exchange(encode(body)))[0])
 
     async def exchange(self, payload: bytes) -> tuple[Response, float]:
-        """The response, and the `perf_counter` at which the request was written. A failure is in the response."""
+        """Send a request. Return the response, which holds any failure, and the `perf_counter` at which it was sent."""
         loop = asyncio.get_running_loop()
         exchange = _Exchange(b"%s\r\nContent-Length: %d\r\n\r\n" % (self._head, len(payload)), payload)
         try:

@@ -38,7 +38,7 @@ class Target:
     def request(
         self, prompt: str, at_least: int, at_most: int, *, stream: bool = True, salt: str = "", warm: bool = False
     ) -> dict[str, Any]:
-        """A cold request. With `warm`, and the `salt` of an earlier one, it may reuse that one's prefill."""
+        """Build a cold request. With `warm`, and the `salt` of an earlier one, it may reuse that one's prefill."""
         body = {"model": self.model.id, "temperature": 0, "stream": stream, "max_tokens": at_most}
         body |= {"ignore_eos": True} if at_least == at_most > 1 else {}
         if self.engine:
@@ -46,7 +46,7 @@ class Target:
         return body | {"messages": [{"role": "user", "content": prompt}]}
 
     def room(self, tokens: int, reply_tokens: int) -> int:
-        """The size to aim at for a prompt of `tokens`, so that its reply fits the window too."""
+        """Return the size to aim at for a prompt of `tokens`, so that its reply fits the window too."""
         most = self.largest_prompt(reply_tokens) or tokens
         if most < 0:
             raise BadInput(f"A reply of {reply_tokens} tokens fills the window of {self.model.context}. Ask for fewer.")
@@ -64,7 +64,7 @@ class Target:
         return None if self.model.context is None else (self.model.context - reply_tokens - 1) or -1
 
     def calibrate(self) -> None:
-        """One small request: it warms the engine, shows whether it thinks, and gives its template's size."""
+        """Send one small request, to warm the engine, see whether it thinks, and measure its template."""
         if self._is_calibrated:
             return
         text = prose.topics(random.Random())
@@ -80,13 +80,13 @@ class Target:
         return self._template_tokens is not None
 
     def count(self, prompt: str) -> int:
-        """The prompt's tokens with its chat template: by the server's tokenizer, or else by really sending it."""
+        """Count the prompt's tokens with its chat template: by the server's tokenizer, or else by sending it."""
         if self.has_tokenizer and (bare := self._tokenized(prompt)) is not None:
             return bare + (self._template_tokens or 0)
         return self._ask(prompt, 1).prompt_tokens or 0
 
     def was_cold(self, replies: Sequence[Reply], window: CleanWindow) -> bool | None:
-        """From the replies' own cache figures, or else the server's counter. None if neither can tell."""
+        """Tell whether no prompt came from the cache, by the replies or the server's counter. None is unknown."""
         if not replies:
             return None
         allowed = 0 if self.engine else min(TEMPLATE_TOKENS, (replies[0].prompt_tokens or 0) // 10)

@@ -34,7 +34,7 @@ class Sender:
         self._first_at, self._last_at = float("inf"), 0.0
 
     async def closed_loop(self, concurrency: int) -> Traffic:
-        """Each of `concurrency` users sends its next request when the last one ends."""
+        """Run `concurrency` users, each sending its next request when the last one ends."""
 
         async def user() -> None:
             due = perf_counter()
@@ -44,7 +44,7 @@ class Sender:
         return await self._watched(asyncio.gather(*(user() for _ in range(concurrency))))
 
     async def poisson(self, rate: float, rng: random.Random) -> Traffic:
-        """Requests arrive by themselves, however many are still open."""
+        """Send requests at random times, however many are still open."""
 
         async def arrivals() -> None:
             began, places = perf_counter(), asyncio.Semaphore(MAX_IN_FLIGHT)

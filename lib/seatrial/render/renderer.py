@@ -19,7 +19,7 @@ from seatrial.spec.shape import GATEWAY, LaneSpec
 
 
 def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = True) -> Release:
-    """With `own_copies`, small mounts come from the box's copies, which a later edit cannot reach."""
+    """Render a shape. With `own_copies`, small mounts come from the box's copies, which a later edit cannot reach."""
     chosen = runtime_named(runtime or source.shape.runtime or source.board.runtime)
     renderer = RUNTIMES[chosen]
     inputs = {name: _lane_inputs(source, name) for name in source.shape.lanes}
@@ -47,7 +47,7 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
 
 
 def boot_order(source: ShapeFile) -> list[str]:
-    """The shape's, else largest first: vLLM admits a lane only while its share of the whole board is free."""
+    """Return the shape's order, else largest first: vLLM admits a lane only while its share of the board is free."""
     lanes, total_gib = source.shape.lanes, source.board.memory_gib or 1
 
     def share(name: str) -> float:
@@ -100,7 +100,7 @@ def _overlay(source: ShapeFile, lane: LaneSpec) -> Overlay:
 
 
 def _adapter(source: ShapeFile, lane: LaneSpec, model: str) -> Adapter:
-    """One that is not on this machine can still be planned. Preflight refuses to roll it out."""
+    """Describe the lane's adapter. A missing one can still be planned, and preflight rejects it."""
     found = source.adapters.get(lane.adapter)
     folder = paths.home() / "adapters" / (found.hash if found else "missing")
     served = ENGINES[lane.engine].adapter_path(folder, model)
@@ -108,7 +108,7 @@ def _adapter(source: ShapeFile, lane: LaneSpec, model: str) -> Adapter:
 
 
 def _hashed(service: Service, file_fingerprints: list[str | None]) -> Service:
-    """The hash covers what the running service depends on, and nothing about its neighbours."""
+    """Add the hash, which covers what the running service depends on and nothing about its neighbours."""
     content = service.model_dump(exclude_defaults=True, exclude={"boot_timeout_s"})
     return service.model_copy(update={"hash": content_hash([content, file_fingerprints])})
 

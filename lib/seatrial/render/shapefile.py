@@ -33,11 +33,11 @@ class ShapeFile:
 
 def known_shapes(folder: Path = Path("shapes"), *, built_in: bool = True) -> dict[str, Path]:
     folders = (paths.packaged("shapes"), folder) if built_in else (folder,)
-    return {path.stem: path for each in folders for path in sorted(each.glob("*.toml"))}
+    return {path.stem: path for place in folders for path in sorted(place.glob("*.toml"))}
 
 
 def choose_shape(board: str = "", shape: str = "", arm: str = "") -> ShapeFile:
-    """The shape that a command's --board, --shape and --arm stand for."""
+    """Return the shape that a command's --board, --shape and --arm stand for."""
     if shape:
         chosen = load_shape(shape, arm)
         if board and load_board(board) != chosen.board:
@@ -51,7 +51,7 @@ def choose_shape(board: str = "", shape: str = "", arm: str = "") -> ShapeFile:
 
 
 def live_or_chosen_shape(live: Release | None, board: str, shape: str, arm: str = "") -> tuple[ShapeFile, str]:
-    """As `choose_shape`, but the default is the live release's file. Also gives the runtime that it is live in."""
+    """Choose a shape, by default the live release's file. Also return the runtime that it is live in."""
     source = load_shape(live.source, arm) if live and not (board or shape) else choose_shape(board, shape, arm)
     return source, live.runtime if live and live.name == source.name else ""
 
@@ -68,7 +68,7 @@ def load_shape(name_or_path: str | Path, arm: str = "", beside: Path = Path()) -
         shape.written(),
         list(shape.lanes),  # their order breaks ties in the boot order
         board.model_dump(exclude_defaults=True),
-        [content_hash(content) for content in copied_files.values()] + [each.hash for each in adapters.values()],
+        [content_hash(content) for content in copied_files.values()] + [adapter.hash for adapter in adapters.values()],
     ]
     resolved = shape.model_copy(update={"lanes": lanes})
     return ShapeFile(

@@ -49,8 +49,8 @@ def load_as_written(path: Path, arm: str = "") -> Shape:
 
 
 def spelt_as_in(args: Iterable[str], flag: str) -> str:
-    """An arm's `max_num_seqs` replaces the lane's `max-num-seqs`."""
-    return next((each for each in args if flag_name(each) == flag_name(flag)), flag)
+    """Return the flag as `args` spells it, so that an arm's `max_num_seqs` replaces the lane's `max-num-seqs`."""
+    return next((key for key in args if flag_name(key) == flag_name(flag)), flag)
 
 
 def _with_arm(data: dict[str, Any], arm: Arm) -> dict[str, Any]:

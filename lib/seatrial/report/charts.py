@@ -1,4 +1,4 @@
-"""Where things go on a chart, in percent of its frame: so it fits any width, and its text keeps its size."""
+"""Chart layout. Positions are in percent of the frame, so a chart fits any width and its text keeps its size."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ class Axis:
 
     @classmethod
     def around(cls, values: Iterable[float], label: Callable[[float], str] = "{:,.6g}".format) -> Axis:
-        """Ends and ticks at round numbers."""
+        """Fit an axis around the values, with its ends and ticks at round numbers."""
         values = list(values)
         low, high = min(values), max(values)
         least_step = (high - low) / TICKS or abs(high) / 100 or 1
         power = 10 ** math.floor(math.log10(least_step))
-        step = next(power * each for each in (1, 2, 5, 10) if power * each >= least_step)
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least_step)
         first = math.floor(low / step)
         return cls(first * step, max(math.ceil(high / step), first + 1) * step, step, label)
 
@@ -68,6 +68,6 @@ class Chart:
 
 
 def thinned(points: Sequence[Point], most: int, worst: Callable[..., Point]) -> list[Point]:
-    """Each point is the `worst` (min or max) of its stretch, so that no peak is lost."""
+    """Reduce the points to `most`. Each is the `worst` (min or max) of its stretch, so that no peak is lost."""
     stride = math.ceil(len(points) / most) or 1
     return [worst(points[at : at + stride], key=lambda point: point[1]) for at in range(0, len(points), stride)]

@@ -20,8 +20,8 @@ END = "<!-- /figures -->"
 
 
 def rewritten(text: str, records: Iterable[Record], where: str) -> str:
-    """`<!-- figures: KIND NAME -->` asks for the table of the newest finished run of that kind and name."""
-    finished = sorted((each for each in records if each["verdict"]), key=lambda each: each["started"])
+    """Fill in each `<!-- figures: KIND NAME -->` with the table of the newest finished run of that kind and name."""
+    finished = sorted((record for record in records if record["verdict"]), key=lambda record: record["started"])
     first, *rest = START.split(text)
     for asked, newline, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
         if len(FENCE.findall(first)) % 2:  # an example of a marker
@@ -33,15 +33,17 @@ def rewritten(text: str, records: Iterable[Record], where: str) -> str:
             raise BadInput(f"{where}: figures: there is no table {kind!r}. {suggest(kind, TABLES)}")
         if END not in after:
             raise BadInput(f"{where}: figures: {asked} has no {END} after it.")
-        tables = (TABLES[kind](each, only) for each in finished[::-1] if (each["kind"], each["shape"]) == (kind, name))
-        rows = next((each for each in tables if len(each) > 1), None)  # a run that was cut short may have none
+        tables = (
+            TABLES[kind](record, only) for record in finished[::-1] if (record["kind"], record["shape"]) == (kind, name)
+        )
+        rows = next((table for table in tables if len(table) > 1), None)  # a run that was cut short may have none
         lines = _markdown(rows) if rows else ["No run has measured this yet."]
         first += newline.join([f"<!-- figures: {asked} -->", *lines, after[after.index(END) :]])
     return first
 
 
 def _bench(record: Record, only: list[str]) -> Rows:
-    """With checks named, it gives those alone and leaves out the method."""
+    """Tabulate a benchmark. With checks named, give only those, without the method."""
     rows = [
         [
             check["name"],
@@ -65,14 +67,20 @@ def _ab(record: Record, only: list[str]) -> Rows:
 
 def _calibrate(record: Record, only: list[str]) -> Rows:
     rows: Rows = [
-        [name, f"{each['kl']:.4f}", f"{each['top1']:.1%}", f"{each['saturation']:.3%}", f"{each['bytes_per_token']:,}"]
-        for name, each in record.get("formats", {}).items()
+        [
+            name,
+            f"{scores['kl']:.4f}",
+            f"{scores['top1']:.1%}",
+            f"{scores['saturation']:.3%}",
+            f"{scores['bytes_per_token']:,}",
+        ]
+        for name, scores in record.get("formats", {}).items()
     ]
     return [[record["shape"].rpartition("/")[2], "KL", "Top-1", "Saturated", "Bytes a token"], *rows]
 
 
 def _checks(record: Record, only: list[str]) -> Rows:
-    checks = [[each["name"], each["verdict"], each["detail"]] for each in record["checks"]]
+    checks = [[check["name"], check["verdict"], check["detail"]] for check in record["checks"]]
     times = ", ".join(f"{step['name']} {step['seconds'] or 0:.0f} s" for step in record["steps"])
     return [["Check", "Verdict", "Found"], *checks, ["time", "", times]]
 

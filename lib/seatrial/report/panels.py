@@ -69,7 +69,7 @@ class Link:
 
 
 def chain(record: Record) -> list[Link]:
-    """From an adapter's data to its lane."""
+    """List the stages from an adapter's data to its lane."""
     links = []
     for stage, makes in (("export", "data"), ("train", "adapter"), ("gate", ""), ("serve", "release")):
         checks = [check for check in record["checks"] if check["name"].partition(".")[0] == stage]
@@ -80,7 +80,7 @@ def chain(record: Record) -> list[Link]:
 
 
 def research(run: runs.ResearchRun) -> Research:
-    """A line through the best so far, and a hollow dot for each correct experiment that was not kept."""
+    """Chart a line through the best so far, and a hollow dot for each correct experiment that was not kept."""
     timed = [(row, row.geomean) for row in run.rows if row.correctness and row.geomean]
     dots = [Dot(row.number, ratio, is_doubtful=row.status not in ("baseline", "keep")) for row, ratio in timed]
     if not (kept := [(dot.x, dot.y) for dot in dots if not dot.is_doubtful]):
@@ -103,8 +103,8 @@ def comparison(name: str, record: Record) -> Comparison:
         for arm, challenger in record["judgement"]["challengers"].items()
         for metric, gain in challenger["metrics"].items()
     ]
-    ends = [end for *_, each in gains for end in (each.low, each.gain, each.high) if end is not None]
-    widest = max([WIDEST_GAIN, *(each.gain or 0 for *_, each in gains)])
+    ends = [end for *_, gain in gains for end in (gain.low, gain.gain, gain.high) if end is not None]
+    widest = max([WIDEST_GAIN, *(gain.gain or 0 for *_, gain in gains)])
     threshold = record["rule"]["min_gain"]
     axis = Axis.around([-threshold, 2 * threshold, *(min(end, widest) for end in ends)], "{:+.0%}".format)
     rounds = [chart for metric in record["rule"]["deciding"] if (chart := _rounds(metric, record))]
@@ -173,7 +173,7 @@ def _rounds(metric: str, record: Record) -> Chart | None:
     dots = {arm: list(map(Dot, means[arm].index, means[arm])) for arm in record["rule"]["arms"] if arm in means}
     if not dots:
         return None
-    chart, last = _dotted(metric, "round", dots), max(dot.x for each in dots.values() for dot in each)
+    chart, last = _dotted(metric, "round", dots), max(dot.x for series in dots.values() for dot in series)
     step = math.ceil(last / 10)
     return Chart(
         metric,
@@ -194,15 +194,15 @@ def _grouped(rows: Sequence[tuple[Any, ...]], columns: list[str]) -> Iterator[tu
 
 
 def _dotted(y_title: str, x_title: str, dots: Mapping[str, list[Dot]]) -> Chart:
-    every = [dot for each in dots.values() for dot in each]
+    every = [dot for series in dots.values() for dot in series]
     x, y = Axis.around([0, *(dot.x for dot in every)]), Axis.around([0, *(dot.y * 1.1 for dot in every)])
     return Chart(
-        y_title, x_title, x, y, [Series(name, [(d.x, d.y) for d in each], each) for name, each in dots.items()]
+        y_title, x_title, x, y, [Series(name, [(d.x, d.y) for d in series], series) for name, series in dots.items()]
     )
 
 
 def _cells(row: Record, probe: str, *numbers: str) -> Iterator[Record]:
-    """Any program may write to the history, so a cell is taken only if it has what is drawn."""
+    """Yield the probe's cells that have the numbers to draw. Any program may write to the history."""
     for cell in row["cells"] if isinstance(row.get("cells"), list) else []:
         work = cell.get("workload") if isinstance(cell, dict) else None
         if isinstance(work, dict) and work.get("probe") == probe and all(_is_number(cell.get(key)) for key in numbers):
@@ -214,5 +214,5 @@ def _is_number(value: Any) -> bool:
 
 
 def _since(start: str, end: str) -> float:
-    first, last = (datetime.fromisoformat(each.removesuffix("Z")) for each in (start, end))
+    first, last = (datetime.fromisoformat(moment.removesuffix("Z")) for moment in (start, end))
     return (last - first).total_seconds()

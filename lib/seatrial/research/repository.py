@@ -37,11 +37,11 @@ class Repository:
 
     @property
     def private_folder(self) -> Path:
-        """Inside .git, where no reset, clean or checkout reaches."""
+        """The folder inside .git, where no reset, clean or checkout reaches."""
         return self.root / self.git("rev-parse", "--git-common-dir") / "seatrial"
 
     def differing(self, *commits: str, paths: Sequence[str] = ()) -> list[str]:
-        """Between two commits, or between one and the working tree."""
+        """List the files that differ between two commits, or between one and the working tree."""
         return self._names("diff", "--name-only", "--no-renames", "-z", *commits, "--", *paths)
 
     def untracked(self, paths: Sequence[str] = ()) -> list[str]:
@@ -52,7 +52,7 @@ class Repository:
         self.git("diff", *options, f"--output={file.absolute()}", old, new, "--", *paths)
 
     def apply(self, old: str, new: str, paths: Sequence[str]) -> None:
-        """What changed between two commits, onto the index and the working tree."""
+        """Apply what changed between two commits to the index and the working tree."""
         with tempfile.TemporaryDirectory() as scratch:
             self.write_patch(old, new, paths, patch := Path(scratch, "patch"))
             self.git("apply", "--3way", str(patch))

@@ -59,13 +59,13 @@ class ResearchRun:
     def load(cls, folder: Path) -> ResearchRun:
         try:
             header = Header.model_validate_json(read_text(folder / HEADER, 1))
-            return cls(folder, header, [Experiment.model_validate(each) for each in load_records(folder / LEDGER)])
+            return cls(folder, header, [Experiment.model_validate(row) for row in load_records(folder / LEDGER)])
         except ValidationError as error:
             raise BadInput(f"{folder}: damaged, or from a newer Seatrial ({error.errors()[0]['msg']}).") from None
 
     @classmethod
     def find(cls, repository: Repository, tag: str = "") -> ResearchRun:
-        """Without a tag, that of the branch that is checked out."""
+        """Load the run with this tag, or else that of the branch that is checked out."""
         name = tag or repository.branch.removeprefix(BRANCH)
         folder = folder_of(repository, name)
         if not ((tag or repository.branch.startswith(BRANCH)) and (folder / HEADER).exists()):
@@ -91,7 +91,7 @@ def folder_of(repository: Repository, tag: str) -> Path:
 
 
 def run_folders(*places: Path) -> list[Path]:
-    """Of the repositories around these places. A run's own ledger is newer than its export."""
+    """List the runs of the repositories around these places. A run's own ledger is preferred to its export."""
     folders: dict[str, Path] = {}
     for place in places:
         with suppress(BadInput):

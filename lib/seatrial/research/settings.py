@@ -38,8 +38,8 @@ def load_settings(root: Path) -> ResearchSettings:
 
 def setup_for(root: Path, board: str) -> Setup:
     setups = load_settings(root).setups
-    if (setup := next((each for each in setups if board in each.boards), None)) is None:
-        known = suggest(board, [name for each in setups for name in each.boards])
+    if (setup := next((candidate for candidate in setups if board in candidate.boards), None)) is None:
+        known = suggest(board, [name for other in setups for name in other.boards])
         raise BadInput(f"{root / FILE}: setups: none is for the board {board!r}. {known}")
     for name in (*setup.editable, setup.program, setup.sweep):
         if not (root / name).exists():

@@ -59,7 +59,7 @@ def fetch_release(release: Release, observed: list[Observed]) -> Fetched:
 
 
 def prepare_overlay(release: Release, name: str) -> str:
-    """Once the lane's model is fetched. A sound overlay is left alone, since a lane may be running on it."""
+    """Write the overlay, once the lane's model is fetched. A valid one is left alone: a lane may be running on it."""
     lane, overlay = release.shape.lanes[name], release.overlays[name]
     scales, folder = read_scales(Path(overlay.scales)), Path(overlay.folder)
     try:
@@ -74,21 +74,21 @@ def prepare_overlay(release: Release, name: str) -> str:
 
 
 def prepare_adapter(release: Release, name: str) -> str:
-    """Once the lane's model is fetched. Training anew into the shape's folder cannot reach the copy."""
+    """Copy and convert the adapter, once the lane's model is fetched. Later training cannot change the copy."""
     adapter, copy = release.adapters[name], Path(release.adapters[name].folder)
-    source = _holding(Path(release.shape.lanes[name].adapter), adapter.hash)
+    source = _if_it_holds(Path(release.shape.lanes[name].adapter), adapter.hash)
     if source and source != copy:
-        for file in (GATE,) if _holding(copy, adapter.hash) else (CONFIG, WEIGHTS, GATE):
+        for file in (GATE,) if _if_it_holds(copy, adapter.hash) else (CONFIG, WEIGHTS, GATE):
             if (source / file).exists():
                 with replacing(copy / file) as draft:
                     shutil.copyfile(source / file, draft)
-    if not _holding(copy, adapter.hash):
+    if not _if_it_holds(copy, adapter.hash):
         raise BadInput(f"{release.source}: lanes.{name}.adapter: it no longer holds adapter {adapter.hash}.")
     ENGINES[release.shape.lanes[name].engine].convert_adapter(copy, release.models[name])
     return f"adapter {adapter.hash}"
 
 
-def _holding(folder: Path, wanted: str) -> Path | None:
+def _if_it_holds(folder: Path, wanted: str) -> Path | None:
     with suppress(BadInput):
         return folder if AdapterFolder.read(folder).hash == wanted else None
     return None
@@ -114,12 +114,12 @@ def preflight_and_fetch(
                 preflight.require_files(box.live, {})
                 fetch_release(box.live, box.observed)
             except SeatrialError as error:
-                detail = f"the live release could not be put back: {error}\nTo go on without that, waive {RESTORABLE}."
+                detail = f"the live release could not be restored: {error}\nTo go on without that, waive {RESTORABLE}."
                 evidence.require(Check(RESTORABLE, "fail", detail))
 
 
 def prepare_trial(release: Release, copied_files: dict[str, bytes], box: Box, journal: Journal) -> Finding:
-    """Make ready a release that will be booted but not go live. Returns whether it fits."""
+    """Fetch and budget a release that will be booted but not go live. Return whether it fits."""
     plan = plan_release(release, box)
     if plan.verdict == "fail":
         return plan.budget.finding()

@@ -51,7 +51,7 @@ class Plan(command.Result):
         lines += ["In this order:" if self.has_changes else "It is live already:"]
         lines += [f"  {change}" for change in self.changes]
         lines += [f"This also recovers the box: {self.interrupted}."] if self.interrupted else []
-        lines += [self.budget.text(), *(f"Warning: {each}" for each in self.warnings), *map(str, self.refusals)]
+        lines += [self.budget.text(), *(f"Warning: {warning}" for warning in self.warnings), *map(str, self.refusals)]
         return "\n".join(lines)
 
     def text(self) -> str:

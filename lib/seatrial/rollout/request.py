@@ -38,7 +38,7 @@ class RolloutRequest:
 
     @classmethod
     def of_rollback(cls, release: str = "") -> RolloutRequest:
-        """It keeps the waivers that the release was accepted with, or it would fail as it did then."""
+        """Request a rollback. It keeps the waivers that the release was accepted with, or it would fail again."""
         target = rollback_target(release)
         waivers = load_state().waivers.get(target.hash, [])
         return cls(target, "rollback", waivers=waivers, kept_waivers=waivers)

@@ -39,7 +39,7 @@ def restore_and_finish(
             serves, left = restore(live, journal, evidence.add_restore_check)
         left = f"{restored} {left}" if serves and live else left
     if not serves and not error:
-        evidence.add_check(Check("restore", "fail", "the box was not put back"))
+        evidence.add_check(Check("restore", "fail", "the box was not restored"))
     interrupted = INTERRUPTED if isinstance(error, KeyboardInterrupt) else None
     recorded = evidence.finish(f"{outcome} {left.strip()}".strip(), interrupted if serves else NeedsPerson.exit_code)
     journal.close(needs_person=not serves)
@@ -49,15 +49,15 @@ def restore_and_finish(
 
 
 def restore(live: Release | None, journal: Journal, record: Callable[[Check], object]) -> tuple[bool, str]:
-    """Put the box back on its live release, or with none clean it up. Returns whether that worked, and what to say."""
+    """Restore the box to its live release, or with none clean it up. Return whether that worked, and what to say."""
     evidence = journal.evidence
     try:
         if live is None:
             take_down(journal)
             return True, "No release was live before, so nothing is left running."
         kept = make_room(live, journal)
-        while (checks := _prove(live, journal))[-1].verdict != "pass":
-            # A lane can pass /health and answer nothing. One that was left running gets the cure of a restart.
+        while (checks := _boot_and_verify(live, journal))[-1].verdict != "pass":
+            # A lane can pass /health and answer nothing. One that was left running is restarted once.
             if (wedged := kept.pop(checks[-1].name.partition(".")[0], None)) is None:
                 break
             evidence.note(f"restarting {wedged.name}, since: {checks[-1]}")
@@ -72,11 +72,11 @@ def restore(live: Release | None, journal: Journal, record: Callable[[Check], ob
         return False, _what_to_do(live, journal, evidence.current_step)
 
 
-def _prove(live: Release, journal: Journal) -> list[Check]:
-    """Up to the first check that does not pass."""
-    probes, checks = serving_checks(live, bring_up(live, journal)), []
+def _boot_and_verify(live: Release, journal: Journal) -> list[Check]:
+    """Boot the release and run its quick checks, up to the first that does not pass."""
+    by_name, checks = serving_checks(live, bring_up(live, journal)), []
     with journal.evidence.step("prove"):
-        for check in run_checks({name: each for name, each in probes.items() if name not in journal.state.waived}):
+        for check in run_checks({name: check for name, check in by_name.items() if name not in journal.state.waived}):
             checks.append(check)
             if check.verdict != "pass":
                 break
@@ -87,16 +87,20 @@ def _what_serves(live: Release, checks: list[Check]) -> str:
     asked = {check.name.split(".")[0] for check in checks if check.name.split(".")[1] not in WITHOUT_AN_ANSWER}
     unproven = ", ".join(name for name in live.lanes if name not in asked)
     answers = f". The answers of {unproven} are waived, so they are not proven." if unproven else ", and answers."
-    return " ".join([f"{live.title} is live at {live.url}{answers}", *(f"But {each}." for each in changed_files(live))])
+    return " ".join(
+        [f"{live.title} is live at {live.url}{answers}", *(f"But {change}." for change in changed_files(live))]
+    )
 
 
 def _what_to_do(live: Release | None, journal: Journal, where: str) -> str:
     running = "unknown"
     with suppress(SeatrialError):
-        seen = [each for each in observe(journal.state) if each.running]
-        running = ", ".join(f"{each.name}{'' if each.healthy else ' (not healthy)'}" for each in seen) or "nothing"
+        seen = [service for service in observe(journal.state) if service.running]
+        running = (
+            ", ".join(f"{service.name}{'' if service.healthy else ' (not healthy)'}" for service in seen) or "nothing"
+        )
     what = f"{live.title} could not be restored" if live else "The box could not be cleaned up"
     return (
         f"{what}: it failed at {where}. Running now: {running}.\n"
-        "Read `seatrial logs`, mend the cause, then run `seatrial rollback`. Or roll out another shape."
+        "Read `seatrial logs`, fix the cause, then run `seatrial rollback`. Or roll out another shape."
     )

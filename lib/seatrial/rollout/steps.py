@@ -93,7 +93,7 @@ class RolloutSteps:
 
 
 def plan_and_confirm(
-    request: RolloutRequest, session: BoxSession, question: str = "This stops live services. Go on?"
+    request: RolloutRequest, session: BoxSession, question: str = "This stops live services. Continue?"
 ) -> Plan:
     preflight.require_all(request.release, request.copied_files, session.box)
     plan = plan_release(request.release, session.box, is_driver=session.takes_over is None)

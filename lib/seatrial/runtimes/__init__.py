@@ -36,13 +36,13 @@ class Runtime(Protocol):
         """Tell whether what runs was started with the service's argv."""
 
     def versions(self, release: Release) -> dict[str, str]:
-        """The runtime's own parts. Raises CouldNotRun, with the remedy, if one is missing."""
+        """Return the versions of the runtime's own parts. Raise CouldNotRun, with the fix, if one is missing."""
 
     def prepare(self, release: Release) -> dict[str, str]:
         """Fetch or build each service's program, and say what it is. Nothing that runs is touched."""
 
     def observe(self, name: str | None = None) -> dict[str, Observed]:
-        """This home's services as they are now, or only the named one."""
+        """Return this home's services as they are now, or only the named one."""
 
     def start(self, release: Release, service: Service) -> None:
         """Start a service that does not exist, without waiting for it."""
@@ -62,7 +62,7 @@ RUNTIMES: dict[RuntimeName, Runtime] = {"compose": compose, "process": process}
 
 
 def observe_all(runtimes: Iterable[RuntimeName], if_present: Iterable[RuntimeName] = ()) -> list[Observed]:
-    """One of `runtimes` that cannot be asked is an error: unknown must not read as empty."""
+    """List the services of these runtimes. One that cannot be asked is an error: unknown must not read as empty."""
     required, observed = set(runtimes), list[Observed]()
     for name in sorted({*required, *if_present}):
         try:

@@ -26,8 +26,8 @@ class LaneInputs:
 
 
 def path_on_box(mounts: list[Mount], text: str) -> str:
-    """A path under a mount's target, as the path under its source. Any other text stays as it is."""
-    for mount in sorted(mounts, key=lambda each: len(each.target), reverse=True):
+    """Return a path under a mount's target, as the path under its source. Any other text stays as it is."""
+    for mount in sorted(mounts, key=lambda mount: len(mount.target), reverse=True):
         target = mount.target.rstrip("/")
         if text == target or text.startswith(f"{target}/"):
             return mount.source + text.removeprefix(target)

@@ -43,7 +43,7 @@ def has_argv(service: Service, seen: Observed) -> bool:
 
 @functools.cache
 def compose_command() -> tuple[tuple[str, ...], str]:
-    """The argv of Compose, as a plugin or standalone, and its version."""
+    """Return the argv of Compose, as a plugin or standalone, and its version."""
     for command in (("docker", "compose"), ("docker-compose",)):
         version = runner.attempt([*command, "version", "--short"])
         if version and not version.startswith("1."):
@@ -100,7 +100,7 @@ def start(release: Release, service: Service) -> None:
     file = release_folder(release.hash) / COMPOSE_FILE
     command = [*compose_command()[0], "--project-name", paths.project(), "--file", str(file)]
     # Compose fills in the whole file, whichever service it starts.
-    secrets = {name: secret(name) for each in release.services.values() for name in each.secrets}
+    secrets = {name: secret(name) for service in release.services.values() for name in service.secrets}
     runner.run([*command, "up", "--detach", "--no-deps", "--no-build", service.name], env=secrets, timeout_s=300)
 
 
@@ -128,7 +128,7 @@ def follow_command(name: str, lines: int) -> list[str]:
 def _containers(name: str | None) -> list[str]:
     labels = [f"{PROJECT_LABEL}={paths.project()}", "com.docker.compose.oneoff=False"]
     labels += [f"{SERVICE_LABEL}={name}"] if name else []
-    return runner.run(["docker", "ps", "--all", "--quiet", *(f"--filter=label={each}" for each in labels)]).split()
+    return runner.run(["docker", "ps", "--all", "--quiet", *(f"--filter=label={label}" for label in labels)]).split()
 
 
 def _observed(container: dict[str, Any]) -> Observed:
@@ -151,6 +151,6 @@ def _observed(container: dict[str, Any]) -> Observed:
         pid=state["Pid"] or None,
         image=config["Image"],
         argv=[container["Path"], *container["Args"]],
-        ports=[int(each["HostPort"]) for binding in bindings for each in binding if each["HostPort"]],
+        ports=[int(published["HostPort"]) for binding in bindings for published in binding if published["HostPort"]],
         env=dict(pair.partition("=")[::2] for pair in config["Env"] or []),
     )

@@ -1,4 +1,4 @@
-"""A release as one flat Compose file."""
+"""Writing a release as one flat Compose file."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def _service(service: Service) -> dict[str, Any]:
 
 
 def _literal(text: str) -> str:
-    """Compose would expand `$NAME`."""
+    """Escape `$`, which Compose would expand."""
     return text.replace("$", "$$")
 
 
@@ -93,14 +93,14 @@ def _quoted(value: Any) -> Any:
     """Quote every string, and each key that YAML 1.1 might read as a number or a truth value."""
     if isinstance(value, dict):
         retyped = re.compile(r"[^a-z].*|y|n|yes|no|on|off|true|false|null", re.IGNORECASE)
-        return {_quoted(key) if retyped.fullmatch(key) else key: _quoted(each) for key, each in value.items()}
+        return {_quoted(key) if retyped.fullmatch(key) else key: _quoted(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_quoted(each) for each in value]
+        return [_quoted(inner) for inner in value]
     return DoubleQuotedScalarString(value) if isinstance(value, str) else value
 
 
 def write_compose_folder(release: Release, folder: Path) -> None:
-    """All that a plain `docker compose up` needs there."""
+    """Write all that a plain `docker compose up` needs in that folder."""
     for name, text in release.gateway_files.items():
         write_whole(folder / GATEWAY / name, text)
     write_whole(folder / COMPOSE_FILE, compose_yaml(release, paths.project()))

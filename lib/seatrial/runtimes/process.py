@@ -79,13 +79,13 @@ def prepare(release: Release) -> dict[str, str]:
 
 def observe(name: str | None = None) -> dict[str, Observed]:
     found = {}
-    for each, child in _children.items():
-        if name in (None, each) and child.poll() is not None:
-            found[each] = Observed(each, "process", "", running=False, exit_code=child.returncode)
-    for each, members in _marked().items():
-        if name in (None, each) and each not in found:
+    for service, child in _children.items():
+        if name in (None, service) and child.poll() is not None:
+            found[service] = Observed(service, "process", "", running=False, exit_code=child.returncode)
+    for service, members in _marked().items():
+        if name in (None, service) and service not in found:
             with suppress(psutil.Error, ProcessLookupError):  # it ended while we looked
-                found[each] = _observed(each, members)
+                found[service] = _observed(service, members)
     return found
 
 
@@ -119,7 +119,7 @@ def stop(name: str) -> None:
 
 
 def clean() -> None:
-    """Processes share nothing. Their logs stay, to be read."""
+    """Do nothing: processes share nothing, and their logs stay to be read."""
 
 
 def logs(name: str, lines: int) -> str:

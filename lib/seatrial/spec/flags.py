@@ -4,5 +4,5 @@ from __future__ import annotations
 
 
 def flag_name(key: str) -> str:
-    """The spelling that `max_num_seqs` and `--max-num-seqs` share."""
+    """Return the spelling that `max_num_seqs` and `--max-num-seqs` share."""
     return key.lstrip("-").replace("_", "-")

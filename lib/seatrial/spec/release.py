@@ -83,7 +83,7 @@ class Release(BaseModel):
         return f"{self.name}{f' with arm {self.arm}' if self.arm else ''} ({self.hash})"
 
     def configuration(self, lane: str) -> dict[str, str]:
-        """What a lane's measurements are filed under."""
+        """Return the keys that a lane's measurements are filed under."""
         return {
             "board": self.shape.board,
             "model": self.shape.lanes[lane].model_id,

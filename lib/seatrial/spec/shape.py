@@ -159,7 +159,7 @@ class LaneSpec(Table):
         return self.accept.default_needles(self.task, self.context)
 
     def arg(self, *names: str) -> Any:
-        """The value in `args` of the flag with any of these names, or None."""
+        """Return the value in `args` of the flag with any of these names, or None."""
         return next((value for key, value in self.args.items() if flag_name(key) in names), None)
 
     def mistakes(self) -> Iterator[BadKey]:
@@ -220,7 +220,7 @@ class Shape(Table):
     ab: AB = AB()
 
     def written(self) -> dict[str, Any]:
-        """As plain data, without defaults: so a key that a later version adds changes no hash."""
+        """Return the shape as plain data without defaults, so that a key that a later version adds changes no hash."""
         return self.model_dump(by_alias=True, exclude_defaults=True)
 
     def mistakes(self) -> Iterator[BadKey]:

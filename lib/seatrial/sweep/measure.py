@@ -79,7 +79,7 @@ class Timings:
 
 
 def sharing_servers(url: str = "") -> list[str]:
-    """The metrics pages of the server at `url`, or else of the live release's lanes."""
+    """Return the metrics pages of the server at `url`, or else of the live release's lanes."""
     if not url:
         box = read_box()
         if box.live is None or not any(seen.running for seen in box.observed):
@@ -90,7 +90,7 @@ def sharing_servers(url: str = "") -> list[str]:
 
 
 def measure(sweep: Sweep, folder: Path, servers: Sequence[str] = ()) -> Timings:
-    """A kernel that raises is a CheckFailed."""
+    """Time the sweep, again if a server disturbed it. Raise CheckFailed if a kernel raises."""
     for _ in range(TRIES):
         with ExitStack() as stack:
             windows = [stack.enter_context(CleanWindow(url, in_flight=0)) for url in servers]
@@ -98,7 +98,7 @@ def measure(sweep: Sweep, folder: Path, servers: Sequence[str] = ()) -> Timings:
         reasons = [reason for window in windows for reason in window.reasons]
         if not (is_spoiled := any(window.clean is False for window in windows)):
             break
-        say(f"That sweep does not count: {reasons[0]}.")
+        say(f"That sweep was discarded: {reasons[0]}.")
     cells = summed_up(found)
     ratios = defaultdict(list)
     for cell in cells:
@@ -107,7 +107,7 @@ def measure(sweep: Sweep, folder: Path, servers: Sequence[str] = ()) -> Timings:
         timer=sweep.timer,
         copy_gb_s=found["copy_gb_s"],
         cells=cells,
-        geomean={name: statistics.geometric_mean(each) for name, each in ratios.items() if name != "reference"},
+        geomean={name: statistics.geometric_mean(values) for name, values in ratios.items() if name != "reference"},
         skipped=found["skipped"],
         versions=found["versions"],
         servers=len(servers),
@@ -120,15 +120,15 @@ def summed_up(found: dict[str, Any]) -> list[SweepCell]:
     samples, cells = defaultdict(list), []
     for length, kernel, time_us in found["samples"]:
         samples[length, kernel].append(time_us)
-    for each in found["cells"]:
-        low, median, high = statistics.quantiles(samples[each["L"], each["kernel"]], method="inclusive")
+    for entry in found["cells"]:
+        low, median, high = statistics.quantiles(samples[entry["L"], entry["kernel"]], method="inclusive")
         if median <= 0:
-            raise CheckFailed(f"{each['kernel']} took no time at L={each['L']}. Does its call launch anything?")
-        gb_s = each["bytes"] / median / 1000 if each["bytes"] else None
-        ratio = statistics.median(samples[each["L"], "reference"]) / median
+            raise CheckFailed(f"{entry['kernel']} took no time at L={entry['L']}. Does its call launch anything?")
+        gb_s = entry["bytes"] / median / 1000 if entry["bytes"] else None
+        ratio = statistics.median(samples[entry["L"], "reference"]) / median
         of_copy = gb_s and gb_s / found["copy_gb_s"]
         cells.append(
-            SweepCell(each["L"], each["kernel"], median, (high - low) / median, ratio, gb_s, of_copy, each["error"])
+            SweepCell(entry["L"], entry["kernel"], median, (high - low) / median, ratio, gb_s, of_copy, entry["error"])
         )
     return cells
 

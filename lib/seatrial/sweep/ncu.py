@@ -39,7 +39,7 @@ def argv(sweep: Sweep, log: Path) -> list[str]:
 
 
 def fault(text: str) -> str | None:
-    """An error spoils the whole profile: the launches after it are missing."""
+    """Return ncu's error, if it had one. That invalidates the whole profile: the launches after it are missing."""
     if known := next((remedy for sign, remedy in FAULTS.items() if sign in text), None):
         return known
     error = re.search(r"^==ERROR== *(.*)", text, re.MULTILINE)
@@ -83,16 +83,18 @@ def read_launches(path: Path) -> list[Launch]:
 
 
 def call_times(launches: list[Launch], calls: int) -> list[float]:
-    """A call's time is the sum of the launches after its marker."""
-    starts = [at for at, each in enumerate(launches) if MARKER in each.kernel]
-    times = [sum(each.time_us for each in launches[a + 1 : b]) for a, b in itertools.pairwise([*starts, len(launches)])]
+    """Return each call's time: the sum of the launches after its marker."""
+    starts = [at for at, launch in enumerate(launches) if MARKER in launch.kernel]
+    times = [
+        sum(launch.time_us for launch in launches[a + 1 : b]) for a, b in itertools.pairwise([*starts, len(launches)])
+    ]
     if len(times) != calls or not all(times):
         raise CouldNotRun(f"ncu saw kernels in {sum(map(bool, times))} calls of {calls}. Try the timer cuda-events.")
     return times
 
 
 def _details(sheet: sheets.Sheet) -> tuple[dict[int, tuple[str, str]], list[str]]:
-    """One metric a row. Returns each duration and its unit by line, and the other figures."""
+    """Read a page with one metric a row. Return each duration and its unit by line, and the other figures."""
     timed = {
         line: (row["metric value"], row.get("metric unit", ""))
         for line, row in sheet.rows.items()
@@ -102,7 +104,7 @@ def _details(sheet: sheets.Sheet) -> tuple[dict[int, tuple[str, str]], list[str]
 
 
 def _raw(sheet: sheets.Sheet) -> tuple[dict[int, tuple[str, str]], list[str]]:
-    """One launch a row, under a row of units."""
+    """Read a page with one launch a row, under a row of units."""
     units = next((row for row in sheet.rows.values() if not row["id"]), {})
     rows = {line: row for line, row in sheet.rows.items() if row["id"] and DURATION in row}
     others = [row[name] for row in itertools.islice(rows.values(), 100) for name, unit in units.items() if unit]

@@ -46,7 +46,7 @@ class Sweep(Table):
             f"--repeats={self.repeats}",
             f"--params={json.dumps(self.params)}",
             f"--out={out}",
-            *["--compare"] * (self.tolerance is not None),
+            *([] if self.tolerance is None else ["--compare"]),
             *(f"--optional={name}" for name in self.others),
             *(f"{name}={folder / paths.expand(kernel)}" for name, kernel in self.kernels.items()),
         ]
@@ -65,5 +65,5 @@ def load_sweep(path: Path, timer: str = "") -> Sweep:
     for name, kernel in sweep.kernels.items():
         file, _, function = kernel.rpartition(":")
         if not (function.isidentifier() and (path.parent / paths.expand(file)).is_file()):
-            raise BadInput(f"{path}: {name}: {kernel!r} is not FILE.py:FUNCTION of a file that exists. Mend it.")
+            raise BadInput(f"{path}: {name}: {kernel!r} is not FILE.py:FUNCTION of a file that exists. Fix it.")
     return sweep

@@ -77,7 +77,7 @@ class CudaEvents(Wall):
 
 class Ncu(CudaEvents):
     def sample(self, call: Call) -> None:
-        """The profiler has the time. A spin kernel marks where each call's launches begin."""
+        """Run the call under the profiler, which has its time. A spin kernel marks where its launches begin."""
         self.cuda.profiler.start()
         self.cuda._sleep(1)
         call()
@@ -89,13 +89,13 @@ TIMERS = {"wall": Wall, "cuda-events": CudaEvents, "ncu": Ncu}
 
 
 def load(kernel: str) -> Any:
-    """`FILE:FUNCTION`. The file may import what lies beside it."""
+    """Load `FILE:FUNCTION`. The file may import what lies beside it."""
     file, _, name = kernel.rpartition(":")
     return getattr(_module(Path(file).resolve()), name)
 
 
 def relative_error(result: Any, reference: Any) -> float | None:
-    """None if they cannot be compared: either is nothing or is not finite, or their sizes differ."""
+    """Return the relative error, or None if either result is empty or not finite, or their sizes differ."""
     ours, theirs = _flat(result), _flat(reference)
     if not ours or len(ours) != len(theirs):
         return None
@@ -105,7 +105,7 @@ def relative_error(result: Any, reference: Any) -> float | None:
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     _refuse_interpreter()
-    timer, kernels = TIMERS[args.timer](), dict(each.split("=", 1) for each in args.kernels)
+    timer, kernels = TIMERS[args.timer](), dict(kernel.split("=", 1) for kernel in args.kernels)
     copy = timer.copier()
     copy_us = min(timer.time_us(copy) for _ in range(10))
     del copy
@@ -120,7 +120,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
                 found["samples"].append([length, name, timer.sample(calls[name])])
         after = _errors(calls) if args.compare else {}  # a kernel may go wrong only once it has run for a while
         for name, size in sizes.items():
-            errors = [each for each in (before.get(name), after.get(name)) if each is not None]
+            errors = [error for error in (before.get(name), after.get(name)) if error is not None]
             error = max(errors) if len(errors) == 2 else None
             found["cells"].append({"L": length, "kernel": name, "bytes": size and int(size), "error": error})
         calls.clear()
@@ -188,7 +188,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kernels", nargs="+", metavar="NAME=FILE:FUNCTION")
     parser.add_argument("--timer", choices=TIMERS, required=True)
-    parser.add_argument("--lengths", type=lambda text: [int(each) for each in text.split(",")], required=True)
+    parser.add_argument("--lengths", type=lambda text: [int(length) for length in text.split(",")], required=True)
     parser.add_argument("--repeats", type=int, default=30)
     parser.add_argument("--params", type=json.loads, default={}, help="JSON: more arguments for each function.")
     parser.add_argument("--optional", action="append", default=[], help="Skip this kernel if it cannot run.")

@@ -34,7 +34,7 @@ def fleet_apply(
 
 @pipeline
 def fleet_status(c: Context, target: str = "", json: bool = False) -> Result:
-    """Show the hosts, the pods and the wave, with its gates and its health."""
+    """Show the hosts, the pods and the wave, with its rules and its health."""
     from seatrial.scripts.show_fleet import show_fleet
 
     return show_fleet(target)
@@ -50,7 +50,7 @@ def fleet_expire(c: Context, json: bool = False) -> Result:
 
 @pipeline
 def fleet_answer(c: Context, json: bool = False) -> Result:
-    """A host's side of the fleet's commands, which call it over ssh."""
+    """Answer a request of the fleet's commands, which call this on a host over ssh."""
     from seatrial.scripts.answer_fleet import answer_fleet
 
     return answer_fleet()

@@ -1,4 +1,4 @@
-"""The gates of `[acceptance.NAME]`, on one queue's trials. Pure."""
+"""The rules of `[acceptance.NAME]`, on one queue's trials. Pure."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def judge(name: str, rules: Acceptance, trials: Sequence[Trial]) -> Iterator[Check]:
-    """Until the queue has ended, each is inconclusive: later results could turn it either way."""
+    """Apply the rules. Until the queue has ended each is inconclusive: later results could turn it either way."""
     is_open = any(trial.state == "pending" for trial in trials)
     for rule, finding in _findings(rules, trials):
         so_far = replace(finding, verdict="inconclusive", detail=f"so far, {finding.detail}")
@@ -63,7 +63,7 @@ def _target(target: float, trials: Sequence[Trial]) -> Finding:
         return Finding("fail", "there is no result")
     best, spec = configs[0], trials[0].spec
     if not best.is_whole:
-        return Finding("inconclusive", "every config lost a seed, so their means are of the lucky ones")
+        return Finding("inconclusive", "every config has a failed seed, so their means may be biased")
     detail = f"the best {spec.metric} is {best.value:.6g}, a mean of {len(best.done)}, and the target is {target:g}"
     return Finding(passes_if((best.value - target) * sign(spec.better) <= 0), detail, {"value": best.value})
 
@@ -80,9 +80,9 @@ def _pareto(rule: Pareto, configs: Sequence[Config]) -> Finding:
         rivals = front[-1:] if len(point) == 2 else front
         if not any(all(theirs <= ours for theirs, ours in zip(rival, point, strict=True)) for rival in rivals):
             front.append(point)
-    named = "; ".join(shown(points[each]) for each in front[:5])
+    named = "; ".join(shown(points[point]) for point in front[:5])
     detail = f"the front has {len(front)}, and it asks for {rule.min_points}: {named}"
-    return Finding(passes_if(len(front) >= rule.min_points), detail, {"front": [points[each] for each in front]})
+    return Finding(passes_if(len(front) >= rule.min_points), detail, {"front": [points[point] for point in front]})
 
 
 def _slope(rule: Slope, trials: Sequence[Trial], done: Sequence[Trial]) -> Finding:
@@ -90,12 +90,12 @@ def _slope(rule: Slope, trials: Sequence[Trial], done: Sequence[Trial]) -> Findi
 
     xs = [trial.params[rule.over] for trial in done]
     if not all(type(x) in (int, float) and (x > 0 or not rule.log) for x in xs):
-        return Finding("inconclusive", f"a value of {rule.over} is not a number{' above zero' * rule.log}")
+        return Finding("inconclusive", f"a value of {rule.over} is not a number{' above zero' if rule.log else ''}")
     if len(xs) < 4 or len(set(xs)) < 2:
         return Finding("inconclusive", f"a slope needs four results, at two or more values of {rule.over}")
     if len(thin := _results_by(rule.over, trials).query("done * 2 <= planned")):
         counts = f"{rule.over}={thin.index[0]} has {thin['done'].iloc[0]} results of {thin['planned'].iloc[0]}"
-        return Finding("inconclusive", f"{counts}, so the slope would be that of the survivors")
+        return Finding("inconclusive", f"{counts}, so the slope may be biased")
     line = stats.linregress([math.log2(x) if rule.log else x for x in xs], [trial.value for trial in done])
     slope, (least, most) = float(line.slope), rule.bounds
     half = 0 if len({trial.value for trial in done}) == 1 else t_half_width(float(line.stderr), len(xs) - 2)

@@ -1,4 +1,4 @@
-"""What a running wave announces: silent workers, a low rate of results, and each new champion."""
+"""What a running wave reports: silent workers, a low rate of results, and each new champion."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Event = tuple[str, str]  # its kind and its text
 
 
 class Watch:
-    """A fault is flagged when it begins, and again only once it has cleared and come back."""
+    """Reports a fault when it begins, and again only once it has cleared and come back."""
 
     def __init__(self, rules: Health, done: Iterable[Trial], now: float) -> None:
         self.rules, self._began = rules, now

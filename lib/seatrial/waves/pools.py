@@ -27,7 +27,7 @@ class WorkerPool(Protocol):
     running: dict[Any, Trial]
 
     def lacks(self, spec: Queue) -> str | None:
-        """What no worker has enough of."""
+        """Name the resource that no worker has enough of, if there is one."""
 
     def has_room(self, spec: Queue) -> bool: ...
 
@@ -36,7 +36,7 @@ class WorkerPool(Protocol):
     def wait(self, timeout_s: float) -> list[Ended]: ...
 
     def workers(self) -> set[str]:
-        """Those from which a result is due."""
+        """Return the workers from which a result is due."""
 
 
 @contextmanager
@@ -74,7 +74,7 @@ class Local:
 
     def wait(self, timeout_s: float) -> list[Ended]:
         done = futures.wait(self.running, timeout_s, futures.FIRST_COMPLETED).done
-        return [(self.running.pop(each), each.result() | {"worker": self._held.pop(each)[0]}) for each in done]
+        return [(self.running.pop(future), future.result() | {"worker": self._held.pop(future)[0]}) for future in done]
 
     def workers(self) -> set[str]:
         return {slot for slot, _ in self._held.values()}
@@ -143,7 +143,7 @@ class Cluster:
 
     @_connected()
     def workers(self) -> set[str]:
-        """A node that died in this wave, and the others unless there are too few trials to keep them busy."""
+        """Return the nodes that died in this wave, and the others unless there are too few trials to keep them busy."""
         alive = set()
         for node in self._ray.nodes():
             if node["Alive"] and node["Resources"].keys() & {"CPU", "GPU"}:
@@ -156,12 +156,12 @@ class Cluster:
 
 def _gpus() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [each for each in visible.split(",") if each.strip() not in ("", "-1")]
+        return [gpu for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
     return (runner.attempt(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]) or "").split()
 
 
 def _require_listening(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Fail quickly if nothing listens there. Ray itself would try for many minutes."""
     if address == "auto":
         return
     try:

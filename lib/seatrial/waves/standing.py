@@ -1,4 +1,4 @@
-"""How a wave stands: its counts, its best configs, and its checks."""
+"""A wave's status: its counts, its best configs, and its checks."""
 
 from __future__ import annotations
 
@@ -52,13 +52,16 @@ class WaveStatus:
     events: list[dict[str, str]]
 
     def summary(self) -> str:
-        rows = [[name, each.done, each.failed, each.quarantined, each.pending] for name, each in self.queues.items()]
+        rows = [
+            [name, status.done, status.failed, status.quarantined, status.pending]
+            for name, status in self.queues.items()
+        ]
         lines = [table(["queue", "done", "failed", "of them quarantined", "pending"], rows)]
-        for name, each in self.queues.items():
-            for best in each.leaders[:1]:
-                mean = f", the mean of {best['runs']} seeds" * (best["runs"] > 1)
+        for name, status in self.queues.items():
+            for best in status.leaders[:1]:
+                mean = f", the mean of {best['runs']} seeds" if best["runs"] > 1 else ""
                 lines.append(f"Best of {name}: {best['metric']} {best['value']:.6g} with {shown(best['params'])}{mean}")
-            lines += [f"  {problem}" for problem in each.problems]
+            lines += [f"  {problem}" for problem in status.problems]
         return "\n".join(lines)
 
 
@@ -66,33 +69,39 @@ def standing(target: TargetSpec, store: Store) -> WaveStatus:
     trials, queues = expand(target, store.attempts()), {}
     for name, spec in target.queue.items():
         waits = any(trial.state == "pending" for trial in trials.get(spec.battery_of, ()))
-        queues[name] = QueueStatus.of(name, trials[name], spec.size * waits)
+        queues[name] = QueueStatus.of(name, trials[name], spec.size if waits else 0)
     first = next((name for name, spec in target.queue.items() if not spec.battery_of), "")
-    deciding = [name for name, spec in target.queue.items() if spec.battery_of == first] + [first] * bool(first)
+    deciding = [name for name, spec in target.queue.items() if spec.battery_of == first] + ([first] if first else [])
     best = next((queues[name].leaders[0] for name in deciding if queues[name].leaders), None)
     done, failed, quarantined, pending = (
-        sum(getattr(each, key) for each in queues.values()) for key in ("done", "failed", "quarantined", "pending")
+        sum(getattr(status, key) for status in queues.values()) for key in ("done", "failed", "quarantined", "pending")
     )
     checks = list(_checks(target, trials, queues))
     return WaveStatus(done, failed, quarantined, pending, best, queues, checks, store.events(EVENTS))
 
 
 def _checks(target: TargetSpec, trials: dict[str, list[Trial]], queues: dict[str, QueueStatus]) -> Iterator[Check]:
-    """Every trial must be done, unless a gate says how many will do."""
-    counted = {target.queue_of(gate) for gate in target.acceptance.values() if gate.min_runs or gate.min_done_share}
-    for name, each in queues.items():
-        if each.pending or name not in counted:
-            verdict: Verdict = "inconclusive" if each.pending else "pass" if each.done and not each.failed else "fail"
-            yield Check(f"queue.{name}", verdict, f"{each.done} done, {each.failed} failed, {each.pending} pending")
+    """Yield the wave's checks. Every trial must be done, unless a rule says how many are enough."""
+    counted = {target.queue_of(rules) for rules in target.acceptance.values() if rules.min_runs or rules.min_done_share}
+    for name, status in queues.items():
+        if status.pending or name not in counted:
+            verdict: Verdict = (
+                "inconclusive" if status.pending else "pass" if status.done and not status.failed else "fail"
+            )
+            yield Check(
+                f"queue.{name}", verdict, f"{status.done} done, {status.failed} failed, {status.pending} pending"
+            )
     yield from _unbounded(target, trials)
-    for name, gate in target.acceptance.items():
-        if trials[queue := target.queue_of(gate)] or not queues[queue].pending:
-            yield from acceptance.judge(name, gate, trials[queue])
+    for name, rules in target.acceptance.items():
+        if trials[queue := target.queue_of(rules)] or not queues[queue].pending:
+            yield from acceptance.judge(name, rules, trials[queue])
 
 
 def _unbounded(target: TargetSpec, trials: dict[str, list[Trial]]) -> Iterator[Check]:
-    """A bound says nothing of a result that lacks its figure. A queue that never prints it has no use for it."""
-    printed = {name: {f for t in queue for each in t.attempts for f in each.figures} for name, queue in trials.items()}
+    """Report results that lack a bounded figure, and so went unchecked. A queue that never prints it is exempt."""
+    printed = {
+        name: {f for t in queue for attempt in t.attempts for f in attempt.figures} for name, queue in trials.items()
+    }
     anywhere = set().union(*printed.values())
     for figure in target.purge.plausible if anywhere else ():
         results = [trial.result for name, queue in trials.items() if figure in printed[name] for trial in queue]

@@ -36,7 +36,7 @@ class Trial:
 
     @property
     def argv(self) -> list[str]:
-        """Filled in one pass, so a value that looks like a placeholder stays as it is."""
+        """The command, filled in in one pass, so that a value that looks like a placeholder stays as it is."""
         texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in self.params.items()}
         texts["trial"] = self.id
         words = self.spec.command or []
@@ -44,7 +44,7 @@ class Trial:
 
     @property
     def result(self) -> dict[str, float] | None:
-        return next((each.figures for each in self.attempts if self.fault(each) is None), None)
+        return next((attempt.figures for attempt in self.attempts if self.fault(attempt) is None), None)
 
     @property
     def value(self) -> float:
@@ -58,7 +58,7 @@ class Trial:
         return fault[0] if fault else "pending"
 
     def fault(self, attempt: Attempt) -> tuple[State, str] | None:
-        """Judged when it is read, so that a changed rule applies to results that are stored already."""
+        """Judge an attempt. This is done on reading, so that a changed rule applies to stored results too."""
         if attempt.error:
             return "failed", attempt.error
         for name, value in attempt.figures.items():
@@ -66,7 +66,7 @@ class Trial:
             if not (math.isfinite(value) and low <= value <= high):
                 return "quarantined", f"its {name} is {value:g}"
         if self.spec.metric not in attempt.figures:
-            return "failed", f"its last line is no JSON object with a number for {self.spec.metric!r}"
+            return "failed", f"its last line is not a JSON object with a number for {self.spec.metric!r}"
         return None
 
 
@@ -100,7 +100,7 @@ def read_figures(last_line: str) -> dict[str, float]:
 
 
 def expand(target: TargetSpec, attempts: Mapping[str, list[Attempt]]) -> dict[str, list[Trial]]:
-    """By queue. A battery has no trials until the queue that it reruns has ended."""
+    """Return each queue's trials. A battery has none until the queue that it reruns has ended."""
     queues: dict[str, list[Trial]] = {}
     for name in sorted(target.queue, key=lambda name: bool(target.queue[name].battery_of)):
         spec = target.resolved(name)
@@ -110,7 +110,7 @@ def expand(target: TargetSpec, attempts: Mapping[str, list[Attempt]]) -> dict[st
         elif any(trial.state == "pending" for trial in queues[spec.battery_of]):
             configs = []
         else:
-            configs = [each.params for each in ranked(queues[spec.battery_of])[: spec.top]]
+            configs = [config.params for config in ranked(queues[spec.battery_of])[: spec.top]]
         trials = {trial.id: trial for trial in _seeded(name, spec, configs, target.purge)}
         for trial in trials.values():
             trial.attempts = list(attempts.get(trial.id, ()))
@@ -137,7 +137,7 @@ def ranked(trials: Sequence[Trial]) -> list[Config]:
 
 
 def sign(better: str | None) -> int:
-    """Times a figure, it makes lower better."""
+    """Return the factor that makes lower better for a figure."""
     return -1 if better == "higher" else 1
 
 
