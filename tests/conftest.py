@@ -12,6 +12,7 @@ from seatrial.runtimes import compose
 from seatrial.scripts.fetch_shape import fetch_shape
 from tests.support.box import ScratchBox, unavailable
 from tests.support.image import ensure_image
+from tests.support.released import unpack_release
 from tests.support.servers import fake_engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -95,3 +96,9 @@ def real_model(tmp_path_factory):
     except CouldNotRun as error:
         unavailable(f"llama.cpp or the model cannot be fetched: {error}")
     return render_release(source).models["chat"]
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The folder of the released Seatrial's files."""
+    return unpack_release(tmp_path_factory.mktemp("released"))

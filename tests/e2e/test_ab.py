@@ -44,7 +44,7 @@ def test_arms_alternate_until_it_is_clear_and_the_live_release_comes_back(either
     result = box.run("ab", "--arms", "slow,fast,wrong")
 
     assert (result["decision"], result["winner"]) == ("adopt", "fast")
-    assert "failed a gate: chat.known_answer.1" in result["challengers"]["wrong"]["reason"]
+    assert "failed a check: chat.known_answer.1" in result["challengers"]["wrong"]["reason"]
     taken = steps(result)
     assert [step.split()[-1] for step in taken if step.startswith("round")][:8] == ["slow", "fast", "fast", "slow"] * 2
     assert max(at for at, step in enumerate(taken) if step == "fetch") < taken.index("accept slow")
@@ -73,7 +73,7 @@ def test_a_faster_arm_that_fails_a_gate_is_not_adopted(box, script, settings, ca
     old, before = live(box, path), path.read_text()
     result = box.run("ab", "--arms", "chat,bad", "--adopt")
     assert (result["decision"], result["winner"], path.read_text()) == ("keep", "chat", before)
-    assert f"failed a gate: {cause}" in result["challengers"]["bad"]["reason"]
+    assert f"failed a check: {cause}" in result["challengers"]["bad"]["reason"]
     assert_serves(box, old)
 
 
@@ -81,7 +81,7 @@ def test_an_arm_that_cannot_fit_costs_no_downtime(box):
     arms = {"huge": {"lane": "chat", "context": 512, "memory": {"resident_gib": 10**6}}}
     live(box, box.shape(arms=arms, ab=SETTINGS))
     before = box.pids()
-    assert "failed a gate: budget" in box.run("ab", "--arms", "chat,huge")["challengers"]["huge"]["reason"]
+    assert "failed a check: budget" in box.run("ab", "--arms", "chat,huge")["challengers"]["huge"]["reason"]
     assert box.pids() == before
 
 
@@ -151,7 +151,7 @@ def test_accuracy_gates_an_arm_and_can_be_measured_on_one(box, monkeypatch):
     fake_tool.install(box.folder / "bin", monkeypatch)
     path = shape(box, {"max_accuracy_loss": 0.2, "accuracy_args": ["--ask"]}, dull=FAST | {"greeting": "What?"})
     old = live(box, path)
-    assert "failed a gate: accuracy" in box.run("ab", "--arms", "chat,dull")["challengers"]["dull"]["reason"]
+    assert "failed a check: accuracy" in box.run("ab", "--arms", "chat,dull")["challengers"]["dull"]["reason"]
 
     argv = [sys.executable, "-m", "seatrial.scripts.accuracy_bench", "--arm", "dull", "--yes", "--json", "--", "--ask"]
     (suite,) = json.loads(subprocess.check_output(argv))["suites"]

@@ -5,30 +5,16 @@ import json
 import os
 import pty
 import signal
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import requests
 
-from seatrial.base import paths
 from seatrial.box.state import load_state
 from seatrial.scripts.check_evidence import check_evidence
-from tests.support.box import compose_as_a_drill, failed, unavailable
-from tests.support.servers import free_port, wait_until
-from tests.support.targets import write_target
-
-
-def steps(result):
-    return [step["name"] for step in json.loads(Path(result["record"]).read_text())["steps"]]
-
-
-def assert_restored(box, old, result):
-    assert result["live"] == box.run("status")["release"] == old["release"]
-    assert {"chat.health", "chat.known_answer.1"} < {check["name"] for check in result["restore_checks"]}
-    assert box.ask() == "Paris."
+from tests.support import fake_tool
+from tests.support.box import assert_restored, compose_as_a_drill, failed, unavailable
+from tests.support.servers import wait_until
 
 
 def slow_rollout(box, **options):
@@ -53,16 +39,6 @@ def test_a_lane_that_dies_in_boot_or_after_health_is_rolled_back(either_box, scr
     assert check_evidence().problems == []
 
 
-def test_a_lane_gets_one_recorded_retry_unless_it_was_refused(box):
-    result = box.roll_out({"chat": box.fake_lane({"die_once": str(box.folder / "tried")})})
-    assert (
-        "a first boot that fails"
-        in json.loads(Path(result["record"]).read_text())["services"]["chat"]["first_boot_failed"]
-    )
-    refused = box.fake_lane({"die_in_boot": "error: invalid argument: --x"})
-    assert "retry chat" not in steps(box.roll_out({"chat": refused}, code=1))
-
-
 def test_only_what_changed_restarts(either_box):
     box = either_box
     lanes = {"chat": box.fake_lane(), "embed": box.fake_lane(task="embed")}
@@ -80,66 +56,6 @@ def test_only_what_changed_restarts(either_box):
     assert [name for name, pid in box.pids().items() if pid != before[name]] == ["embed"]
 
 
-def test_rollback_uses_the_releases_own_copy_of_a_mounted_file(box):
-    template = box.folder / "template"
-    lanes = {"chat": box.fake_lane(mounts=[{"source": "template", "target": "/t"}], args={"chat-template-file": "/t"})}
-    template.write_text("first")
-    first = box.roll_out(lanes)["release"]
-    template.write_text("second")
-    second = box.roll_out(lanes)["release"]
-    template.unlink()
-    assert box.run("status")["earlier"] == {first: "scratch"}
-    argv = json.loads(Path(box.run("rollback")["record"]).read_text())["services"]["chat"]["argv"]
-    assert Path(argv[-1].replace("$SEATRIAL_HOME", str(paths.home()))).read_text() == "first"
-    assert box.run("rollback", "--release", second[:6])["live"] == second
-
-
-def test_what_cannot_fit_fetch_or_listen_stops_nothing(box, monkeypatch):
-    box.roll_out()
-    before = box.pids()
-    too_large = box.roll_out({"chat": box.fake_lane(context=256, memory={"resident_gib": 10**6})}, code=1)
-    assert (list(failed(too_large)), steps(too_large)) == (["budget"], [])
-
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
-    assert (
-        "Cannot fetch org/absent" in failed(box.roll_out({"chat": box.fake_lane(model="org/absent")}, code=3))["fetch"]
-    )
-
-    with socket.create_server(("127.0.0.1", 0)) as stranger:
-        port = stranger.getsockname()[1]
-        for keys in ({"lanes": {"chat": box.fake_lane(port=port)}}, {"gateway": {"port": port}}):
-            assert f"port {port} is taken" in failed(box.roll_out(code=1, **keys))["preflight"]
-    assert box.pids() == before
-
-
-def test_a_broken_limit_fails_and_a_waiver_is_recorded(box):
-    lanes, limits = {"chat": box.fake_lane({"answer": "Lyon"})}, {"min_available_mib": 10**9}
-    waive = ["--waive", "budget", "--waive", "chat.known_answer", "--reason", "a drill"]
-    assert set(failed(box.roll_out(lanes, *waive, limits=limits, code=1))) == {
-        "budget",
-        "chat.known_answer.1",
-        "limits.memory",
-    }
-    old = box.roll_out(lanes, *waive, "--waive", "limits", "--approver", "ops", limits=limits)
-    assert "WAIVED     budget, approved by ops: a drill" in Path(old["transcript"]).read_text().splitlines()[1]
-    # The restore of a release that passed by waiver does not demand the waived check.
-    restored = box.roll_out({"chat": box.fake_lane({"context": 256})}, code=1)
-    assert restored["live"] == old["release"]
-    assert "The answers of chat are waived" in restored["outcome"]
-    assert "chat.known_answer.1" in box.run("status")["waived"]
-    write_target(fleet={"hosts": {"here": {"shape": str(box.shape(lanes, limits=limits))}}})
-    assert "limits.memory waived" in box.text("fleet.plan")
-    box.roll_out()
-    assert box.run("rollback")["live"] == old["release"]
-
-
-def test_a_lane_that_is_healthy_but_mute_is_restarted_by_the_restore(box):
-    lanes = {"chat": box.fake_lane(port=(port := free_port()))}
-    old = box.roll_out(lanes)
-    requests.post(f"http://127.0.0.1:{port}/script", json={"answer": ""}).raise_for_status()
-    assert_restored(box, old, box.roll_out(lanes, code=1))
-
-
 def test_a_restore_uses_the_secret_that_was_working(either_box, monkeypatch):
     box = either_box
     lanes = {"chat": box.fake_lane({"needs": {"MY_TOKEN": "the-right-one"}}, secrets=["MY_TOKEN"])}
@@ -149,37 +65,6 @@ def test_a_restore_uses_the_secret_that_was_working(either_box, monkeypatch):
     assert_restored(box, old, box.roll_out(lanes, code=1))
     monkeypatch.delenv("MY_TOKEN")
     assert box.roll_out()["verdict"] == "pass"
-
-
-def test_a_model_overwritten_in_place_is_drift_and_its_lane_stops_only_by_waiver(box):
-    box.roll_out()
-    before = box.pids()
-    (box.folder / "fake.gguf").write_text("other weights")
-    assert "fake.gguf has changed" in box.run("status", code=1)["drift"][0]
-    assert list(failed(box.run("accept", code=1))) == ["files"]
-    assert list(failed(box.roll_out(code=1))) == ["restorable"]
-    assert box.run("status", code=1)["lanes"]["chat"]["pid"] == before["chat"]
-    waive = ["--waive", "restorable", "--reason", "new weights"]
-    assert "fake.gguf has changed" in box.roll_out({"chat": box.fake_lane({"answer": "no"})}, *waive, code=1)["outcome"]
-    assert box.roll_out(None, *waive)["verdict"] == "pass"
-
-
-def test_the_limits_are_sampled_only_once_the_old_lanes_have_stopped(box):
-    box.roll_out()
-    record = json.loads(Path(box.roll_out({"chat": box.fake_lane(context=512)})["record"]).read_text())
-    started = {step["name"]: step["started"] for step in record["steps"]}
-    assert started["stop chat"] < record["samples"]["started"] <= started["boot chat"]
-
-
-def test_when_the_restore_fails_too_a_person_is_told_what_runs(box):
-    broken = box.folder / "broken"
-    old = box.roll_out({"chat": box.fake_lane({"die_if": str(broken)})})
-    broken.touch()
-    result = box.roll_out({"chat": box.fake_lane({"answer": "Lyon"})}, code=4)
-    assert "Running now: gateway." in result["outcome"]
-    assert "could not restore the box" in box.run("status", code=1)["interrupted"]
-    broken.unlink()
-    assert box.run("rollback")["live"] == old["release"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -265,8 +150,19 @@ def test_a_full_disk_loses_no_box(small_disk, box):
     (small_disk / "filler").unlink()
 
 
-@pytest.mark.parametrize(("command", "code"), [(["seatrial", "rollback"], 3), (["seatrial.scripts.boot_release"], 0)])
-def test_a_killed_run_is_recovered_on_a_full_disk(small_disk, box, command, code):
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        (["seatrial", "rollback"], 3),
+        (["seatrial.scripts.boot_release"], 0),
+        (["seatrial", "ab", "--arms", "chat,wide", "--shape", "arms.toml"], 3),
+        (["seatrial.scripts.accuracy_bench", "--arm", "wide", "--shape", "arms.toml"], 3),
+    ],
+    ids=["rollback", "boot", "ab", "accuracy"],
+)
+def test_a_killed_run_is_recovered_on_a_full_disk(small_disk, box, command, code, monkeypatch):
+    fake_tool.install(box.folder / "bin", monkeypatch)
+    box.shape(name="arms", arms={"wide": {"lane": "chat", "context": 2048}})
     box.roll_out()
     driver = slow_rollout(box)
     driver.kill()

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import requests
@@ -80,3 +81,13 @@ class ScratchBox:
 def failed(result):
     """The checks of a result that did not pass, as name: detail."""
     return {check["name"]: check["detail"] for check in result["checks"] if check["verdict"] != "pass"}
+
+
+def steps(result):
+    return [step["name"] for step in json.loads(Path(result["record"]).read_text())["steps"]]
+
+
+def assert_restored(box, old, result):
+    assert result["live"] == box.run("status")["release"] == old["release"]
+    assert {"chat.health", "chat.known_answer.1"} < {check["name"] for check in result["restore_checks"]}
+    assert box.ask() == "Paris."

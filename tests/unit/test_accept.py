@@ -3,12 +3,15 @@ import json
 import pytest
 
 from seatrial.base.errors import BadInput
+from seatrial.checks.acceptance import Subject, quick_checks
+from seatrial.client.api import Server
 from seatrial.engines import ENGINES
 from seatrial.engines.common import diagnose
 from seatrial.probes.target import Target
 from seatrial.render.shapefile import load_shape
 from seatrial.scripts import agentic_probe
 from seatrial.scripts.accept_lanes import accept_lanes
+from seatrial.spec.shape import Accept
 from tests.support.servers import free_port
 
 
@@ -92,3 +95,8 @@ def test_boot_failures_are_named(line, remedy, repeats):
 def test_the_drafter_is_fetched_too():
     lane = load_shape("orin-associate").shape.lanes["associate"]
     assert ENGINES["vllm"].companions(lane) == [(f"{lane.model}-DSpark", None)]
+
+
+def test_a_task_that_this_seatrial_does_not_know_is_not_checked_as_a_reranker():
+    subject = Subject(Server("http://127.0.0.1:1"), ["voice"], "speech", None, Accept(), [])
+    assert quick_checks([subject])["voice.speech"]().verdict == "inconclusive"

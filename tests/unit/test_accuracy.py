@@ -75,7 +75,7 @@ def test_the_tool_gets_the_url_and_the_key_stays_out_of_argv(engine, tmp_path, m
 
 @pytest.mark.parametrize("flag", ["--base-url=http://127.0.0.1:9", "--base", "--api-key", "--model"])
 def test_the_flags_that_aim_the_tool_are_refused(flag):
-    with pytest.raises(BadInput, match="Seatrial's to give"):
+    with pytest.raises(BadInput, match="by Seatrial"):
         require_tool([flag])
 
 

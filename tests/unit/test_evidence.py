@@ -54,3 +54,9 @@ def test_a_secret_that_was_cut_or_escaped_is_still_masked(monkeypatch):
     value = "abc\\defghijklmnopqrstuvwxyz"
     monkeypatch.setenv("SOME_TOKEN", value)
     assert Scrubber().text(f"{value[:15]}, {value!r}") == "[secret], '[secret]'"
+
+
+def test_the_librarys_own_evidence_package_is_not_taken_for_the_evidence_folder(monkeypatch):
+    monkeypatch.delenv("SEATRIAL_EVIDENCE")
+    monkeypatch.chdir(library := paths.packaged("__init__.py").parent)
+    assert paths.evidence() != library / "evidence"

@@ -1,11 +1,17 @@
+import contextlib
+import functools
 import re
 from pathlib import Path
 
 import pytest
+import tomlkit
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from seatrial.base.errors import BadInput
 from seatrial.render.shapefile import choose_shape, load_shape
 from seatrial.spec.board import Machine, can_act_as, detect_board, load_board
+from seatrial.spec.shape import Shape
 
 GOOD = """\
 schema = 1
@@ -109,3 +115,67 @@ def test_board_detection(machine, board):
     assert detect_board(machine) == board
     assert can_act_as(machine, load_board("cpu"))
     assert choose_shape(board=board).shape.board == board
+
+
+def mistakes_in(text):
+    with pytest.raises(BadInput) as raised:
+        load(text)
+    return [line.partition("mine.toml: ")[2] for line in str(raised.value).splitlines()]
+
+
+def test_all_mistakes_are_reported_in_one_run():
+    text = """
+board = "orrin"
+boot_order = ["chat", "embd", "third"]
+[lanes.chat]
+engine = "llamacpp"
+modle = "org/model"
+context = 1000
+memory_fraction = 0.5
+args = { ctx-size = 9, port = 1 }
+env = { HF_TOKEN = "x" }
+[lanes.embed]
+engine = "vllm"
+task = "embed"
+model = "org/e"
+context = "1k"
+quantization = "q8_0"
+[lanes.third]
+engine = "llama.cpp"
+model = "org/m"
+quantization = "q8_0"
+[arms.a]
+lane = "chat"
+quantization = "q8"
+"""
+    found = mistakes_in(text)
+    assert sorted(line.partition(":")[0] for line in found) == [
+        *("arms.a.quantization", "board", "boot_order", "lanes.chat.args.ctx-size", "lanes.chat.args.port"),
+        *("lanes.chat.context", "lanes.chat.env.HF_TOKEN", "lanes.chat.memory_fraction", "lanes.chat.modle"),
+        *("lanes.embed.context", "lanes.embed.quantization", "lanes.third.context", "lanes.third.engine", "schema"),
+    ]
+    assert "schema: missing. Add `schema = 1` as the first line." in found
+    assert "lanes.third.context: missing. Add a line such as `context = 8192`." in found
+
+
+def test_a_flood_of_mistakes_is_cut_short():
+    assert len(mistakes_in(GOOD + "".join(f"key{number} = 1\n" for number in range(500)))) == 51
+
+
+KEYS = ["schema", "board", "boot_order", "gateway", "lanes", "arms", "ab", "chat", "lane", "engine", "model", "context"]
+KEYS += ["args", "env", "mounts", "accept", "known_answers", "memory", "port", "task", "[key]", "Bad Name"]
+VALUES = st.recursive(
+    st.sampled_from([1, 256, True, "chat", "vllm", "cpu", "", 0.5]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.sampled_from([(), ("lanes",), ("lanes", "chat"), ("arms", "a")]), st.sampled_from(KEYS), VALUES)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_any_wrong_value_is_a_message_and_what_loads_is_wholly_valid(table, key, value):
+    data = tomlkit.parse(GOOD + '[arms.a]\nlane = "chat"\n').unwrap()
+    functools.reduce(dict.get, table, data)[key] = value
+    with contextlib.suppress(BadInput):
+        shape = load(tomlkit.dumps(data)).shape
+        assert shape.written() == Shape.model_validate(data).written()  # no stand-in gets through

@@ -129,7 +129,7 @@ def test_a_killed_wave_leaves_no_trial_running_and_resumes():
         ({"queue": {"q": queue("", grid={"seed": [1]}, seeds=[1])}}, "given twice"),
         ({"queue": {"q": queue("", env={"HF_TOKEN": "x"})}}, "holds no secret"),
         ({"queue": {"q": queue("")}, "acceptance": {"a": {}}}, "could not fail"),
-        ({"queue": {"q": queue("")}, "acceptance": {"a": {"coverage": {"x": 1}}}}, "no parameter"),
+        ({"queue": {"q": queue("")}, "acceptance": {"a": {"coverage": {"x": 1}}}}, "not a parameter"),
         ({"purge": {"max_runtime": 600}}, "purge.max_runtime: .*not a duration"),
         ({"fleet": {"runpod": {"cuont": 1}}}, "fleet.runpod.cuont: unknown key. Did you mean 'count'"),
         ({"fleet": {"hosts": {"a": {"shape": "s", "ssh": "-oProxyCommand=x"}}}}, "fleet.hosts.a.ssh"),

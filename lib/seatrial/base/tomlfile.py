@@ -79,7 +79,7 @@ def explain(model: type[BaseModel], error: ValidationError, examples: Mapping[st
     for details in sorted(error.errors(), key=lambda details: details["type"] != "extra_forbidden"):
         if len(lines) > MAX_REPORTED:
             break
-        keys = [key for key in details["loc"] if key != "[key]"]
+        keys = keys_of(details)
         if details["type"] == "extra_forbidden":
             known = _keys_at(model, keys[:-1])
             misspelt.add((*keys[:-1], closest(str(keys[-1]), known)))
@@ -88,9 +88,15 @@ def explain(model: type[BaseModel], error: ValidationError, examples: Mapping[st
             lines += [f"{_dotted([*keys, mistake.key])}: {mistake}" for mistake in (cause, *cause.others)]
         elif details["type"] != "missing":
             lines.append(f"{_dotted(keys)}: {_problem(details)}")
-        elif tuple(keys) not in misspelt:  # else it is only missing because of that spelling
+        elif keys not in misspelt:  # else it is only missing because of that spelling
             lines.append(f"{_dotted(keys)}: missing. {_how_to_add(str(keys[-1]), examples or {})}")
     return "\n".join(lines)
+
+
+def keys_of(details: ErrorDetails) -> tuple[str | int, ...]:
+    """Return the path of an error, without the mark that pydantic adds when a table's key is itself at fault."""
+    is_marked = details["loc"][-1:] == ("[key]",) and details["type"] != "extra_forbidden"
+    return details["loc"][:-1] if is_marked else details["loc"]
 
 
 def _how_to_add(key: str, examples: Mapping[str, Any]) -> str:

@@ -43,7 +43,8 @@ class BudgetPlan(command.Result):
             sizes = [lane.holds_gib for lane in self.lanes.values()]
             needs = f"needs {sum(filter(None, sizes)):.1f} GiB{' (estimated)' if self.estimated else ''}"
             free = "unknown" if self.total_gib is None else f"{self.total_gib - self.host_used_gib:.1f} GiB"
-            return Finding("pass", f"{needs if sizes and None not in sizes else 'its size is unknown'}, {free} free")
+            detail = f"{needs if sizes and None not in sizes else 'its size is unknown'}, {free} free"
+            return Finding("pass", f"{detail}. Warning: it may not fit" if self.warnings else detail)
         remedy = f"It would fit with {'; or '.join(self.remedies)}" if self.remedies else NO_REMEDY
         return Finding("fail", f"{'; '.join(self.refusals)}.\n{remedy}")
 

@@ -28,6 +28,9 @@ class Engine(Protocol):
     def mistakes(self, lane: LaneSpec) -> Iterator[BadKey]:
         """Yield each key of the lane that this engine cannot honour."""
 
+    def validate(self, lane: LaneSpec) -> None:
+        """Raise BadKey if the lane has any of those mistakes."""
+
     def model_path(self, lane: LaneSpec, fingerprint: str) -> str:
         """Return the model in this engine's format: a repository, or its path on the box once fetched."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import platform
@@ -35,6 +36,7 @@ def provenance() -> dict[str, Any]:
     }
 
 
+@functools.cache
 def commit() -> str | None:
     """Return Seatrial's own commit: of the checkout that runs, or the one that pip installed from."""
     checkout = paths.packaged("tasks.py").parent

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from seatrial.base.errors import BadInput, suggest
-from seatrial.base.tomlfile import MAX_REPORTED, SINGLE_KEYS_ONLY, explain, read_toml, report_mistakes
+from seatrial.base.tomlfile import MAX_REPORTED, SINGLE_KEYS_ONLY, explain, keys_of, read_toml, report_mistakes
 from seatrial.engines import ENGINES
 from seatrial.spec.board import load_board
 from seatrial.spec.flags import flag_name
@@ -31,6 +31,10 @@ def load_as_written(path: Path, arm: str = "") -> Shape:
     """Return the shape with the arm applied and its paths as written. Every arm is validated, asked for or not."""
     data = read_toml(path)
     shape, mistakes = _check(data, path)
+    try:
+        load_board(shape.board, path.parent)
+    except BadInput as error:
+        mistakes += [f"board: {line}" for line in str(error).splitlines()]
     variations, known = {}, set(mistakes)
     for name, variation in shape.arms.items():
         if (
@@ -80,18 +84,13 @@ def _check(data: dict[str, Any], path: Path) -> tuple[Shape, list[str]]:
     for name, lane in shape.lanes.items():
         of_engine = () if ("lanes", name, "engine") in replaced else ENGINES[lane.engine].mistakes(lane)
         mistakes += [f"lanes.{name}.{mistake.key}: {mistake}" for mistake in (*lane.mistakes(), *of_engine)]
-    try:
-        load_board(shape.board, path.parent)
-    except BadInput as error:
-        mistakes += [f"board: {line}" for line in str(error).splitlines()]
     return shape, mistakes
 
 
 def _replace_key(data: dict[str, Any], details: ErrorDetails) -> tuple[str, ...]:
     """Give a required key a stand-in, or remove any other that is at fault. Return which key that was."""
     # A list goes as a whole, and so does a table that lacks a key with no stand-in.
-    keys = tuple(map(str, itertools.takewhile(lambda key: isinstance(key, str), details["loc"])))
-    keys = keys[:-1] if keys[-1] == "[key]" and details["type"] != "extra_forbidden" else keys
+    keys = tuple(map(str, itertools.takewhile(lambda key: isinstance(key, str), keys_of(details))))
     is_of_lane = len(keys) == 3 and keys[0] == "lanes"
     is_required = keys[-1] in EXAMPLE_LANE if is_of_lane else keys in (("schema",), ("board",), ("lanes",))
     if details["type"] == "missing" and not is_required and keys == details["loc"]:

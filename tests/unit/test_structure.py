@@ -1,0 +1,64 @@
+"""The rules of the layout that import-linter does not check."""
+
+import ast
+import re
+from collections import Counter
+from pathlib import Path
+
+from seatrial.checks import lane_checks
+from seatrial.engines import ENGINES
+from seatrial.moves import MOVES
+from seatrial.runtimes import RUNTIMES
+from seatrial.spec.task_kinds import TASK_KINDS
+
+LIBRARY = Path(__file__).parents[2] / "lib" / "seatrial"
+TREES = {
+    str(path.relative_to(LIBRARY).with_suffix("")).replace("/", "."): ast.parse(path.read_text())
+    for path in [*LIBRARY.glob("*.py"), *LIBRARY.glob("*/*.py")]
+}
+
+
+def nodes(kind):
+    return [(module, node) for module, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def test_few_modules_are_flat_and_each_module_and_package_says_what_it_holds():
+    assert len([module for module in TREES if "." not in module]) <= 10
+    assert [module for module, tree in TREES.items() if not ast.get_docstring(tree)] == []
+
+
+def test_no_two_classes_share_a_name():
+    counts = Counter(node.name for _, node in nodes(ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_a_script_imports_from_another_only_its_own_function():
+    imports = [(node, alias) for module, node in nodes(ast.ImportFrom) if "scripts." in module for alias in node.names]
+    between_scripts = [f"{node.module}.{alias.name}" for node, alias in imports if "scripts" in node.module]
+    assert between_scripts
+    assert [name for name in between_scripts if not re.fullmatch(r"seatrial\.scripts\.(\w+)\.\1", name)] == []
+
+
+def test_the_source_imports_no_module_by_its_old_name():
+    gone = {f"seatrial.{name}" for name in MOVES if name not in TREES}
+    imported = {node.module for _, node in nodes(ast.ImportFrom) if node.module[9:] + ".__init__" not in TREES}
+    imported |= {f"{node.module}.{alias.name}" for _, node in nodes(ast.ImportFrom) for alias in node.names}
+    assert imported & gone == set()
+
+
+def test_only_engines_and_runtimes_compare_their_names_and_nothing_compares_a_task():
+    names = {*ENGINES, *RUNTIMES, *TASK_KINDS}
+    compared = [
+        f"{module}:{node.lineno}"
+        for module, node in nodes(ast.Compare)
+        if module != "scripts.gateway"  # it stands alone
+        and not module.startswith(("engines.", "runtimes."))
+        and any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node))
+    ]
+    assert compared == []
+
+
+def test_each_kind_of_task_has_its_check_and_names_real_engines():
+    for kind in TASK_KINDS.values():
+        assert callable(getattr(lane_checks, kind.check))
+        assert kind.flags.keys() == (set() if kind.is_chat else ENGINES.keys())
