@@ -5,8 +5,6 @@
 The columns are arm, round, metric, value and better (higher or lower). The first arm is the incumbent.
 """
 
-from __future__ import annotations
-
 import re
 import sys
 from collections import Counter, defaultdict

@@ -6,8 +6,6 @@
 With --url alone, each model that the server lists gets the default checks.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 

@@ -7,8 +7,6 @@
 Flags after `--` go to tool-eval-bench, which must be on the PATH: `pipx install tool-eval-bench`.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass

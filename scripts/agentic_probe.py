@@ -5,8 +5,6 @@
 Each file names the next one, so a session can only go on by reading every result.
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path

@@ -3,8 +3,6 @@
 echo '{"do": "look"}' | python scripts/answer_fleet.py --json
 """
 
-from __future__ import annotations
-
 import json
 import sys
 from contextlib import suppress

@@ -6,8 +6,6 @@ Docker restarts containers all at once, ignoring depends_on. So whatever Seatria
 and booted again in turn. What it did start, and is still healthy, stays.
 """
 
-from __future__ import annotations
-
 import sys
 import time
 from contextlib import suppress

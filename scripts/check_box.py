@@ -3,8 +3,6 @@
 python scripts/check_box.py --shape orin-associate
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

@@ -5,8 +5,6 @@
 A shape is validated only while a passing record with its exact hash exists, so editing it withdraws that.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from pathlib import Path

@@ -3,8 +3,6 @@
 python scripts/expire_pods.py
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 

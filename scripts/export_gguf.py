@@ -7,8 +7,6 @@ It converts what it has been checked on: Llama models with the SmolLM tokenizer,
 other model, point the lane at a GGUF repository or file.
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 from pathlib import Path

@@ -6,8 +6,6 @@
 It prints counts, and none of the text.
 """
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 

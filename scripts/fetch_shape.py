@@ -3,8 +3,6 @@
 python scripts/fetch_shape.py --shape cpu-small
 """
 
-from __future__ import annotations
-
 import sys
 
 from seatrial.box.live import read_box

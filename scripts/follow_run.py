@@ -5,8 +5,6 @@
 Ctrl-C stops only the following.
 """
 
-from __future__ import annotations
-
 import json
 import sys
 import time

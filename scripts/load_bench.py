@@ -4,8 +4,6 @@ python scripts/load_bench.py --url http://127.0.0.1:8001 --concurrency 1,4 --pro
 python scripts/load_bench.py --rates 0.5,1,2 --depths 0,8000 --slo-ttft-ms 2000
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass

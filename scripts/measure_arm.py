@@ -5,8 +5,6 @@
 `invoke ab` does this for the arms of a shape. This is for servers that you switch by hand.
 """
 
-from __future__ import annotations
-
 import sys
 
 from seatrial.ab.measurement import Measured, measure_arm

@@ -4,8 +4,6 @@ python scripts/ncu_sweep.py research/sweep.toml
 python scripts/ncu_sweep.py --import profile.csv
 """
 
-from __future__ import annotations
-
 import statistics
 import sys
 from collections import defaultdict

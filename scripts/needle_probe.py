@@ -6,8 +6,6 @@ Each cell also times the prefill, and the decoding at that depth. --repeats time
 prefix, without paying for the prefill twice.
 """
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ python scripts/plan_budget.py --shape orin-associate --host-used-gib 8.3
 python scripts/plan_budget.py --learn boot.log --shape orin-associate --lane associate
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 from pathlib import Path

@@ -3,8 +3,6 @@
 python scripts/plan_fleet.py --target mission.target.toml --out plan.json
 """
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 

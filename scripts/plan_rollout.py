@@ -3,8 +3,6 @@
 python scripts/plan_rollout.py --shape orin-associate
 """
 
-from __future__ import annotations
-
 import sys
 
 from seatrial.box.live import read_box

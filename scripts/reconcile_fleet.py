@@ -3,8 +3,6 @@
 python scripts/reconcile_fleet.py --target mission.target.toml [--plan plan.json] [--yes]
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence

@@ -7,8 +7,6 @@
 fetch_shape has fetched the models.
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 from pathlib import Path

@@ -6,8 +6,6 @@
 The page needs no server, no network and no script.
 """
 
-from __future__ import annotations
-
 import sys
 import warnings
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 python scripts/render_schema.py --of shape
 """
 
-from __future__ import annotations
-
 import json
 import sys
 from dataclasses import dataclass

@@ -6,8 +6,6 @@
 It names no release, so it stays right through later rollouts. It holds no secret: put those in secrets.env.
 """
 
-from __future__ import annotations
-
 import getpass
 import json
 import os

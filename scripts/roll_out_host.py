@@ -3,8 +3,6 @@
 python scripts/roll_out_host.py --host ops@bench --shape orin-associate
 """
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Sequence

@@ -5,8 +5,6 @@
 The first arm is the incumbent. Run the same command again to resume an A/B that was cut short.
 """
 
-from __future__ import annotations
-
 import sys
 
 from seatrial import tasks

@@ -5,8 +5,6 @@
 A stage whose inputs and outputs have not changed is skipped. It needs the `train` extra.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 

@@ -5,8 +5,6 @@
 In the command, {program} becomes the program's path and {prompt} its text. With neither, the text is added last.
 """
 
-from __future__ import annotations
-
 import re
 import shlex
 import shutil

@@ -3,8 +3,6 @@
 python scripts/run_wave.py --target mission.target.toml [--address 127.0.0.1:6379]
 """
 
-from __future__ import annotations
-
 import sys
 import time
 from collections import Counter, deque

@@ -5,8 +5,6 @@ python scripts/score_experiment.py --hypothesis "Wider tiles hide the page look-
 python scripts/score_experiment.py --stack 1a2b3c4,5d6e7f8
 """
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Iterator, Sequence

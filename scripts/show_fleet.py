@@ -3,8 +3,6 @@
 python scripts/show_fleet.py --target mission.target.toml
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 

@@ -3,8 +3,6 @@
 python scripts/show_logs.py --lane chat --follow
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 

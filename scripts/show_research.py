@@ -3,8 +3,6 @@
 python scripts/show_research.py [--tag TAG] [--export]
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 from pathlib import Path

@@ -3,8 +3,6 @@
 python scripts/show_status.py --json
 """
 
-from __future__ import annotations
-
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field

@@ -3,8 +3,6 @@
 python scripts/stop_release.py --yes
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 

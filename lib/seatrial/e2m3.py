@@ -3,8 +3,6 @@
 A channel's value is `centre + scale * decode(code)`.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 

@@ -1,7 +1,5 @@
 """The history of measurements: JSON Lines, one row for each configuration. Part of the stable API."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

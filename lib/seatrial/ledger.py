@@ -1,7 +1,5 @@
 """The rule that judges one experiment against the best so far. Pure, and part of the stable API."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real

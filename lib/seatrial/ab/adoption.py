@@ -1,7 +1,5 @@
 """Writing an arm into its lane, in the shape's own file and with its comments kept."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """An arm's turn in an A/B: boot it, check it the first time, and measure it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import geometric_mean

@@ -1,7 +1,5 @@
 """One round of measurements on an arm that is serving. A disturbed measurement is taken again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from typing import Any

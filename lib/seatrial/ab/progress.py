@@ -1,7 +1,5 @@
 """What an A/B has found so far. It is saved after each arm's turn, so that the same command resumes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal

@@ -3,8 +3,6 @@
 Gain is the relative improvement, and positive is always better: 30% is 1.3 times the rate, or the time over 1.3.
 """
 
-from __future__ import annotations
-
 import bisect
 import math
 import statistics

@@ -1,7 +1,5 @@
 """The steps of an A/B, which tasks.py chains: plan, fetch, measure, decide and adopt."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import asdict, replace
 

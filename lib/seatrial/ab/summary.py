@@ -1,7 +1,5 @@
 """An A/B's judgement in words and as a table."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from seatrial.ab.progress import ArmProgress

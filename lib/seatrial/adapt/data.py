@@ -1,7 +1,5 @@
 """A folder of training data: its rows, what makes two rows the same, and which side a source is on."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import unicodedata

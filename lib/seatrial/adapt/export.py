@@ -1,7 +1,5 @@
 """Exporting a corpus as training and held-out rows: filtered, redacted, and split by source."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence

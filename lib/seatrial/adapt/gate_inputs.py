@@ -1,7 +1,5 @@
 """The eval gate's own input files: regression chats, and probe questions with their expected words."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

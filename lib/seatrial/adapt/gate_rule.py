@@ -1,7 +1,5 @@
 """When an adapter is better than its base. Pure: each check takes paired figures, one pair for each source."""
 
-from __future__ import annotations
-
 import math
 import re
 import statistics

@@ -1,7 +1,5 @@
 """The files that a corpus comes in: leg packs in any wrapping, and ordinary chat data."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path

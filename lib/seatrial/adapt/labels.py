@@ -1,7 +1,5 @@
 """A conversation as tokens, and which of them are the assistant's. Importing this needs the `train` extra."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

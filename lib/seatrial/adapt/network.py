@@ -1,7 +1,5 @@
 """The base model, and its loss on the assistant's tokens. Importing this needs the `train` extra."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Secrets, e-mail addresses and home folders, taken out of text before a model can learn them."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from dataclasses import dataclass

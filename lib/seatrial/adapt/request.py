@@ -1,7 +1,5 @@
 """What an adapt run is asked to do, and the result that it reports."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

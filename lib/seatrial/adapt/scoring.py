@@ -1,7 +1,5 @@
 """Base and adapter on the same rows, from one loaded model. Importing this needs the `train` extra."""
 
-from __future__ import annotations
-
 import random
 import warnings
 from collections import defaultdict

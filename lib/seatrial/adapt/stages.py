@@ -1,7 +1,5 @@
 """Running a stage of adapt, or skipping it when its inputs and outputs have not changed."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """The steps of adapt, which tasks.py chains: export, train, gate and serve."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace

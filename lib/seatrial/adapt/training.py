@@ -3,8 +3,6 @@
 A step's batch depends on the seed and the step alone. So a resumed run, or one on several GPUs, learns the same.
 """
 
-from __future__ import annotations
-
 import math
 import pickle
 import re

@@ -1,7 +1,5 @@
 """Expected errors. Each carries its exit code, and its text gives the cause and the remedy."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable, Sequence
 

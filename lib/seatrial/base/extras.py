@@ -1,7 +1,5 @@
 """The heavy libraries that only some commands need."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 
 from seatrial.base.errors import CouldNotRun

@@ -1,7 +1,5 @@
 """Reading users' files, and writing ours so that a power cut leaves the old or the new."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import json

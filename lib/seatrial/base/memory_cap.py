@@ -1,7 +1,5 @@
 """A cap on this process's memory, so that a download beside live lanes fails before the kernel kills one of them."""
 
-from __future__ import annotations
-
 import os
 import resource
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Where state, downloads and evidence live."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from importlib import resources

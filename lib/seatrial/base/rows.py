@@ -1,7 +1,5 @@
 """Users' files of any size, a line or a JSON value at a time."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress

@@ -3,8 +3,6 @@
 Each gets a session of its own, so a closed terminal or a Ctrl-C reaches the driver alone, which decides.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """Secrets, by name: from the environment, else from secrets.env in Seatrial's home."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

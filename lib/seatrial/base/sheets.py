@@ -1,7 +1,5 @@
 """Tables as spreadsheets and tools save them: any common separator, a title above the header, local digits."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math

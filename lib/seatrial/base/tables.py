@@ -1,7 +1,5 @@
 """Figures as a table for the terminal."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Sequence
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """Waivers: checks that a person has agreed may fail. A waived check still runs, and keeps its true verdict."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ It acts on what it observes, never on what it remembers. So the same call makes 
 a rollback, and the repair of a run that died halfway.
 """
 
-from __future__ import annotations
-
 import os
 import shlex
 import signal

@@ -3,8 +3,6 @@
 Pure. A shape is rejected only on measured figures. Estimates give a warning.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

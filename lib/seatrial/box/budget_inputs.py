@@ -1,7 +1,5 @@
 """What the budget needs to know, read from the models' files and from the box."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The memory budget of a release on this box, as it is shown and recorded."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 
 from seatrial.base.verdict import Finding, Verdict

@@ -1,7 +1,5 @@
 """What must stop and start to get from the box as it is to a release, and why."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal

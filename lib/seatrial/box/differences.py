@@ -1,7 +1,5 @@
 """How two shapes or two services differ, in words that name the key or the flag."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 So whenever the driver dies, the state says which release should serve and whether the box may differ from it.
 """
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 from seatrial.base import paths

@@ -1,7 +1,5 @@
 """The box as it is now: its state, its live release, and what really runs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from seatrial.base.errors import BadInput, suggest

@@ -1,7 +1,5 @@
 """What each lane really got, recorded beside what the budget predicted."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 from seatrial.base.errors import CouldNotRun

@@ -1,7 +1,5 @@
 """Preflight: finding what would make a rollout fail, before anything is fetched or stopped."""
 
-from __future__ import annotations
-
 import errno
 import socket
 from pathlib import Path

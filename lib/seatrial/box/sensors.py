@@ -1,7 +1,5 @@
 """One reading of a box's temperature and power, from tegrastats, nvidia-smi or the OS."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The box's state: which release is live, what a driver is doing to it, and the lock that guards both."""
 
-from __future__ import annotations
-
 import getpass
 import os
 import socket

@@ -1,7 +1,5 @@
 """Acceptance: which checks a release gets, in what order, and running them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial

@@ -1,7 +1,5 @@
 """The checks of a lane's adapter: that it passed its gate on these weights, and that it is what answers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path

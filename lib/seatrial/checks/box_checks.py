@@ -1,7 +1,5 @@
 """Checks of the box around the lanes: that what runs is the release, and that it stayed stable."""
 
-from __future__ import annotations
-
 from seatrial.base.verdict import Finding, passes_if
 from seatrial.box.changes import changed_files, drift
 from seatrial.box.sampler import Sampler, oom_kills

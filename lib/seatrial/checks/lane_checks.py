@@ -1,7 +1,5 @@
 """The quick checks of one lane. Each makes the model do real work: /health proves only that it loaded."""
 
-from __future__ import annotations
-
 import math
 import re
 import secrets

@@ -1,7 +1,5 @@
 """The checks of a lane's KV scales: a warning if they are missing, and that the engine runs on them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path

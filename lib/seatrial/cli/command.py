@@ -1,7 +1,5 @@
 """What every command does alike: its flags, its output and its exit code."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """Makes an Invoke task of a function that returns a result."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import re

@@ -1,7 +1,5 @@
 """Untimed requests to an OpenAI-compatible server: a lane, the gateway, or anyone's."""
 
-from __future__ import annotations
-
 import re
 import ssl
 from dataclasses import dataclass

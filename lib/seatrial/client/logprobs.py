@@ -1,7 +1,5 @@
 """How far two models' next-token probabilities differ on fixed prompts. It shows quantization damage cheaply."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

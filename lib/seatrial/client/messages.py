@@ -1,7 +1,5 @@
 """Parts of chat messages: tool definitions, tool calls, and the answer without its thinking."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """An engine's Prometheus page, under names that are the same for every engine."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 

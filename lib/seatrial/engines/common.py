@@ -1,7 +1,5 @@
 """What the engines share: how `args` become flags, and how a log gives up the cause of a failed boot."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence

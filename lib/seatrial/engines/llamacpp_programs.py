@@ -1,7 +1,5 @@
 """llama.cpp's programs: from the PATH if they are there, else conda-forge's CPU build, fetched once."""
 
-from __future__ import annotations
-
 import asyncio
 import shutil
 import sys

@@ -1,7 +1,5 @@
 """Reading evidence back: only records that agree with themselves and with their transcripts."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

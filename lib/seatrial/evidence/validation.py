@@ -1,7 +1,5 @@
 """Which shapes the evidence validates: those with a passing record of their exact hash."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

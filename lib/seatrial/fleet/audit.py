@@ -1,7 +1,5 @@
 """The log of every change made to another machine: one JSON object a line, only ever appended."""
 
-from __future__ import annotations
-
 import json
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """Hosts against their target: what each needs, and doing it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field

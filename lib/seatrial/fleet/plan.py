@@ -1,7 +1,5 @@
 """A fleet's plan: what each host and pod needs to match the target, and whether a saved plan still holds."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from pathlib import Path

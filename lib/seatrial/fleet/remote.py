@@ -1,7 +1,5 @@
 """Reaching a host: a short shell script over the system's ssh, or on this machine without it."""
 
-from __future__ import annotations
-
 import json
 import shlex
 import sys

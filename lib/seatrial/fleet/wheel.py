@@ -1,7 +1,5 @@
 """The running Seatrial as a wheel. It is packed from the installed files, so it needs no checkout and no network."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Text into windows of tokens, streamed. Passages are packed end to end, so no window holds padding."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What each cache format does to K and V."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Each cache format against the unquantized model, on held-out text."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

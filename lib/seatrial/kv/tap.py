@@ -1,7 +1,5 @@
 """Running a model with a tap on what it writes to its cache: K after RoPE, and V."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Loading a Hugging Face language model. Importing this needs the `train` extra."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

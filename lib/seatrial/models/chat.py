@@ -1,7 +1,5 @@
 """Conversations in the forms that data sets give them."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from contextlib import suppress

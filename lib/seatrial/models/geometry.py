@@ -1,7 +1,5 @@
 """What a model keeps for each request, read from its config.json or its GGUF header."""
 
-from __future__ import annotations
-
 import io
 import json
 import struct

@@ -1,7 +1,5 @@
 """A LoRA adapter as llama.cpp's GGUF."""
 
-from __future__ import annotations
-
 import math
 import re
 import struct

@@ -4,8 +4,6 @@ llama.cpp loads a wrong conversion without complaint and then answers a little w
 does not know for certain, an architecture, a RoPE scaling or a tokenizer, it refuses.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Hugging Face repositories in the cache. What is fetched once is never fetched, or changed, again."""
 
-from __future__ import annotations
-
 import glob
 import json
 import re

@@ -1,7 +1,5 @@
 """An overlay: a checkpoint of links to a model's files, plus the fp8 cache scales where stock vLLM looks for them."""
 
-from __future__ import annotations
-
 import copy
 import json
 import math

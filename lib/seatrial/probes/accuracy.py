@@ -1,7 +1,5 @@
 """tool-eval-bench's database as a summary, accuracy.json that keeps the summaries, and the paired test of two."""
 
-from __future__ import annotations
-
 import json
 import math
 import sqlite3

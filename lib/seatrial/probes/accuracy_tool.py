@@ -1,7 +1,5 @@
 """Running tool-eval-bench on a served model, and saving its scores."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil

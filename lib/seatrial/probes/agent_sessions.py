@@ -1,7 +1,5 @@
 """Agent sessions: twelve exact tool calls that grow the context, then recall of three planted facts."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import random

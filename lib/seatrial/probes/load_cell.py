@@ -1,7 +1,5 @@
 """One cell of a load benchmark: send the requests in a clean window, and sum up their timings."""
 
-from __future__ import annotations
-
 import random
 from collections import Counter
 from dataclasses import asdict, dataclass, replace

@@ -1,7 +1,5 @@
 """From the replies of a load to its figures: percentiles, throughput, goodput and the knee."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

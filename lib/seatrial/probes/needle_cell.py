@@ -1,7 +1,5 @@
 """One cell of a needle probe: send a long prompt cold, check that its code is recalled, and time it."""
 
-from __future__ import annotations
-
 import random
 import secrets
 from dataclasses import asdict, dataclass, field

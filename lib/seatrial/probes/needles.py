@@ -1,7 +1,5 @@
 """What a needle prompt hides, what it asks, and what counts as recall. The variants follow RULER's."""
 
-from __future__ import annotations
-
 import random
 import re
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the probes share: their flags, and the row that they leave in the history."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Sequence
 from contextlib import suppress

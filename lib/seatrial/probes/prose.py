@@ -5,8 +5,6 @@ at spaces, so every deck has as many tokens as any other. Measuring one deck the
 and each new prompt of that size is fresh. The prose has no digits, and never speaks of a code.
 """
 
-from __future__ import annotations
-
 import random
 
 DECK = 30  # sentences

@@ -1,7 +1,5 @@
 """A chat completion's bytes, each with its time of arrival, into figures. Pure: the network is in stream.py."""
 
-from __future__ import annotations
-
 import json
 from bisect import bisect_right
 from contextlib import suppress

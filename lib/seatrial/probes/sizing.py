@@ -1,7 +1,5 @@
 """Prompts of an exact size in tokens, found by counting a few small ones."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ parsing one stream does not delay the clock of another. Each request has a conne
 when it is written: connecting and TLS are not the model's time.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import resource

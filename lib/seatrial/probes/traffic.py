@@ -1,7 +1,5 @@
 """Sends a load, closed or open, and keeps watch on whether the client itself kept up."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 from collections.abc import Awaitable, Callable

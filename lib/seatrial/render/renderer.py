@@ -1,7 +1,5 @@
 """From a shape to a release: each lane's argv, mounts and hash, for one runtime."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args

@@ -1,7 +1,5 @@
 """Finding a shape, applying an arm, and reading the files that it names."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The releases that the box keeps, each in a folder named by its hash."""
 
-from __future__ import annotations
-
 import shutil
 
 from pydantic import ValidationError

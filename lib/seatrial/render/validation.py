@@ -1,7 +1,5 @@
 """Validating a shape file and its arms, so that one run reports all of their mistakes."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """The docs' tables of figures. Each stands between two comments, and is written from the newest record of its kind."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The templates beside this file. Every value is escaped."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jinja2

@@ -1,7 +1,5 @@
 """research/research.toml: what may be edited on each board, and how it is checked and timed."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Literal
 

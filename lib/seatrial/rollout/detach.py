@@ -1,7 +1,5 @@
 """Runs that go on without their terminal, and following one."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -1,7 +1,5 @@
 """Fetching all that a release needs, while the live one keeps serving."""
 
-from __future__ import annotations
-
 import shutil
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass

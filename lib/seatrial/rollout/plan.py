@@ -1,7 +1,5 @@
 """The plan of a rollout: what would stop, start and stay, and whether it fits. Planning changes nothing."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Restoring the box to its live release, and verifying that the release answers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """The steps of a rollout, which tasks.py chains: plan, fetch, budget, boot, accept and commit."""
 
-from __future__ import annotations
-
 from seatrial.base.console import say
 from seatrial.base.errors import Rejected
 from seatrial.base.waivers import as_flags

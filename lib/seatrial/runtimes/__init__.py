@@ -1,7 +1,5 @@
 """All that differs by runtime, behind `Runtime`. No other package compares a runtime's name."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Protocol
 

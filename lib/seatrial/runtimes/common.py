@@ -1,7 +1,5 @@
 """What the runtimes share: the inputs that a lane is rendered from, and paths under its mounts."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from pathlib import Path

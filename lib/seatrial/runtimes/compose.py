@@ -3,8 +3,6 @@
 Going by label means that `status` and `down` need neither the release's file nor its secrets.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 from typing import Any

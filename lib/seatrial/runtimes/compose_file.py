@@ -1,7 +1,5 @@
 """Writing a release as one flat Compose file."""
 
-from __future__ import annotations
-
 import io
 import re
 from pathlib import Path

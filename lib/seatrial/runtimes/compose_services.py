@@ -1,7 +1,5 @@
 """A lane and the gateway as containers."""
 
-from __future__ import annotations
-
 from seatrial.base.errors import BadInput
 from seatrial.engines import ENGINES
 from seatrial.engines.common import CONTAINER_HUB, python_health_command

@@ -1,7 +1,5 @@
 """A service as its runtime really finds it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from seatrial.spec.board import RuntimeName

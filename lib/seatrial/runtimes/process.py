@@ -4,8 +4,6 @@ There are no pid files to go stale. A service's processes carry marks in their e
 by them: that holds through a killed driver, a reboot and a reused pid.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """A lane and the gateway as plain processes."""
 
-from __future__ import annotations
-
 import functools
 import zlib
 

@@ -1,7 +1,5 @@
 """Boards: what a kind of machine offers, and which kind this machine is."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal

@@ -1,7 +1,5 @@
 """The spelling of an engine's flags in a shape."""
 
-from __future__ import annotations
-
 
 def flag_name(key: str) -> str:
     """Return the spelling that `max_num_seqs` and `--max-num-seqs` share."""

@@ -1,7 +1,5 @@
 """A release: a rendered shape, named by its content hash. It holds all that a runtime needs to start it."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field

@@ -1,7 +1,5 @@
 """The shape: all that a box serves. docs/shapes.md describes each key."""
 
-from __future__ import annotations
-
 import ipaddress
 import json
 import re

@@ -1,7 +1,5 @@
 """One sweep: wait for the servers that share the device, run the worker, and sum up its samples."""
 
-from __future__ import annotations
-
 import json
 import shutil
 import statistics

@@ -1,7 +1,5 @@
 """Nsight Compute: its argv, and both pages of its CSV. Columns are found by header, and figures scaled by unit."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from dataclasses import dataclass

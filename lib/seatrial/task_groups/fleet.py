@@ -1,7 +1,5 @@
 """The `fleet.*` tasks: hosts and rented pods against a target file."""
 
-from __future__ import annotations
-
 from invoke import Context
 
 from seatrial.cli.command import Result

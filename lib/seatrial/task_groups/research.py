@@ -1,7 +1,5 @@
 """The `research.*` tasks: the loop that tunes a kernel."""
 
-from __future__ import annotations
-
 from invoke import Context
 
 from seatrial.cli.command import Result

@@ -1,7 +1,5 @@
 """What a running wave reports: silent workers, a low rate of results, and each new champion."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """Where trials run: in processes here, or on a Ray cluster."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import socket

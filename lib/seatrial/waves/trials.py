@@ -1,7 +1,5 @@
 """From queues to trials, and from a trial's attempts to its state. Pure."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
