@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from invoke import Context
-
 from seatrial.cli.command import Result
 from seatrial.cli.pipeline import collection, pipeline
 from seatrial.task_groups import fleet, research
@@ -64,15 +62,7 @@ def adapt_lane(request: AdaptRequest, waive: Sequence[str], reason: str, approve
 
 
 @pipeline
-def plan(
-    c: Context,
-    board: str = "",
-    shape: str = "",
-    arm: str = "",
-    runtime: str = "",
-    check: bool = False,
-    json: bool = False,
-) -> Result:
+def plan(board: str = "", shape: str = "", arm: str = "", runtime: str = "", check: bool = False) -> Result:
     """Show what a rollout would change. Works for any board, from any machine."""
     from seatrial.render.shapefile import choose_shape
     from seatrial.scripts.plan_rollout import plan_rollout
@@ -82,7 +72,6 @@ def plan(
 
 @pipeline
 def rollout(
-    c: Context,
     board: str = "",
     shape: str = "",
     arm: str = "",
@@ -93,7 +82,6 @@ def rollout(
     approver: str = "",
     yes: bool = False,
     detach: bool = False,
-    json: bool = False,
 ) -> Result:
     """Plan, fetch, budget, boot, accept and commit a shape, or restore the release that was live."""
     from seatrial.render.shapefile import choose_shape
@@ -109,14 +97,12 @@ def rollout(
 
 @pipeline
 def rollback(
-    c: Context,
     release: str = "",
     waive: list[str] | None = None,
     reason: str = "",
     approver: str = "",
     yes: bool = False,
     detach: bool = False,
-    json: bool = False,
 ) -> Result:
     """Roll out the release before the live one, or undo a run that died."""
     from seatrial.box.live import first_rollout_died
@@ -132,7 +118,6 @@ def rollback(
 
 @pipeline
 def ab(
-    c: Context,
     arms: str = "",
     board: str = "",
     shape: str = "",
@@ -146,7 +131,6 @@ def ab(
     approver: str = "",
     yes: bool = False,
     detach: bool = False,
-    json: bool = False,
 ) -> Result:
     """Measure arms of a lane in turn, decide between them, and restore what was live."""
     from seatrial.ab.request import ABRequest
@@ -159,7 +143,6 @@ def ab(
 
 @pipeline
 def adapt(
-    c: Context,
     corpus: list[str] | None = None,
     board: str = "",
     shape: str = "",
@@ -176,7 +159,6 @@ def adapt(
     reason: str = "",
     approver: str = "",
     yes: bool = False,
-    json: bool = False,
 ) -> Result:
     """Export a corpus, train an adapter, gate it, and serve it. The default shape is the live one.
 
@@ -190,7 +172,7 @@ def adapt(
 
 
 @pipeline
-def report(c: Context, out: str = "", check: bool = False, json: bool = False) -> Result:
+def report(out: str = "", check: bool = False) -> Result:
     """Write one HTML page from the evidence, and the docs' tables of figures.
 
     --out: The page's file. Default: report.html in the evidence folder.
@@ -203,7 +185,7 @@ def report(c: Context, out: str = "", check: bool = False, json: bool = False) -
 
 
 @pipeline
-def follow(c: Context, json: bool = False) -> Result:
+def follow() -> Result:
     """Show the run in progress, or the last one, and exit as it does."""
     from seatrial.scripts.follow_run import follow_run
 
@@ -212,14 +194,12 @@ def follow(c: Context, json: bool = False) -> Result:
 
 @pipeline
 def accept(
-    c: Context,
     url: str = "",
     model: str = "",
     shape: str = "",
     waive: list[str] | None = None,
     reason: str = "",
     approver: str = "",
-    json: bool = False,
 ) -> Result:
     """Run every check on the live release, or on the server at --url."""
     from seatrial.scripts.accept_lanes import accept_lanes
@@ -228,7 +208,7 @@ def accept(
 
 
 @pipeline
-def status(c: Context, json: bool = False) -> Result:
+def status() -> Result:
     """Show the live release and the health of each lane."""
     from seatrial.scripts.show_status import show_status
 
@@ -236,7 +216,7 @@ def status(c: Context, json: bool = False) -> Result:
 
 
 @pipeline
-def logs(c: Context, lane: str = "", lines: int = 100, follow: bool = False, json: bool = False) -> Result:
+def logs(lane: str = "", lines: int = 100, follow: bool = False) -> Result:
     """Show the end of each lane's log."""
     from seatrial.scripts.show_logs import show_logs
 
@@ -244,7 +224,7 @@ def logs(c: Context, lane: str = "", lines: int = 100, follow: bool = False, jso
 
 
 @pipeline
-def down(c: Context, yes: bool = False, json: bool = False) -> Result:
+def down(yes: bool = False) -> Result:
     """Stop every lane and the gateway."""
     from seatrial.scripts.stop_release import stop_release
 
@@ -252,9 +232,7 @@ def down(c: Context, yes: bool = False, json: bool = False) -> Result:
 
 
 @pipeline
-def doctor(
-    c: Context, board: str = "", shape: str = "", arm: str = "", runtime: str = "", json: bool = False
-) -> Result:
+def doctor(board: str = "", shape: str = "", arm: str = "", runtime: str = "") -> Result:
     """Check that this box can roll out a shape."""
     from seatrial.render.shapefile import choose_shape
     from seatrial.scripts.check_box import check_box
@@ -263,7 +241,7 @@ def doctor(
 
 
 @pipeline
-def unit(c: Context, json: bool = False) -> Result:
+def unit() -> Result:
     """Print a systemd unit that brings the live release back after a reboot."""
     from seatrial.scripts.render_unit import render_unit
 
@@ -271,7 +249,7 @@ def unit(c: Context, json: bool = False) -> Result:
 
 
 @pipeline
-def schema(c: Context, of: str = "shape", json: bool = False) -> Result:
+def schema(of: str = "shape") -> Result:
     """Print the JSON Schema of a shape, a board or a target file."""
     from seatrial.scripts.render_schema import render_schema
 
@@ -279,7 +257,7 @@ def schema(c: Context, of: str = "shape", json: bool = False) -> Result:
 
 
 @pipeline
-def wave(c: Context, target: str = "", address: str = "", check: bool = False, json: bool = False) -> Result:
+def wave(target: str = "", address: str = "", check: bool = False) -> Result:
     """Run the trials of the target file's queues, or resume them.
 
     --check: Run nothing, and exit 1 if a trial is pending.

@@ -13,12 +13,18 @@ from seatrial.scripts.kv_calibrate import kv_calibrate
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 
 
+def compared(ratio):
+    return f"{abs(1 - ratio):.0%} {'less' if ratio < 1 else 'more'}"
+
+
 def e2m3_against_plain_amax():
-    """The KL of Seatrial's e2m3 over that of plain amax, on the held-out quarter of the default text."""
+    """The error is the KL from the unquantized model, on the held-out quarter of the default text, at 2,048 tokens."""
     for size, model in MODELS.items():
         with tempfile.TemporaryDirectory(dir=paths.cache()) as out:
             kl = {name: each["kl"] for name, each in kv_calibrate(model, Path(out)).formats.items()}
-        yield at_most(f"e2m3.{size}", kl["e2m3"] / kl["e2m3-amax"], 0.8, "times", of_fp8=kl["e2m3"] / kl["fp8"])
+        of_amax, of_fp8 = kl["e2m3"] / kl["e2m3-amax"], kl["e2m3"] / kl["fp8"]
+        sentence = f"{compared(of_amax)} error than amax scaling (target: 20% less), and {compared(of_fp8)} than fp8"
+        yield at_most(f"e2m3.{size}", f"6-bit cache on SmolLM2-{size}", of_amax, 0.8, sentence, of_fp8=of_fp8)
 
 
 def memory_with_ten_times_the_text():
@@ -34,7 +40,13 @@ def memory_with_ten_times_the_text():
             runs.append(cost_of(command, os.environ | {"SEATRIAL_EVIDENCE": name}))
     tokens = json.loads(runs[1].stdout)["tokens"]
     yield at_most(
-        "memory", runs[1].peak_mib / runs[0].peak_mib, 1.2, "times", mib=runs[1].peak_mib, thousand_tokens=tokens / 1000
+        "memory",
+        "Peak memory with ten times the text",
+        runs[1].peak_mib / runs[0].peak_mib,
+        1.2,
+        "{value:.2f} times as much (target: at most {target:g}), which is {mib:.0f} MiB",
+        mib=runs[1].peak_mib,
+        thousand_tokens=tokens / 1000,
     )
 
 

@@ -43,18 +43,49 @@ def beside_llama_benchy():
         peer, peer_ttft_ms = llama_benchy(server.url)
     assert (cell["ok"], cell["total_output_tokens"]) == (256, 256 * 256)
     ratio, ttft_ms = ours.cpu_s / peer.cpu_s, cell["ttft_ms"]["p50"]
-    yield at_most("load_bench.cpu", ratio, 0.4, "times llama-benchy's", ours_s=ours.cpu_s, peer_s=peer.cpu_s)
-    yield at_most("load_bench.peak_memory", ours.peak_mib, 80, "MiB", peer_mib=peer.peak_mib)
+    yield at_most(
+        "load_bench.cpu",
+        "Load client's CPU time",
+        ratio,
+        0.4,
+        "{value:.2f} times llama-benchy's, {ours_s:.1f} s against {peer_s:.1f} s (target: at most {target:g})",
+        ours_s=ours.cpu_s,
+        peer_s=peer.cpu_s,
+    )
+    yield at_most(
+        "load_bench.peak_memory",
+        "Load client's peak memory",
+        ours.peak_mib,
+        80,
+        "{value:.0f} MiB, against llama-benchy's {peer_mib:.0f} (target: at most {target:g})",
+        peer_mib=peer.peak_mib,
+    )
     error = abs(ttft_ms / (TTFT_S * 1000) - 1) * 100
     figures = {"median_ms": ttft_ms, "mean_ms": cell["ttft_ms"]["mean"], "peer_mean_ms": peer_ttft_ms}
-    yield at_most("load_bench.ttft_error", error, 3, "%", **figures)
+    yield at_most(
+        "load_bench.ttft_error",
+        "Error in time to first token",
+        error,
+        3,
+        "{value:.1f}% (target: at most {target:g}%). "
+        "For a true 200 ms, the mean is {mean_ms:.0f} ms, and llama-benchy's {peer_mean_ms:.0f} ms",
+        **figures,
+    )
 
 
 def a_thousand_streams():
     """2,000 requests of 256 tokens from the same server, 1,000 at once."""
     with paced_server() as server:
         cost, cell = probe("load_bench", server.url, "--concurrency", 1000, "--requests", 2000, "--gen-tokens", 256)
-    yield at_most("load_bench.failed_of_2000", 2000 - cell["ok"], 0, "requests", cpu_s=cost.cpu_s, mib=cost.peak_mib)
+    yield at_most(
+        "load_bench.failed_of_2000",
+        "Failed requests of 2,000",
+        2000 - cell["ok"],
+        0,
+        "{value} (target: at most {target:g}), in {cpu_s:.0f} s of CPU time and {mib:.0f} MiB",
+        cpu_s=cost.cpu_s,
+        mib=cost.peak_mib,
+    )
 
 
 def long_needles():
@@ -62,9 +93,25 @@ def long_needles():
     with fake_engine(engine="vllm", context=2**24) as engine:
         (one, first), (ten, second) = (probe("needle_probe", engine.url, "--tokens", size) for size in (10**6, 10**7))
     assert first["verdict"] == second["verdict"] == "pass"
-    yield at_most("needle.1m_cpu", one.cpu_s, 3, "s")
-    yield at_most("needle.1m_peak_memory", one.peak_mib, 150, "MiB")
-    yield at_most("needle.10m_cpu", ten.cpu_s / one.cpu_s, 12, "times that of 1M", cpu_s=ten.cpu_s, mib=ten.peak_mib)
+    yield at_most(
+        "needle.1m_cpu", "1M-token needle, CPU time", one.cpu_s, 3, "{value:.1f} s (target: at most {target:g})"
+    )
+    yield at_most(
+        "needle.1m_peak_memory",
+        "1M-token needle, peak memory",
+        one.peak_mib,
+        150,
+        "{value:.0f} MiB (target: at most {target:g})",
+    )
+    yield at_most(
+        "needle.10m_cpu",
+        "10M-token needle, CPU time",
+        ten.cpu_s / one.cpu_s,
+        12,
+        "{value:.1f} times that of 1M (target: at most {target:g}), in {mib:.0f} MiB",
+        cpu_s=ten.cpu_s,
+        mib=ten.peak_mib,
+    )
 
 
 BENCHMARKS = [beside_llama_benchy, a_thousand_streams, long_needles]

@@ -26,9 +26,17 @@ def exporting_100000_packs():
             runs.append(cost_of([sys.executable, "-m", script, file.name, "--out", f"{folder}/out", "--json"]))
             seconds = time.perf_counter() - began
             assert json.loads(runs[-1].stdout)["exported"] >= count
-    yield at_most("export.time", seconds, 30, "s")
-    yield at_most("export.memory", runs[1].peak_mib, 300, "MiB")
-    yield at_most("export.growth", runs[1].cpu_s / runs[0].cpu_s, 5, "times")
+    yield at_most("export.time", "Exporting 100,000 packs", seconds, 30, "{value:.0f} s (target: at most {target:g})")
+    yield at_most(
+        "export.memory", "Its peak memory", runs[1].peak_mib, 300, "{value:.0f} MiB (target: at most {target:g})"
+    )
+    yield at_most(
+        "export.growth",
+        "Its growth",
+        runs[1].cpu_s / runs[0].cpu_s,
+        5,
+        "{value:.1f} times the CPU time of 25,000 (target: at most {target:g})",
+    )
 
 
 BENCHMARKS = [exporting_100000_packs]

@@ -20,21 +20,35 @@ RUNS = 4000
 
 def simulated_abs():
     """4,000 seeded runs of the whole procedure, early stopping included: two deciding metrics, 10% noise on each arm
-    in each round, a drift of 1% a turn, 4 to 8 rounds. plain_rule is "10% better on two samples", on the same data."""
-    for name, bound, target, truth in (
-        ("equal_arms", at_most, 5, {}),
-        ("gain_of_30_percent", at_least, 90, {"gain": 0.3}),
-        ("three_equal_challengers", at_most, 5, {"challengers": 3}),
+    in each round, a drift of 1% a turn, 4 to 8 rounds. The simple rule, on the same data, is
+    "10% better on two samples"."""
+    for name, label, bound, target, truth in (
+        ("equal_arms", "A/Bs that adopt an arm that is no better", at_most, 5, {}),
+        ("gain_of_30_percent", "A/Bs that adopt an arm that is 30% better", at_least, 90, {"gain": 0.3}),
+        ("three_equal_challengers", "A/Bs that adopt one of three equal challengers", at_most, 5, {"challengers": 3}),
     ):
         adopted, plain, rounds = shares(RUNS, **truth)
-        yield bound(f"ab.{name}", 100 * adopted, target, "% adopted", plain_rule=100 * plain, mean_rounds=fmean(rounds))
+        sentence = (
+            f"{adopted:.1%} (target: {bound.__name__.replace('_', ' ')} {target}%), in {fmean(rounds):.1f} rounds. "
+        )
+        sentence += f"The simple rule adopts {plain:.0%}"
+        yield bound(
+            f"ab.{name}", label, 100 * adopted, target, sentence, plain_rule=100 * plain, mean_rounds=fmean(rounds)
+        )
 
 
 def noise_that_lasts_a_boot():
     """As above with equal arms, but half of the variance lasts as long as a boot, which two rounds share. The rule
     does not model that, so the target is only twice its promise."""
     adopted, plain, _ = shares(RUNS, per_boot=0.5)
-    yield at_most("ab.equal_arms_noisy_boots", 100 * adopted, 10, "% adopted", plain_rule=100 * plain)
+    yield at_most(
+        "ab.equal_arms_noisy_boots",
+        "A/Bs that adopt an equal arm, with noisy boots",
+        100 * adopted,
+        10,
+        "{value:.1f}% (target: at most {target:g}%), against {plain_rule:.0f}% for the simple rule",
+        plain_rule=100 * plain,
+    )
 
 
 def large_report():
@@ -50,7 +64,13 @@ def large_report():
                 for each in range(20):
                     evidence.add_check(Check(f"chat.check.{each}", "pass", "recalled from 1000 tokens, cold, in 7 s"))
                 evidence.finish("Live.")
-        yield at_most("report.thousand_runs", wall_s([sys.executable, "-m", "seatrial", "report"]), 10, "s")
+        yield at_most(
+            "report.thousand_runs",
+            "Report of 1,000 runs",
+            wall_s([sys.executable, "-m", "seatrial", "report"]),
+            10,
+            "{value:.1f} s (target: at most {target:g})",
+        )
 
 
 BENCHMARKS = [simulated_abs, noise_that_lasts_a_boot, large_report]

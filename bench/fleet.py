@@ -29,14 +29,26 @@ def median_s(target, *argv):
 def planning_50_hosts():
     """The whole of `fleet.plan`, with a stand-in for ssh that answers after 1 s. The median of 5."""
     hosts = {f"h{number}": {"ssh": f"h{number}", "shape": "cpu-small"} for number in range(50)}
-    yield at_most("fleet.plan", median_s({"fleet": {"hosts": hosts}}, "fleet.plan", '"h49": {"action": "add"'), 5, "s")
+    yield at_most(
+        "fleet.plan",
+        "Planning 50 hosts",
+        median_s({"fleet": {"hosts": hosts}}, "fleet.plan", '"h49": {"action": "add"'),
+        5,
+        "{value:.1f} s (target: at most {target:g})",
+    )
 
 
 def planning_10000_trials():
     """The whole of `wave --check` on a grid of 10,000 trials. The median of 5."""
     grid = {name: list(range(10)) for name in "abcd"}
     queue = {"command": ["true", "{a}", "{b}", "{c}", "{d}"], "grid": grid, "metric": "loss", "better": "lower"}
-    yield at_most("wave.plan", median_s({"queue": {"q": queue}}, "wave", '"pending": 10000'), 2, "s")
+    yield at_most(
+        "wave.plan",
+        "Planning 10,000 trials",
+        median_s({"queue": {"q": queue}}, "wave", '"pending": 10000'),
+        2,
+        "{value:.1f} s (target: at most {target:g})",
+    )
 
 
 BENCHMARKS = [planning_50_hosts, planning_10000_trials]

@@ -18,9 +18,23 @@ def decode_kernel():
         [cell for at, cell in swept.timings.by_length(name).items() if at >= LONG] for name in ("candidate", "fp8")
     )
     over_fp8 = geometric_mean(a.ratio / b.ratio for a, b in zip(ours, fp8, strict=True))
-    yield at_least("e2m3.bandwidth", 100 * geometric_mean(cell.of_copy for cell in ours), 85, "% of a copy's")
-    yield at_least("e2m3.against_fp8", over_fp8, 1.25, "times as fast")
-    yield at_least("e2m3.against_sdpa", geometric_mean(cell.ratio for cell in ours), 2, "times as fast")
+    yield at_least(
+        "e2m3.bandwidth",
+        "Bandwidth",
+        100 * geometric_mean(cell.of_copy for cell in ours),
+        85,
+        "{value:.0f}% of a copy's (target: at least {target:g})",
+    )
+    yield at_least(
+        "e2m3.against_fp8", "Against fp8", over_fp8, 1.25, "{value:.2f} times as fast (target: at least {target:g})"
+    )
+    yield at_least(
+        "e2m3.against_sdpa",
+        "Against SDPA",
+        geometric_mean(cell.ratio for cell in ours),
+        2,
+        "{value:.2f} times as fast (target: at least {target:g})",
+    )
 
 
 BENCHMARKS = [decode_kernel]

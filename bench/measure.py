@@ -10,17 +10,17 @@ from pathlib import Path
 from seatrial.base.verdict import Check, passes_if
 
 
-def at_most(name, value, target, unit, **figures):
-    return _against(name, value, value <= target, f"{unit} (target: at most {target:g})", target=target, **figures)
+def at_most(name, label, value, target, sentence, **figures):
+    """Judge a figure. `sentence` is a format string over `value`, `target` and `figures`."""
+    return _against(name, label, value <= target, sentence, value=value, target=target, **figures)
 
 
-def at_least(name, value, target, unit, **figures):
-    return _against(name, value, value >= target, f"{unit} (target: at least {target:g})", target=target, **figures)
+def at_least(name, label, value, target, sentence, **figures):
+    return _against(name, label, value >= target, sentence, value=value, target=target, **figures)
 
 
-def _against(name, value, is_met, unit, target, **figures):
-    detail = f"{value:.3g} {unit}" + "".join(f", {key} {figure:.4g}" for key, figure in figures.items())
-    return Check(name, passes_if(is_met), detail, {"value": value, "target": target, **figures})
+def _against(name, label, is_met, sentence, **figures):
+    return Check(name, passes_if(is_met), sentence.format(**figures), figures | {"label": label})
 
 
 def wall_s(argv, **options):

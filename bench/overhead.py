@@ -39,7 +39,15 @@ def gateway_cost():
     with fake_engine(ttft_s=0.02) as engine, gateway({"chat": {"url": engine.url}}) as front:
         connections = [http.client.HTTPConnection(each.url.removeprefix("http://")) for each in (engine, front)]
         direct, through = map(median, zip(*([ttft_ms(each) for each in connections] for _ in range(500)), strict=True))
-        yield at_most("gateway.added_ttft", through - direct, 2, "ms", direct_ms=direct, through_ms=through)
+        yield at_most(
+            "gateway.added_ttft",
+            "Time that the gateway adds to the first token",
+            through - direct,
+            2,
+            "{value:.1f} ms (target: at most {target:g})",
+            direct_ms=direct,
+            through_ms=through,
+        )
 
         engine.script(ttft_s=2)
         large = json.dumps({"pad": "x" * (MAX_BODY_BYTES - 4096), **BODY}).encode()
@@ -47,14 +55,28 @@ def gateway_cost():
             for bodies in ([json.dumps(BODY)] * 256, [large] * 4):
                 for reply in pool.map(lambda body: requests.post(front.url + CHAT, data=body), bodies):
                     reply.raise_for_status()
-        yield at_most("gateway.peak_memory", peak_mib(front.process.pid), 80, "MiB")
+        yield at_most(
+            "gateway.peak_memory",
+            "Gateway's peak memory",
+            peak_mib(front.process.pid),
+            80,
+            "{value:.0f} MiB (target: at most {target:g})",
+        )
 
 
 def listing_tasks():
     """The median of 20 runs of `invoke --list`, alternating with 20 of `invoke --version`."""
     runs = [[wall_s([INVOKE, flag]) for flag in ("--list", "--version")] for _ in range(20)]
     listing, version = map(median, zip(*runs, strict=True))
-    yield at_most("invoke.list", listing / version, 2, "times --version", list_s=listing, version_s=version)
+    yield at_most(
+        "invoke.list",
+        "Listing the tasks",
+        listing / version,
+        2,
+        "{value:.2f} times as long as printing the version (target: at most {target:g})",
+        list_s=listing,
+        version_s=version,
+    )
 
 
 def cached_rollout():
@@ -73,7 +95,13 @@ def cached_rollout():
                 wall_s([INVOKE, "down", "--yes"], env=env)
             steps = json.loads(next(evidence.glob("*.json")).read_text())["steps"]
             overheads.append(total - sum(step["seconds"] for step in steps if step["name"] in ("boot chat", "accept")))
-    yield at_most("rollout.overhead", median(overheads[1:]), 3, "s")  # the first run fills the cache
+    yield at_most(
+        "rollout.overhead",
+        "A rollout's own overhead",
+        median(overheads[1:]),
+        3,
+        "{value:.1f} s (target: at most {target:g})",
+    )  # the first run fills the cache
 
 
 BENCHMARKS = [gateway_cost, listing_tasks, cached_rollout]

@@ -53,7 +53,13 @@ def scales_read_back_from_vllm():
         and math.isclose(v, layer.v.fp8_scale, rel_tol=1e-6)
         for (kind, k, v), layer in zip(loaded, scales.layers.values(), strict=True)
     ]
-    yield at_least("scales_loaded", sum(equal), len(equal), f"layers on vLLM {version}")
+    yield at_least(
+        "scales_loaded",
+        "Layers with their scales",
+        sum(equal),
+        len(equal),
+        f"{{value}} of {{target}}, on vLLM {version}",
+    )
     yield Check("answer", passes_if("Paris" in reply), repr(reply))
 
 

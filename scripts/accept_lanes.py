@@ -6,7 +6,6 @@
 With --url alone, each model that the server lists gets the default checks.
 """
 
-import sys
 from collections.abc import Sequence
 
 from seatrial.base.errors import BadInput, suggest
@@ -73,4 +72,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

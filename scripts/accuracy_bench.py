@@ -7,7 +7,6 @@
 Flags after `--` go to tool-eval-bench, which must be on the PATH: `pipx install tool-eval-bench`.
 """
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,4 +108,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

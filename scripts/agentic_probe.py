@@ -5,7 +5,6 @@
 Each file names the next one, so a session can only go on by reading every result.
 """
 
-import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -54,4 +53,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -6,7 +6,6 @@ Docker restarts containers all at once, ignoring depends_on. So whatever Seatria
 and booted again in turn. What it did start, and is still healthy, stays.
 """
 
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -54,4 +53,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

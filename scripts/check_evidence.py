@@ -5,7 +5,6 @@
 A shape is validated only while a passing record with its exact hash exists, so editing it withdraws that.
 """
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,9 +26,8 @@ def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__)
     parser.add_argument("folder", nargs="?", type=Path, help="Default: the evidence folder.")
     parser.add_argument("--require", action="append", default=[], metavar="SHAPE", help="Fail unless it is validated.")
-    args = parser.parse_args(argv)
-    return command.run(lambda: check_evidence(args.folder, args.require), args.json)
+    return command.run_with_flags(check_evidence, parser.parse_args(argv))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

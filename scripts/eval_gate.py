@@ -7,7 +7,6 @@ It writes gate.json into the adapter's folder, and needs the `train` extra.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from seatrial.adapt import data, gate_rule
 from seatrial.adapt.data import ChatRow
-from seatrial.adapt.gate_inputs import Probe, read_probes, read_regression
+from seatrial.adapt.inputs import Probe, read_probes, read_regression
 from seatrial.base import extras, paths
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput
@@ -159,4 +158,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -3,7 +3,6 @@
 python scripts/expire_pods.py
 """
 
-import sys
 from dataclasses import dataclass
 
 from seatrial.base.errors import BadInput, SeatrialError
@@ -43,4 +42,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -7,7 +7,6 @@ It converts what it has been checked on: Llama models with the SmolLM tokenizer,
 other model, point the lane at a GGUF repository or file.
 """
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,4 +58,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -6,7 +6,6 @@
 It prints counts, and none of the text.
 """
 
-import sys
 from pathlib import Path
 
 from seatrial.adapt.export import ExportOptions, export_leg_corpus
@@ -29,4 +28,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

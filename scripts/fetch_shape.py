@@ -3,8 +3,6 @@
 python scripts/fetch_shape.py --shape cpu-small
 """
 
-import sys
-
 from seatrial.box.live import read_box
 from seatrial.box.preflight import require_files
 from seatrial.cli import command
@@ -29,4 +27,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -9,7 +9,6 @@ It needs the `train` extra. A lane takes the result as `kv_scales = "./scales"`.
 from __future__ import annotations
 
 import filecmp
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -237,4 +236,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -5,8 +5,6 @@
 `invoke ab` does this for the arms of a shape. This is for servers that you switch by hand.
 """
 
-import sys
-
 from seatrial.ab.measurement import Measured, measure_arm
 from seatrial.ab.trial import BETTER, Workload
 from seatrial.cli import command
@@ -36,4 +34,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

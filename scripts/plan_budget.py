@@ -4,7 +4,6 @@ python scripts/plan_budget.py --shape orin-associate --host-used-gib 8.3
 python scripts/plan_budget.py --learn boot.log --shape orin-associate --lane associate
 """
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,4 +88,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

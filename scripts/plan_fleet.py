@@ -3,7 +3,6 @@
 python scripts/plan_fleet.py --target mission.target.toml --out plan.json
 """
 
-import sys
 from pathlib import Path
 
 from seatrial.base.errors import BadInput
@@ -29,9 +28,8 @@ def plan_fleet(target: str = "", out: str = "", *, check: bool = False) -> Fleet
 def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__, "target", "check")
     parser.add_argument("--out", default="", help="Save the plan in this .json file, for reconcile_fleet --plan.")
-    args = parser.parse_args(argv)
-    return command.run(lambda: plan_fleet(args.target, args.out, check=args.check), args.json)
+    return command.run_with_flags(plan_fleet, parser.parse_args(argv))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -3,8 +3,6 @@
 python scripts/plan_rollout.py --shape orin-associate
 """
 
-import sys
-
 from seatrial.box.live import read_box
 from seatrial.box.preflight import require_key_if_exposed
 from seatrial.checks import adapter_checks
@@ -34,4 +32,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -3,7 +3,6 @@
 python scripts/reconcile_fleet.py --target mission.target.toml [--plan plan.json] [--yes]
 """
 
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -206,4 +205,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -7,7 +7,6 @@
 fetch_shape has fetched the models.
 """
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,4 +46,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -6,7 +6,6 @@
 The page needs no server, no network and no script.
 """
 
-import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,4 +113,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -4,7 +4,6 @@ python scripts/render_schema.py --of shape
 """
 
 import json
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,4 +68,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -4,7 +4,6 @@ python scripts/roll_out_host.py --host ops@bench --shape orin-associate
 """
 
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -70,4 +69,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

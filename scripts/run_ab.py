@@ -5,8 +5,6 @@
 The first arm is the incumbent. Run the same command again to resume an A/B that was cut short.
 """
 
-import sys
-
 from seatrial import tasks
 from seatrial.ab.request import ABRequest, Compared
 from seatrial.cli import command
@@ -25,4 +23,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

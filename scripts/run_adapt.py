@@ -5,7 +5,6 @@
 A stage whose inputs and outputs have not changed is skipped. It needs the `train` extra.
 """
 
-import sys
 from collections.abc import Sequence
 
 from seatrial import tasks
@@ -30,4 +29,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

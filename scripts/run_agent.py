@@ -8,7 +8,6 @@ In the command, {program} becomes the program's path and {prompt} its text. With
 import re
 import shlex
 import shutil
-import sys
 
 from seatrial.base import runner
 from seatrial.base.errors import BadInput, CouldNotRun
@@ -43,9 +42,8 @@ def run_agent(agent: str = "") -> command.Result:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = command.parser(__doc__, "agent").parse_args(argv)
-    return command.run(lambda: run_agent(args.agent), args.json)
+    return command.run_with_flags(run_agent, command.parser(__doc__, "agent").parse_args(argv))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

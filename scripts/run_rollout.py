@@ -4,8 +4,6 @@ python scripts/run_rollout.py --board cpu
 python scripts/run_rollout.py --rollback [--release HASH]
 """
 
-import sys
-
 from seatrial import tasks
 from seatrial.box.live import Box
 from seatrial.cli import command
@@ -47,4 +45,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -3,7 +3,6 @@
 python scripts/run_wave.py --target mission.target.toml [--address 127.0.0.1:6379]
 """
 
-import sys
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -174,9 +173,8 @@ def _review(file: TargetFile, pool: pools.WorkerPool, *, is_local: bool) -> list
 
 def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__, "target", "address", check="Run nothing, and exit 1 if a trial is pending.")
-    args = parser.parse_args(argv)
-    return command.run(lambda: run_wave(args.target, args.address, check=args.check), args.json)
+    return command.run_with_flags(run_wave, parser.parse_args(argv))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

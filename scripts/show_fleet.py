@@ -3,7 +3,6 @@
 python scripts/show_fleet.py --target mission.target.toml
 """
 
-import sys
 from dataclasses import dataclass
 
 from seatrial.base.verdict import Verdict, worst
@@ -51,9 +50,8 @@ def show_fleet(target: str = "") -> FleetStatus:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = command.parser(__doc__, "target").parse_args(argv)
-    return command.run(lambda: show_fleet(args.target), args.json)
+    return command.run_with_flags(show_fleet, command.parser(__doc__, "target").parse_args(argv))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

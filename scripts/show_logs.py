@@ -3,7 +3,6 @@
 python scripts/show_logs.py --lane chat --follow
 """
 
-import sys
 from dataclasses import dataclass
 
 from seatrial.base import runner
@@ -45,9 +44,8 @@ def show_logs(lane: str = "", lines: int = 100, *, follow: bool = False) -> Logs
 def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__, "lane", "follow")
     parser.add_argument("--lines", type=int, default=100, help=command.HELP["lines"])
-    args = parser.parse_args(argv)
-    return command.run(lambda: show_logs(args.lane, args.lines, follow=args.follow), args.json)
+    return command.run_with_flags(show_logs, parser.parse_args(argv))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

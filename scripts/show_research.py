@@ -3,7 +3,6 @@
 python scripts/show_research.py [--tag TAG] [--export]
 """
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,9 +69,8 @@ def _export(repository: Repository, run: ResearchRun) -> Path:
 def main(argv: list[str] | None = None) -> int:
     parser = command.parser(__doc__, "tag")
     parser.add_argument("--export", action="store_true", help="Write the ledger, its chart and the best patch.")
-    args = parser.parse_args(argv)
-    return command.run(lambda: show_research(args.tag, export=args.export), args.json)
+    return command.run_with_flags(show_research, parser.parse_args(argv))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -3,7 +3,6 @@
 python scripts/show_status.py --json
 """
 
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -123,4 +122,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

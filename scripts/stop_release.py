@@ -3,7 +3,6 @@
 python scripts/stop_release.py --yes
 """
 
-import sys
 from dataclasses import dataclass
 
 from seatrial.base.console import confirm
@@ -41,9 +40,8 @@ def stop_release(*, yes: bool = False) -> Stopped:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = command.parser(__doc__, "yes").parse_args(argv)
-    return command.run(lambda: stop_release(yes=args.yes), args.json)
+    return command.run_with_flags(stop_release, command.parser(__doc__, "yes").parse_args(argv))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -5,8 +5,7 @@ from dataclasses import asdict, replace
 
 from seatrial.ab.adoption import Edit, plan_edit
 from seatrial.ab.arm_runner import ArmRunner
-from seatrial.ab.deadline import Deadline
-from seatrial.ab.downtime import Costs, TimedRun, held_back_s
+from seatrial.ab.downtime import Costs, Deadline, TimedRun, held_back_s
 from seatrial.ab.progress import ABRecord
 from seatrial.ab.request import ABRequest, Compared, confirm_downtime
 from seatrial.ab.rule import Judgement, judge, next_round

@@ -1,10 +1,13 @@
-"""The files that a corpus comes in: leg packs in any wrapping, and ordinary chat data."""
+"""The files that users give the adapter pipeline: leg packs in any wrapping, chat data, and the gate's probes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from seatrial.adapt import data, gate_rule
+from seatrial.adapt.data import ChatRow
 from seatrial.base import paths, rows, sheets
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text
@@ -15,6 +18,11 @@ MAX_SHEET_MIB = 256
 PACK_TEXT = "scrubbed_provlog"
 
 Item = tuple[str, Any]  # its place for a message, and a pack or a chat row with its keys in lower case
+PROBE_COLUMNS = [
+    (ask, answer) for answer in ("expect", "answer", "expected", "keywords") for ask in ("prompt", "question")
+]
+MAX_PROBES = 10_000
+Probe = tuple[str, list[str]]  # a question, and the words that score in its answer
 
 
 def listed(inputs: Sequence[Path]) -> list[Path]:
@@ -82,3 +90,29 @@ def _batch(batch: dict[str, Any], place: str, path: Path, opened: list[Path]) ->
         raise BadInput(f"{place}: a manifest holds only a preview of its packs. Pass the batch that it describes.")
     elif promised:
         raise BadInput(f"{place}: pack_count is {promised}, and it holds {len(packs)}. Export it again.")
+
+
+def read_regression(path: Path) -> list[ChatRow]:
+    general = []
+    for place, item in read_items(path, []):
+        if (row := data.chat_row(item, place)) is None:
+            raise BadInput(f"{place}: not a conversation. Give `messages`, or `prompt` and `completion`.")
+        general.append(replace(row, source=""))  # each row counts by itself, whatever its source
+    return general
+
+
+def read_probes(path: Path) -> list[Probe]:
+    probes = []
+    for place, item in rows.json_rows(path) if rows.is_json(path) else sheet_rows(path, PROBE_COLUMNS):
+        row = chat.lowered(item) if isinstance(item, dict) else {}
+        given = [(row[a], row[b]) for a, b in PROBE_COLUMNS if row.get(a) and row.get(b) not in (None, "", [])]
+        if not given:
+            raise BadInput(f"{place}: a probe needs `prompt` and `expect`.")
+        prompt, expected = chat.text_of(str(given[0][0])), given[0][1]
+        phrases = list(map(str, expected if isinstance(expected, list) else [expected]))
+        probes.append((prompt, gate_rule.earning(prompt, phrases)))
+        if len(probes) > MAX_PROBES:
+            raise BadInput(f"{path}: more than the limit of {MAX_PROBES:,} probes.")
+    if not probes:
+        raise BadInput(f"{path}: it has no probes.")
+    return probes

@@ -30,24 +30,8 @@ TOKENS = {
     "eyJ": r"[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
 }
 NAMES = (
-    "password",
-    "passwd",
-    "passphrase",
-    "pwd",
-    "_pass",
-    "secret",
-    "apikey",
-    "api key",
-    "api-key",
-    "api_key",
-    "accesskey",
-    "access_key",
-    "secretkey",
-    "secret_key",
-    "private_key",
-    "access_token",
-    "auth_token",
-    "api_token",
+    *("password", "passwd", "passphrase", "pwd", "_pass", "secret", "apikey", "api key", "api-key", "api_key"),
+    *("accesskey", "access_key", "secretkey", "secret_key", "private_key", "access_token", "auth_token", "api_token"),
 )
 PLAIN_NAMES = ("token", "_key")  # code and prose are full of these, so their value must look random
 IS = r"""(?:\\?["'])?\*{0,2}(?:: str)?[ \t]{0,8}"""

@@ -54,9 +54,7 @@ def run_in_subprocess(script: str, flags: list[str]) -> Summary:
     except (IndexError, ValueError):
         raise CouldNotRun(f"{script} ended with code {done.returncode}. The same command resumes.") from None
     if "error" in summary:
-        error = SeatrialError(f"{script}: {summary['error']}")
-        error.exit_code = done.returncode
-        raise error
+        raise SeatrialError(f"{script}: {summary['error']}").with_exit_code(done.returncode)
     return summary
 
 

@@ -10,7 +10,7 @@ import tomlkit
 
 from seatrial.adapt import data, gate_rule, inputs
 from seatrial.adapt.export import export_leg_corpus
-from seatrial.adapt.gate_inputs import read_probes, read_regression
+from seatrial.adapt.inputs import read_probes, read_regression
 from seatrial.adapt.request import Adapted, AdaptRecord, AdaptRequest
 from seatrial.adapt.stages import STAGES, Stages, Summary, file_hashes, run_in_subprocess
 from seatrial.base import extras, paths

@@ -9,6 +9,10 @@ INTERRUPTED = 130
 class SeatrialError(Exception):
     exit_code = 3
 
+    def with_exit_code(self, code: int) -> "SeatrialError":
+        self.exit_code = code
+        return self
+
 
 class CheckFailed(SeatrialError):
     exit_code = 1

@@ -104,10 +104,7 @@ def predict(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
     if all(lane.holds_gib is not None for lane in budget.lanes.values()):
         budget.left_gib = round(free, 2)
     if free < pool.min_left_gib:
-        report(
-            f"{free:.2f} GiB would be left, and the minimum is {pool.min_left_gib:.2f}",
-            at_most < pool.min_left_gib,
-        )
+        report(f"{free:.2f} GiB would be left, and the minimum is {pool.min_left_gib:.2f}", at_most < pool.min_left_gib)
     return budget
 
 

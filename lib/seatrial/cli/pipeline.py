@@ -12,6 +12,9 @@ from invoke import Argument, Collection, Context, Exit, Task
 from seatrial.base.errors import BadInput
 from seatrial.cli import command
 
+CONTEXT = inspect.Parameter("c", inspect.Parameter.POSITIONAL_ONLY)
+JSON_FLAG = inspect.Parameter("json", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=False)
+
 
 class Number(Argument):
     def set_value(self, value: Any, cast: bool = True) -> None:
@@ -27,16 +30,10 @@ class Pipeline(Task[Any]):
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         return [
-            Number(
-                names=argument.names,
-                kind=argument.kind,
-                default=argument.default,
-                help=argument.help,
-                attr_name=argument.attr_name,
-            )
-            if argument.kind in (int, float)
-            else argument
-            for argument in super().get_arguments(ignore_unknown_help)
+            Number(names=flag.names, kind=flag.kind, default=flag.default, help=flag.help, attr_name=flag.attr_name)
+            if flag.kind in (int, float)
+            else flag
+            for flag in super().get_arguments(ignore_unknown_help)
         ]
 
 
@@ -45,24 +42,29 @@ def pipeline(function: Callable[..., command.Result]) -> Pipeline:
 
     A line `--FLAG: TEXT` in the function's docstring is that flag's help, where the shared one does not fit.
     """
+    signature = own = inspect.signature(function)
+    if all(parameter.default is not parameter.empty for parameter in own.parameters.values()):  # it takes no context
+        signature = inspect.Signature([CONTEXT, *own.parameters.values(), JSON_FLAG])
 
     @functools.wraps(function)
     def body(c: Context, /, *args: Any, **flags: Any) -> None:
         sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)  # Invoke turns it off, which slows each start
+        given = signature.bind(c, *args, **flags).arguments
 
         def job() -> command.Result:
             _reject_shell_flags(c)
-            return function(c, *args, **flags)
+            return function(**{name: value for name, value in given.items() if name in own.parameters})
 
-        if code := command.run(job, flags.get("json", False)):
+        if code := command.run(job, given.get("json", False)):
             raise Exit(code=code)
 
-    parameters = list(inspect.signature(function).parameters.values())[1:]
+    vars(body)["__signature__"] = signature  # Invoke reads the flags from it
+    parameters = list(signature.parameters.values())[1:]
     texts = command.HELP | dict(re.findall(r"^\s*--([\w-]+): (.+)$", function.__doc__ or "", re.MULTILINE))
     helps = {parameter.name: _help(parameter, texts[parameter.name.replace("_", "-")]) for parameter in parameters}
     body.__doc__ = re.split(r"\s+--[\w-]+: ", function.__doc__ or "")[0]
     task = Pipeline(body, help=helps, iterable=list(command.REPEATED), auto_shortflags=False)
-    task.job = functools.partial(function, None)  # no task uses its context
+    task.job = function
     return task
 
 

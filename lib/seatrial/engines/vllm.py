@@ -205,10 +205,7 @@ def companions(lane: LaneSpec) -> list[tuple[str, str | None]]:
         "revision": lane.arg("speculative-config.revision"),
     }
     drafter = json.loads(drafter) if isinstance(drafter, str) else drafter
-    named = [
-        (drafter.get("model"), drafter.get("revision")),
-        (lane.arg("tokenizer"), lane.arg("tokenizer-revision")),
-    ]
+    named = [(drafter.get("model"), drafter.get("revision")), (lane.arg("tokenizer"), lane.arg("tokenizer-revision"))]
     return [(model, revision) for model, revision in named if model and "/" in model]  # "ngram" is no model
 
 

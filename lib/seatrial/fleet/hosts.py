@@ -52,10 +52,7 @@ class Member:
     @property
     def step(self) -> PlannedChange:
         seen, live, bundle = self.seen, self.seen.live, self.bundle
-        facts = {
-            "settings": content_hash(self.remote.host.model_dump()),
-            "release": live and live["release"],
-        }
+        facts = {"settings": content_hash(self.remote.host.model_dump()), "release": live and live["release"]}
         facts |= {"shape": bundle and bundle.hash, "seatrial": seen.build}
         if seen.unknown or (bundle is None and seen.has_state and not seen.build):
             remedy = [f"if it is gone for good, apply with --forget {self.remote.name}"] if bundle is None else []

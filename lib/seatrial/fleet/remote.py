@@ -147,7 +147,5 @@ class Remote:
         except (StopIteration, ValueError):
             raise CouldNotRun(f"Its Seatrial exited {code}: {' '.join(lines[-1:]):.300}") from None
         if code:
-            error = SeatrialError(answer.get("error"))
-            error.exit_code = code
-            raise error
+            raise SeatrialError(answer.get("error")).with_exit_code(code)
         return answer

@@ -17,12 +17,7 @@ from seatrial.base.errors import BadInput
 from seatrial.base.files import read_json
 
 ARCHITECTURES = {"LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA, "BertModel": gguf.MODEL_ARCH.BERT}
-UNUSED_TENSORS = (
-    "embeddings.position_ids",
-    "pooler.dense.weight",
-    "pooler.dense.bias",
-    "rotary_emb.inv_freq",
-)
+UNUSED_TENSORS = ("embeddings.position_ids", "pooler.dense.weight", "pooler.dense.bias", "rotary_emb.inv_freq")
 REMEDY = "Name a GGUF repository or a .gguf file as the lane's model instead."
 
 

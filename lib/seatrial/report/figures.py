@@ -44,7 +44,7 @@ def _bench(record: Record, only: list[str]) -> Rows:
     """Tabulate a benchmark. With checks named, give only those, without the method."""
     rows = [
         [
-            check["name"],
+            check["figures"].get("label", check["name"]),
             check["detail"] + ("" if check["verdict"] == "pass" else ". MISSED"),
             check["figures"].get("method", ""),
         ]

@@ -42,10 +42,7 @@ class Plan(command.Result):
     def summary(self) -> str:
         lines = [f"{self.shape} ({self.release}) on board {self.board}, runtime {self.runtime}, at {self.url}"]
         if self.differences:
-            lines += [
-                f"Differences from the live release ({self.live}):",
-                *(f"  {d}" for d in self.differences),
-            ]
+            lines += [f"Differences from the live release ({self.live}):", *(f"  {d}" for d in self.differences)]
         lines += ["In this order:" if self.has_changes else "It is live already:"]
         lines += [f"  {change}" for change in self.changes]
         lines += [f"This also recovers the box: {self.interrupted}."] if self.interrupted else []

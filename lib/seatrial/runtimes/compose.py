@@ -9,22 +9,71 @@ from typing import Any
 
 from seatrial.base import paths, runner
 from seatrial.base.console import say
-from seatrial.base.errors import CouldNotRun
+from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.paths import release_folder
 from seatrial.base.secrets import secret
-from seatrial.runtimes import compose_services
+from seatrial.engines import ENGINES
+from seatrial.engines.common import CONTAINER_HUB, python_health_command
+from seatrial.runtimes.common import LaneInputs, render_gateway
 from seatrial.runtimes.compose_file import COMPOSE_FILE, HASH_LABEL, STOP_GRACE_S, write_compose_folder
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
-from seatrial.spec.shape import GATEWAY
+from seatrial.spec.shape import GATEWAY, GatewaySpec, Mount, Shape
 
 PROJECT_LABEL = "com.docker.compose.project"
 SERVICE_LABEL = "com.docker.compose.service"
 BINDS_AS_ROOT = True
+CONTAINER_PORT = 8000
+GATEWAY_AIOHTTP = "aiohttp==3.14.5"
+DOCKERFILE = """\
+FROM {base_image}
+RUN python3 -c "import aiohttp" 2>/dev/null || python3 -m pip install --no-cache-dir {aiohttp}
+COPY gateway.py /gateway.py
+"""
 
-lane_service = compose_services.lane_service
-gateway_files = compose_services.gateway_files
-gateway_service = compose_services.gateway_service
+
+def lane_service(inputs: LaneInputs) -> Service:
+    name, lane, adapter = inputs.name, inputs.lane, inputs.adapter
+    engine, port = ENGINES[lane.engine], lane.port or CONTAINER_PORT
+    image = lane.image or inputs.board.images.get(lane.engine)
+    if image is None:
+        raise BadInput(f"{inputs.shape_path}: lanes.{name}.image: missing, and the board has none. Name an image.")
+    model, needed = engine.model_mounts(lane, inputs.model, inputs.overlay)
+    needed += [(adapter.folder, adapter.folder)] if adapter else []
+    health_url = f"http://127.0.0.1:{port}/health"
+    return Service(
+        name=name,
+        image=image,
+        command=lane.command or engine.CONTAINER_COMMAND,
+        arguments=engine.arguments(name, lane, model, "0.0.0.0", port, adapter),
+        port=port,
+        env=engine.environment(CONTAINER_HUB) | lane.env,
+        secrets=dict.fromkeys(lane.secrets, True),
+        # Read-only, so that no container leaves root-owned lock files for a later download to trip on.
+        mounts=[*(Mount(source=source, target=target) for source, target in needed), *inputs.mounts],
+        gpu_access=inputs.board.gpu_access,
+        health_url=health_url,
+        health_command=engine.health_command(health_url),
+        boot_timeout_s=lane.boot_timeout_s,
+    )
+
+
+def gateway_files(gateway: GatewaySpec) -> dict[str, str]:
+    return {"Dockerfile": DOCKERFILE.format(base_image=gateway.base_image, aiohttp=GATEWAY_AIOHTTP)}
+
+
+def gateway_service(shape: Shape, lanes: dict[str, Service], files_hash: str) -> Service:
+    health_url = f"http://127.0.0.1:{shape.gateway.port}/health"
+    return render_gateway(
+        shape,
+        {name: f"http://{name}:{service.port}" for name, service in lanes.items()},
+        bind="0.0.0.0",
+        flags=[] if shape.gateway.is_exposed else ["--behind-published-port"],
+        image=f"seatrial-gateway:{files_hash}",
+        command=["python3", "/gateway.py"],
+        health_url=health_url,
+        health_command=python_health_command(health_url),
+    )
 
 
 def listen_address(service: Service) -> str | None:
@@ -67,14 +116,7 @@ def prepare(release: Release) -> dict[str, str]:
         image = str(service.image)
         if image_id(image) is None:
             if name == GATEWAY:
-                argv = [
-                    "docker",
-                    "build",
-                    "--force-rm",
-                    "--tag",
-                    image,
-                    str(release_folder(release.hash) / name),
-                ]
+                argv = ["docker", "build", "--force-rm", "--tag", image, str(release_folder(release.hash) / name)]
             else:
                 argv = ["docker", "pull", image]
             say(f"{name}: docker {argv[1]} {image}")

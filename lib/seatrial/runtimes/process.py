@@ -4,11 +4,13 @@ There are no pid files to go stale. A service's processes carry marks in their e
 by them: that holds through a killed driver, a reboot and a reused pid.
 """
 
+import functools
 import os
 import shutil
 import subprocess
 import sys
 import time
+import zlib
 from collections import defaultdict, deque
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -23,12 +25,12 @@ from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import content_hash, write_if_different
 from seatrial.base.secrets import secret
 from seatrial.client.api import is_healthy
-from seatrial.engines import llamacpp_programs
-from seatrial.runtimes import process_services
+from seatrial.engines import ENGINES, llamacpp_programs
+from seatrial.runtimes.common import LaneInputs, path_on_box, render_gateway
 from seatrial.runtimes.compose_file import STOP_GRACE_S
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
-from seatrial.spec.shape import GATEWAY
+from seatrial.spec.shape import GATEWAY, GatewaySpec, Shape
 
 MARK_PROJECT, MARK_NAME = "SEATRIAL_PROJECT", "SEATRIAL_SERVICE"
 MARK_HASH, MARK_HEALTH = "SEATRIAL_SERVICE_HASH", "SEATRIAL_SERVICE_HEALTH"
@@ -39,11 +41,43 @@ INHERITED = ("PATH", "HOME", "USER", "LANG", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_
 BINDS_AS_ROOT = False
 
 _children: dict[str, subprocess.Popen[bytes]] = {}  # started by this driver, so their exit codes are known
+PROCESS_PORTS = range(20000, 30000)  # below the ports that Linux hands to outgoing connections
 
 
-lane_service = process_services.lane_service
-gateway_files = process_services.gateway_files
-gateway_service = process_services.gateway_service
+def lane_service(inputs: LaneInputs) -> Service:
+    name, lane, engine = inputs.name, inputs.lane, ENGINES[inputs.lane.engine]
+    # From the name, not the position, so that adding a lane restarts no other.
+    port = lane.port or PROCESS_PORTS[zlib.crc32(f"{paths.project()}/{name}".encode()) % len(PROCESS_PORTS)]
+    on_box = functools.partial(path_on_box, inputs.mounts)  # a process has no mounts
+    model = inputs.overlay.folder if inputs.overlay else inputs.model
+    program, *leading = lane.command or engine.COMMAND
+    program = str(inputs.shape_path.parent / paths.expand(program)) if "/" in program else program
+    return Service(
+        name=name,
+        command=[on_box(word) for word in (program, *leading)],
+        arguments=[on_box(word) for word in engine.arguments(name, lane, model, "127.0.0.1", port, inputs.adapter)],
+        port=port,
+        env=engine.environment(str(paths.hub())) | {key: on_box(value) for key, value in lane.env.items()},
+        secrets=dict.fromkeys(lane.secrets, True),
+        mounts=inputs.mounts,
+        health_url=f"http://127.0.0.1:{port}/health",
+        boot_timeout_s=lane.boot_timeout_s,
+    )
+
+
+def gateway_files(gateway: GatewaySpec) -> dict[str, str]:
+    return {}
+
+
+def gateway_service(shape: Shape, lanes: dict[str, Service], files_hash: str) -> Service:
+    return render_gateway(
+        shape,
+        {name: f"http://127.0.0.1:{service.port}" for name, service in lanes.items()},
+        bind=shape.gateway.bind,
+        flags=[],
+        command=["python3", str(paths.gateway_folder(files_hash) / "gateway.py")],
+        health_url=f"{shape.gateway.url}/health",
+    )
 
 
 def listen_address(service: Service) -> str | None:

@@ -1,13 +1,11 @@
 """The `fleet.*` tasks: hosts and rented pods against a target file."""
 
-from invoke import Context
-
 from seatrial.cli.command import Result
 from seatrial.cli.pipeline import pipeline
 
 
 @pipeline
-def fleet_plan(c: Context, target: str = "", out: str = "", check: bool = False, json: bool = False) -> Result:
+def fleet_plan(target: str = "", out: str = "", check: bool = False) -> Result:
     """Show what the fleet's hosts and pods need in order to match the target file.
 
     --out: Save the plan in this .json file, for fleet.apply --plan.
@@ -18,9 +16,7 @@ def fleet_plan(c: Context, target: str = "", out: str = "", check: bool = False,
 
 
 @pipeline
-def fleet_apply(
-    c: Context, target: str = "", plan: str = "", forget: str = "", yes: bool = False, json: bool = False
-) -> Result:
+def fleet_apply(target: str = "", plan: str = "", forget: str = "", yes: bool = False) -> Result:
     """Bring the fleet to its target: a canary, then batches, stopping at the first failure.
 
     --yes: Do not ask, and allow removals.
@@ -31,7 +27,7 @@ def fleet_apply(
 
 
 @pipeline
-def fleet_status(c: Context, target: str = "", json: bool = False) -> Result:
+def fleet_status(target: str = "") -> Result:
     """Show the hosts, the pods and the wave, with its rules and its health."""
     from seatrial.scripts.show_fleet import show_fleet
 
@@ -39,7 +35,7 @@ def fleet_status(c: Context, target: str = "", json: bool = False) -> Result:
 
 
 @pipeline
-def fleet_expire(c: Context, json: bool = False) -> Result:
+def fleet_expire() -> Result:
     """End every fleet's pods that are past their deadline, and do nothing else. For a timer."""
     from seatrial.scripts.expire_pods import expire_pods
 
@@ -47,7 +43,7 @@ def fleet_expire(c: Context, json: bool = False) -> Result:
 
 
 @pipeline
-def fleet_answer(c: Context, json: bool = False) -> Result:
+def fleet_answer() -> Result:
     """Answer a request of the fleet's commands, which call this on a host over ssh."""
     from seatrial.scripts.answer_fleet import answer_fleet
 

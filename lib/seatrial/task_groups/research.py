@@ -1,13 +1,11 @@
 """The `research.*` tasks: the loop that tunes a kernel."""
 
-from invoke import Context
-
 from seatrial.cli.command import Result
 from seatrial.cli.pipeline import pipeline
 
 
 @pipeline
-def research_init(c: Context, tag: str = "", board: str = "", url: str = "", json: bool = False) -> Result:
+def research_init(tag: str = "", board: str = "", url: str = "") -> Result:
     """Start a research run: a fresh branch, with the kernel as it stands for its baseline.
 
     --board: Whose editable files and program to use. Default: the detected board.
@@ -18,14 +16,7 @@ def research_init(c: Context, tag: str = "", board: str = "", url: str = "", jso
 
 
 @pipeline
-def research_evaluate(
-    c: Context,
-    hypothesis: str = "",
-    author: str = "",
-    source: list[str] | None = None,
-    url: str = "",
-    json: bool = False,
-) -> Result:
+def research_evaluate(hypothesis: str = "", author: str = "", source: list[str] | None = None, url: str = "") -> Result:
     """Check, time and judge the committed kernel, and add it to the ledger."""
     from seatrial.scripts.score_experiment import Claim, score_experiment
 
@@ -33,9 +24,7 @@ def research_evaluate(
 
 
 @pipeline
-def research_stack(
-    c: Context, commits: str = "", hypothesis: str = "", author: str = "", url: str = "", json: bool = False
-) -> Result:
+def research_stack(commits: str = "", hypothesis: str = "", author: str = "", url: str = "") -> Result:
     """Apply several parked commits, and evaluate them as one."""
     from seatrial.scripts.score_experiment import Claim, stack_experiments
 
@@ -43,7 +32,7 @@ def research_stack(
 
 
 @pipeline
-def research_status(c: Context, tag: str = "", json: bool = False) -> Result:
+def research_status(tag: str = "") -> Result:
     """Show the ledger and its progress."""
     from seatrial.scripts.show_research import show_research
 
@@ -51,7 +40,7 @@ def research_status(c: Context, tag: str = "", json: bool = False) -> Result:
 
 
 @pipeline
-def research_export(c: Context, tag: str = "", json: bool = False) -> Result:
+def research_export(tag: str = "") -> Result:
     """Write the ledger, its chart and the best patch to research/runs/."""
     from seatrial.scripts.show_research import show_research
 
@@ -59,7 +48,7 @@ def research_export(c: Context, tag: str = "", json: bool = False) -> Result:
 
 
 @pipeline
-def research_run(c: Context, agent: str = "", json: bool = False) -> Result:
+def research_run(agent: str = "") -> Result:
     """Start a coding agent on the research program."""
     from seatrial.scripts.run_agent import run_agent
 
