@@ -26,7 +26,7 @@ def public(body):
 
 
 def lost_parameters(node, function):
-    function = inspect.unwrap(getattr(function, "body", function))
+    function = getattr(function, "body", function)  # a task's
     if not (isinstance(node, ast.FunctionDef) and inspect.isfunction(function)):
         return []
     now = inspect.signature(function).parameters
