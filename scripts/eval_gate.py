@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -113,9 +114,8 @@ def _checks(
     if probes is not None:
         replies = [(paired.replies(prompt), words) for prompt, words in probes if words]
         score = gate_rule.probe_score
-        yield gate_rule.probes([(score(base, words), score(ours, words)) for (base, ours), words in replies]).named(
-            "probes"
-        )
+        scores = [(score(base, words), score(ours, words)) for (base, ours), words in replies]
+        yield gate_rule.probes(scores).named("probes")
 
 
 def _trained_keys(adapter: Path, rows: Path) -> set[str]:
@@ -140,21 +140,13 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--revision", help="The repository's branch, tag or commit.")
     parser.add_argument("--adapter", type=Path, required=True, metavar="DIR")
     parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="The output of export_leg_corpus.")
-    command.option(
-        parser,
-        GateOptions,
-        "margin",
-        command.number(float, 0),
-        "How far the regression loss may rise, in nats a token.",
-    )
-    command.option(
-        parser, GateOptions, "max_rows", command.number(int, 1), "The maximum number of held-out rows to score."
-    )
-    command.option(parser, GateOptions, "max_tokens", command.number(int, 16), "A longer row is split into windows.")
+    option, number = partial(command.option, parser, GateOptions), command.number
+    option("margin", number(float, 0), "How far the regression loss may rise, in nats a token.")
+    option("max_rows", number(int, 1), "The maximum number of held-out rows to score.")
+    option("max_tokens", number(int, 16), "A longer row is split into windows.")
     args = parser.parse_args(argv)
-    return command.run(
-        lambda: eval_gate(args.base, args.adapter, args.data, command.options(GateOptions, args)), args.json
-    )
+    options = command.options(GateOptions, args)
+    return command.run(lambda: eval_gate(args.base, args.adapter, args.data, options), args.json)
 
 
 if __name__ == "__main__":

@@ -60,9 +60,8 @@ def _cache_facts(boot: BootFacts, demand: Demand | None) -> dict[str, float]:
         return {"kv_bytes_per_token": round(token_bytes), "state_bytes": 0}  # exact for this context
     state = (token_bytes - demand.token_bytes) * boot.context
     # The log rounds to 0.01 GiB and to whole blocks, which is no state.
-    is_rounding = token_bytes - demand.token_bytes < token_bytes * (
-        0.005 / boot.kv_gib + demand.cache.block_tokens / boot.kv_tokens
-    )
+    rounding = 0.005 / boot.kv_gib + demand.cache.block_tokens / boot.kv_tokens
+    is_rounding = token_bytes - demand.token_bytes < token_bytes * rounding
     return {"kv_bytes_per_token": demand.token_bytes, "state_bytes": 0 if is_rounding else int(round(state, -6))}
 
 

@@ -114,7 +114,7 @@ def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: E
     def take(step: str, batch: list[Member], work: Callable[[Member], Check]) -> None:
         if batch and may_go_on():
             hosts.remember(file, batch)
-            with evidence.step(f"{step} {', '.join(map(label, batch))}"), Elapsed(step):
+            with evidence.step(step, ", ".join(map(label, batch))), Elapsed(step):
                 for check in _in_parallel(batch, work, file.name):
                     codes.append(evidence.add_check(check).figures.get("exit_code", 0))
 
@@ -181,7 +181,7 @@ def _remove(member: Member, fleet: str) -> Check:
 def _change_pods(file: TargetFile, plan: FleetPlan, action: str, evidence: Evidence) -> None:
     if not (steps := {name: step for name, step in plan.pods.items() if step.action == action}):
         return
-    with evidence.step(f"{action} pods"), Pods.locked(file) as pods:
+    with evidence.step(action, "pods"), Pods.locked(file) as pods:
         name = "all pods"
         try:
             pods.refresh()
@@ -190,11 +190,8 @@ def _change_pods(file: TargetFile, plan: FleetPlan, action: str, evidence: Evide
                     pods.end([rental for rental in pods.live if rental.name == name], step.reasons[0])
                     evidence.add_check(Check(name, "pass", f"ended: {step.reasons[0]}"))
                 else:
-                    made = [
-                        f"{rental.name}: {rental}"
-                        for rental in pods.add(step.facts["count"], step.facts["usd_per_hour"])
-                    ]
-                    evidence.add_check(Check(name, "pass", "; ".join(made)))
+                    made = pods.add(step.facts["count"], step.facts["usd_per_hour"])
+                    evidence.add_check(Check(name, "pass", "; ".join(f"{rental.name}: {rental}" for rental in made)))
         except SeatrialError as error:
             evidence.add_check(Check(name, "inconclusive" if error.exit_code == 3 else "fail", str(error)))
 

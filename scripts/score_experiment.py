@@ -209,10 +209,8 @@ def _sweep_and_judge(repository: Repository, run: ResearchRun, row: Experiment, 
         row.model_dump(), run.best.model_dump() if run.best else None, setup.min_gain, setup.noise
     )
     if problems:
-        row.status, row.reason = (
-            "noisy" if row.correctness else "discard",
-            "; ".join(problem.detail for problem in problems),
-        )
+        row.status = "noisy" if row.correctness else "discard"
+        row.reason = "; ".join(problem.detail for problem in problems)
 
 
 def _record(repository: Repository, run: ResearchRun, row: Experiment) -> Scored:

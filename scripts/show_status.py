@@ -91,11 +91,7 @@ def _of_services(box: Box) -> Status:
     if live is None:
         return Status("fail" if strays else None, drift=strays)
     services = {name: _service_status(ours.get(name)) for name in live.services}
-    drifted = [
-        f"{name}: {difference}"
-        for name, service in live.services.items()
-        for difference in drift(service, ours.get(name))
-    ]
+    drifted = [f"{name}: {why}" for name, service in live.services.items() for why in drift(service, ours.get(name))]
     drifted += changed_files(live)
     return Status(
         verdict=passes_if(all(service.healthy for service in services.values()) and not (drifted or strays)),

@@ -28,9 +28,7 @@ def judge(
         return "discard", "its results are wrong", {}
     if not best or not best.get("per_L"):
         return "baseline", "it is the first", {}
-    old_ratios, new_us, old_us = (
-        _by_name(figures) for figures in (best["per_L"], row.get("ref_us"), best.get("ref_us"))
-    )
+    old_ratios, new_us, old_us = map(_by_name, (best["per_L"], row.get("ref_us"), best.get("ref_us")))
     if missing := old_ratios.keys() - _by_name(ratios).keys():  # or leaving out its slowest L would be a gain
         return "crash", f"it gave no timing at L={min(missing)}", {}
     moved = [at for at in old_us if at in new_us and abs(_gain([new_us[at] / old_us[at]])) > MAX_REFERENCE_MOVE]

@@ -70,13 +70,11 @@ class ArmRunner:
                 raise Rejected(check.name)
 
     def save(self) -> None:
-        trial, evidence = self.trial, self.journal.evidence
-        evidence.attach(
-            ABRecord(trial.rule, trial.work, trial.lane, self.progress.arm_summaries(), self.progress.samples)
-        )
+        trial, progress, evidence = self.trial, self.progress, self.journal.evidence
+        evidence.attach(ABRecord(trial.rule, trial.work, trial.lane, progress.arm_summaries(), progress.samples))
         with evidence.writing():
-            self.progress.save()
-            write_whole(evidence.transcript.with_suffix(".csv"), samples_csv(self.progress.samples))
+            progress.save()
+            write_whole(evidence.transcript.with_suffix(".csv"), samples_csv(progress.samples))
 
     def _measure(self, arm: str, number: int) -> None:
         trial, evidence = self.trial, self.journal.evidence
@@ -117,6 +115,5 @@ class ArmRunner:
         found.scenarios = suite.scenarios
         if arm == trial.incumbent:
             return [suite.finding().named("accuracy")]
-        return [
-            paired_check(self.progress.arms[trial.incumbent].scenarios, found.scenarios, max_loss).named("accuracy")
-        ]
+        reference = self.progress.arms[trial.incumbent].scenarios
+        return [paired_check(reference, found.scenarios, max_loss).named("accuracy")]

@@ -37,10 +37,8 @@ class Costs:
 
     def rounds_s(self, rounds: int, arms: int, unchecked: int) -> float:
         """Sum the known costs of some rounds. Each starts on the arm that the last ended on, which saves a boot."""
-        switches = rounds * (arms - 1)
-        return (
-            switches * (self.switch_s or 0) + unchecked * (self.checks_s or 0) + rounds * arms * (self.measure_s or 0)
-        )
+        round_s = (arms - 1) * (self.switch_s or 0) + arms * (self.measure_s or 0)
+        return rounds * round_s + unchecked * (self.checks_s or 0)
 
     @property
     def unknown(self) -> list[str]:

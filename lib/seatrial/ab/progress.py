@@ -81,9 +81,8 @@ class ABProgress(BaseModel):
 
 
 def load_progress(trial: ABTrial) -> ABProgress:
-    fresh = ABProgress(
-        key=trial.key, arms={arm: ArmProgress(release=release.hash) for arm, release in trial.releases.items()}
-    )
+    arms = {arm: ArmProgress(release=release.hash) for arm, release in trial.releases.items()}
+    fresh = ABProgress(key=trial.key, arms=arms)
     try:
         saved = ABProgress.model_validate_json(fresh.path.read_bytes())
     except FileNotFoundError:

@@ -20,9 +20,8 @@ from seatrial.base.tables import clock
 from seatrial.base.waivers import Waiver, read_waivers
 from seatrial.box import preflight
 from seatrial.box.live import read_box
-from seatrial.box.sampler import Sampler
 from seatrial.box.state import operator
-from seatrial.checks.acceptance import release_checks
+from seatrial.checks.acceptance import check_names
 from seatrial.evidence.writer import Recorded
 from seatrial.probes.accuracy_tool import require_tool
 from seatrial.render.shapefile import live_or_chosen_shape
@@ -45,11 +44,7 @@ class ABRequest:
         return cls(plan_trial(source, names, runtime or live_runtime, **limits), adopt)
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> ABRequest:
-        known = [
-            name
-            for release in self.trial.releases.values()
-            for name in release_checks(release, {}, Sampler(release.board))
-        ]
+        known = [name for release in self.trial.releases.values() for name in check_names(release)]
         self.waivers = read_waivers(checks, reason, approver or operator(), [RESTORABLE, *dict.fromkeys(known)])
         return self
 

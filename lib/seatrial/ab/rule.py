@@ -108,11 +108,8 @@ def judge(samples: Iterable[Sample], rule: DecisionRule, acceptance: Mapping[str
         challengers[arm] = _decide(gains, finding, rule.min_gain, tail)
     if adopted := [arm for arm, challenger in challengers.items() if challenger.decision == "adopt"]:
         return Judgement("adopt", max(adopted, key=lambda arm: challengers[arm].mean_log_gain), None, challengers)
-    if not (
-        needs := [
-            challenger.rounds_needed for challenger in challengers.values() if challenger.decision == "inconclusive"
-        ]
-    ):
+    needs = [challenger.rounds_needed for challenger in challengers.values() if challenger.decision == "inconclusive"]
+    if not needs:
         return Judgement("keep", incumbent, None, challengers)
     return Judgement("inconclusive", None, None if None in needs else max(filter(None, needs)), challengers)
 

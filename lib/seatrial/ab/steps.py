@@ -24,6 +24,8 @@ from seatrial.rollout.request import Rollout, RolloutRequest
 from seatrial.rollout.session import BoxSession
 from seatrial.spec.release import Release
 
+OUT_OF_TIME = "The time ran out before a decision. The same command resumes."
+
 
 class ABSteps:
     """Call the steps in order, inside `with steps.session`. The session restores the live release at the end."""
@@ -67,9 +69,7 @@ class ABSteps:
     def decide(self) -> None:
         """Apply the rule to the whole rounds, and record the decision."""
         trial, progress, evidence, judgement = self.trial, self._progress, self.session.evidence, self._judge()
-        undecided = (
-            "No decision." if self._is_complete else "The time ran out before a decision. The same command resumes."
-        )
+        undecided = "No decision." if self._is_complete else OUT_OF_TIME
         self.session.conclude(conclusion(judgement) if judgement.winner else undecided)
         self._runner.save()
         if self._is_complete or judgement.winner:
@@ -176,11 +176,8 @@ def detach_ab(contest: ABRequest, *, yes: bool = False) -> Detached:
     with _session_for(trial, yes) as session:
         confirm_downtime(contest, session)
     flags = [f"--arms={','.join(trial.rule.arms)}", f"--shape={trial.source.path}", f"--depth={trial.work.depth}"]
-    flags += [
-        f"--rounds={trial.rule.rounds}",
-        f"--max-hours={trial.max_hours}",
-        *(["--adopt"] if contest.adopt else []),
-    ]
+    flags += [f"--rounds={trial.rule.rounds}", f"--max-hours={trial.max_hours}"]
+    flags += ["--adopt"] if contest.adopt else []
     return detach("run_ab", *flags, f"--runtime={trial.releases[trial.incumbent].runtime}", *as_flags(contest.waivers))
 
 

@@ -77,9 +77,8 @@ class ABTrial:
     @property
     def key(self) -> str:
         """The hash of what is compared. Runs with the same key may share their samples."""
-        return content_hash(
-            [[release.hash for release in self.releases.values()], asdict(self.rule), asdict(self.work)]
-        )
+        hashes = [release.hash for release in self.releases.values()]
+        return content_hash([hashes, asdict(self.rule), asdict(self.work)])
 
     def __str__(self) -> str:
         checks = ["its acceptance", "the shape's limits"]
@@ -128,8 +127,6 @@ def plan_trial(
 
 
 def samples_csv(samples: Iterable[Sample]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [[column.name for column in fields(Sample)], *map(astuple, samples)]
-    )
+    text, header = io.StringIO(), [column.name for column in fields(Sample)]
+    csv.writer(text, lineterminator="\n").writerows([header, *map(astuple, samples)])
     return text.getvalue()

@@ -59,11 +59,8 @@ def probes(scores: Sequence[Pair]) -> Finding:
     if not scores:
         return Finding("inconclusive", "each probe's question contains all that it expects, so none can score")
     changes = [adapted - base for base, adapted in scores]
-    change, wins, losses = (
-        Interval.of(changes),
-        sum(change > 0 for change in changes),
-        sum(change < 0 for change in changes),
-    )
+    wins, losses = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
+    change = Interval.of(changes)
     detail = f"{wins} wins, {losses} losses and {len(scores) - wins - losses} ties: the score moves by {change}"
     return _finding(passes_if(change.mean > -1e-9), detail, change, scores, "probes")
 

@@ -54,11 +54,8 @@ class Paired:
         asked = [(set(words_of(" ".join(turn["content"] for turn in row.messages))), row) for row in firsts]
         chance, own, swapped = random.Random(0), [], []
         for words, row in asked:
-            others = [
-                rival
-                for rival in chance.sample(asked, min(len(asked), RIVALS))
-                if rival[1].messages[-1] != row.messages[-1]
-            ]
+            rivals = chance.sample(asked, min(len(asked), RIVALS))
+            others = [rival for rival in rivals if rival[1].messages[-1] != row.messages[-1]]
             if others:
                 other = max(others, key=lambda rival: len(rival[0] & words) / (len(rival[0] | words) or 1))[1]
                 mixed = replace(other, messages=[*other.messages[:-1], row.messages[-1]])
@@ -84,9 +81,8 @@ class Paired:
 
     def witnesses(self, rows: Sequence[ChatRow]) -> list[Witness]:
         """Find, in each of the shortest rows, the place where base and adapter differ most."""
-        firsts = sorted(
-            (self.labeller.examples(row)[0] for row in rows), key=lambda example: int(example.learnt.argmax())
-        )
+        firsts = [self.labeller.examples(row)[0] for row in rows]
+        firsts.sort(key=lambda example: int(example.learnt.argmax()))
         return [witness for example in firsts[:WITNESSES] if (witness := self._witness(example))]
 
     def _witness(self, example: Example) -> Witness | None:

@@ -47,17 +47,13 @@ class AdaptSteps:
         if not (out / STAGES).exists() and (theirs := [path for path in (self._rows, self._adapter) if path.exists()]):
             raise BadInput(f"--out: {theirs[0]} was not made by adapt, and would be lost. Choose another folder.")
         _check_job(job)
-        self._waivers = (
-            _future_rollout(self._source, self._lane, out, self._runtime).waiving(waive, reason, approver).waivers
-        )
+        rollout = _future_rollout(self._source, self._lane, out, self._runtime)
+        self._waivers = rollout.waiving(waive, reason, approver).waivers
         lane = self._source.shape.lanes[self._lane]
         base, revision = (job.base, None) if job.base else (lane.model, lane.revision)
         self._hashes = {"base": _fingerprint(base, revision)}
-        self._model_flags = [
-            f"--base={base}",
-            f"--data={self._rows}",
-            *([f"--revision={revision}"] if revision else []),
-        ]
+        self._model_flags = [f"--base={base}", f"--data={self._rows}"]
+        self._model_flags += [f"--revision={revision}"] if revision else []
         self._model_flags += ["--qlora"] if job.qlora else []
         self._outcome = "Training failed, and nothing was rolled out."
         self._exit_code: int | None = None
@@ -85,27 +81,19 @@ class AdaptSteps:
         job, outputs = self.job, [self._adapter / folder.CONFIG, self._adapter / folder.WEIGHTS]
         flags = [*self._model_flags, f"--out={self._adapter}", f"--rank={job.rank}", f"--lr={job.lr}"]
         flags += [f"--epochs={job.epochs}", "--replace"]
-        summary = self._stages.run(
-            "train", [self._hashes, flags], outputs, partial(run_in_subprocess, "peft_train", flags)
-        )
+        work = partial(run_in_subprocess, "peft_train", flags)
+        summary = self._stages.run("train", [self._hashes, flags], outputs, work)
         if is_trained := bool(summary["verdict"] == "pass"):
             self._add_hash("adapter", summary["adapter"])
         return is_trained
 
     def gate(self) -> bool:
         """Judge the adapter against its base, and return whether it passed."""
-        files = {
-            flag: path for flag, path in (("probes", self.job.probes), ("regression", self.job.regression)) if path
-        }
-        flags = [
-            *self._model_flags,
-            f"--adapter={self._adapter}",
-            *(f"--{flag}={path}" for flag, path in files.items()),
-        ]
-        given, outputs = (
-            [self._hashes, flags, list(file_hashes(files.values()).values())],
-            [self._adapter / folder.GATE],
-        )
+        files = {flag: path for flag in ("probes", "regression") if (path := getattr(self.job, flag))}
+        flags = [*self._model_flags, f"--adapter={self._adapter}"]
+        flags += [f"--{flag}={path}" for flag, path in files.items()]
+        given = [self._hashes, flags, list(file_hashes(files.values()).values())]
+        outputs = [self._adapter / folder.GATE]
         summary = self._stages.run("gate", given, outputs, partial(run_in_subprocess, "eval_gate", flags))
         self._outcome = f"The gate did not pass, so nothing was rolled out. The adapter is in {self._adapter}."
         return bool(summary["verdict"] == "pass")

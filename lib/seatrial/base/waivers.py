@@ -40,8 +40,7 @@ def read_waivers(checks: Iterable[str], reason: str, approver: str, known: list[
 
 
 def as_flags(waivers: Iterable[Waiver]) -> list[str]:
-    return [
-        flag
-        for waiver in waivers
-        for flag in (f"--waive={waiver.check}", f"--reason={waiver.reason}", f"--approver={waiver.approver}")
-    ]
+    flags = []
+    for waiver in waivers:
+        flags += [f"--waive={waiver.check}", f"--reason={waiver.reason}", f"--approver={waiver.approver}"]
+    return flags

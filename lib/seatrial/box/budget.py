@@ -151,10 +151,8 @@ def _changes(demands: Sequence[Demand], pool: MemoryPool) -> Iterator[tuple[str,
             return [*demands[:index], changed, *demands[index + 1 :]]
 
         def nearest(options: Sequence[tuple[str, Demand]]) -> Iterator[tuple[str, list[Demand]]]:
-            fitting = (
-                (text, with_lane(changed)) for text, changed in options if predict(with_lane(changed), pool).has_room
-            )
-            yield from itertools.islice(fitting, 1)
+            shapes = ((text, with_lane(changed)) for text, changed in options)
+            yield from itertools.islice(((text, lanes) for text, lanes in shapes if predict(lanes, pool).has_room), 1)
 
         if (now := cache.fraction) is not None:
             fractions = sorted((step / 100 for step in range(1, 99)), key=lambda fraction: abs(fraction - now))

@@ -22,21 +22,19 @@ def service_differences(old: Service | Observed, new: Service) -> list[str]:
     if isinstance(old, Service):  # an observed process shows no mounts, and more variables and words than were rendered
         found += [f"env {name} changed" for name in {**old.env, **new.env} if old.env.get(name) != new.env.get(name)]
         found += [f"secret {name} changed" for name, _ in sorted(set(old.secrets.items()) ^ set(new.secrets.items()))]
-        found += [f"mount {mount.target} changed" for mount in set(old.mounts) ^ set(new.mounts)]
-        found += [
-            _flag_change(key, str(getattr(old, key)), str(getattr(new, key))) for key in ("gpu_access", "publish_on")
-        ]
+        found += sorted(f"mount {mount.target} changed" for mount in set(old.mounts) ^ set(new.mounts))
+        found += [_flag_change(key, getattr(old, key), getattr(new, key)) for key in ("gpu_access", "publish_on")]
         found += [] if new.name == GATEWAY else [_flag_change("command", " ".join(old.command), " ".join(new.command))]
         found.append(_flag_change("model", *(_flag_values(service.arguments)[""] for service in (old, new))))
     if new.name != GATEWAY:
         found.append(_flag_change("image", old.image, new.image))
     elif isinstance(old, Service) and (old.image, old.command) != (new.image, new.command):
         found.append("its code or its base image changed")
-    unexplained = "its model or a mounted file changed" if isinstance(old, Service) else "it is from another release"
-    is_reordered = isinstance(old, Service) and old.argv != new.argv
-    return list(dict.fromkeys(filter(None, found))) or [
-        "its flags are in another order" if is_reordered else unexplained
-    ]
+    if reasons := list(dict.fromkeys(filter(None, found))):
+        return reasons
+    if isinstance(old, Observed):
+        return ["it is from another release"]
+    return ["its flags are in another order" if old.argv != new.argv else "its model or a mounted file changed"]
 
 
 def _flag_values(argv: list[str]) -> dict[str, str]:

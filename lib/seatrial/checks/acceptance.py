@@ -62,6 +62,10 @@ def release_checks(release: Release, before: dict[str, Observed], sampler: Sampl
     return quick | slow_checks(subjects) | stability_checks(release, before, sampler)
 
 
+def check_names(release: Release) -> list[str]:
+    return list(release_checks(release, {}, Sampler(release.board)))
+
+
 def stability_checks(release: Release, before: dict[str, Observed], sampler: Sampler) -> CheckList:
     """List the checks that the box stayed stable since `before`. They send no request."""
     limits = release.shape.limits
@@ -150,16 +154,10 @@ def subjects_as_served(server: Server, model: str) -> list[Subject]:
     """List a server's models to check. A gateway reports each lane's task, and any other server is assumed to chat."""
     listed = server.models()
     models = listed if not model and all(served.task for served in listed) else [server.chat_model(model)]
+    needles = Accept().default_needles
     return [
-        Subject(
-            server,
-            [model.id],
-            model.task or "chat",
-            None,
-            Accept(),
-            Accept().default_needles(model.task, model.context),
-        )
-        for model in models
+        Subject(server, [served.id], served.task or "chat", None, Accept(), needles(served.task, served.context))
+        for served in models
     ]
 
 

@@ -31,9 +31,8 @@ class Divergence:
 
 def prompts() -> list[str]:
     """Return the starts of each sample paragraph. Asking for one token after each works alike on every engine."""
-    paragraphs = [
-        paragraph.split(" ") for paragraph in paths.packaged("sample_text.txt").read_text("utf-8").split("\n\n")
-    ]
+    text = paths.packaged("sample_text.txt").read_text("utf-8")
+    paragraphs = [paragraph.split(" ") for paragraph in text.split("\n\n")]
     return [" ".join(words[: int(len(words) * cut)]).rstrip() for words in paragraphs for cut in CUTS]
 
 

@@ -38,9 +38,8 @@ def parse_metrics(page: str, started: str | None = None) -> Metrics | None:
         # Only the few lines that matter are parsed: the poller shares the interpreter with timed streams.
         lines = [line for line in page.splitlines() if line.partition("{")[0].partition(" ")[0] in engine.METRICS]
         try:
-            samples = [
-                sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples
-            ]
+            families = text_string_to_metric_families("\n".join(lines))
+            samples = [sample for family in families for sample in family.samples]
         except ValueError:
             return None
         values: dict[str, float] = defaultdict(float)

@@ -49,6 +49,7 @@ MANAGED_FLAGS = {
     "port": "`port`",
 }
 
+ADAPTER_FLAGS = dict.fromkeys(["lora", "lora-scaled", "lora-init-without-apply"], "`adapter`")
 METRICS = {
     "llamacpp:requests_processing": "running",
     "llamacpp:requests_deferred": "waiting",
@@ -79,11 +80,7 @@ FAILURES = [
 
 
 def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
-    yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS)
-    if lane.adapter:
-        yield from managed_flag_mistakes(
-            lane.args, dict.fromkeys(["lora", "lora-scaled", "lora-init-without-apply"], "`adapter`")
-        )
+    yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS | (ADAPTER_FLAGS if lane.adapter else {}))
     if lane.memory_fraction is not None:
         yield BadKey("memory_fraction", "llama.cpp takes no fraction. Give `memory.resident_gib` instead.")
     if lane.kv_scales:

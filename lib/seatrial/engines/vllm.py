@@ -47,6 +47,7 @@ MANAGED_FLAGS = {
     "port": "`port`",
 }
 
+ADAPTER_FLAGS = dict.fromkeys(["enable-lora", "lora-modules", "max-lora-rank"], "`adapter`")
 METRICS = {
     "vllm:num_requests_running": "running",
     "vllm:num_requests_waiting": "waiting",
@@ -100,11 +101,7 @@ FAILURES = [
 
 
 def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
-    yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS)
-    if lane.adapter:
-        yield from managed_flag_mistakes(
-            lane.args, dict.fromkeys(["enable-lora", "lora-modules", "max-lora-rank"], "`adapter`")
-        )
+    yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS | (ADAPTER_FLAGS if lane.adapter else {}))
     if lane.quantization or lane.gguf_file:
         key = "quantization" if lane.quantization else "gguf_file"
         yield BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")

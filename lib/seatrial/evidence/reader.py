@@ -20,9 +20,8 @@ READ_KEYS = ("kind", "shape", "arm", "shape_hash", "board", "started", "steps", 
 def read_records(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Return the valid records by their path in the folder, and a line for each of the others."""
     records, problems = {}, []
-    for path in sorted(
-        {file.with_suffix(".json") for kind in ("json", "txt") for file in folder.rglob(f"{DATED}.{kind}")}
-    ):
+    files = [file for suffix in ("json", "txt") for file in folder.rglob(f"{DATED}.{suffix}")]
+    for path in sorted({file.with_suffix(".json") for file in files}):
         name = str(path.relative_to(folder))
         if not path.exists() and path.with_suffix(".txt").stat().st_size == 0:  # a run that met a full disk
             continue

@@ -120,14 +120,8 @@ class Remote:
         argv = ["sh", "-c", "; ".join([*exports, FIND_HOME, script])]
         if self.host.ssh:
             options = ["BatchMode=yes", f"ConnectTimeout={max(round(self.timeout_s), 1)}", "ServerAliveInterval=15"]
-            argv = [
-                "ssh",
-                *self.host.ssh_args,
-                "-T",
-                *(f"-o{option}" for option in options),
-                self.host.ssh,
-                shlex.join(argv),
-            ]
+            flags = [*self.host.ssh_args, "-T", *(f"-o{option}" for option in options)]
+            argv = ["ssh", *flags, self.host.ssh, shlex.join(argv)]
         with tempfile.TemporaryFile() as stdin:
             stdin.write(given)
             stdin.seek(0)

@@ -119,11 +119,8 @@ def foreign_files(folder: Path) -> list[Path]:
     if folder.is_symlink() or (folder.exists() and not (folder / FILE).exists()):
         return [folder]
     ours = ("config.json", MODELOPT_CONFIG, INDEX, FILE)
-    return [
-        path
-        for path in folder.glob("*")
-        if not (path.is_symlink() or path.name in ours or path.suffix == ".safetensors")
-    ]
+    others = (path for path in folder.glob("*") if path.name not in ours)
+    return [path for path in others if not (path.is_symlink() or path.suffix == ".safetensors")]
 
 
 def remove_overlay(folder: Path) -> None:

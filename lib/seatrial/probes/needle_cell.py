@@ -124,9 +124,8 @@ def _judge(
     else:
         how = "cold" if cold else "not proven cold"
         verdict, detail = "pass", f"recalled from {reply.prompt_tokens} tokens, {how}, in {reply.wall_s:.1f} s"
-        detail += (
-            "; the reply was too short, or came too fast, to time" if work.stream and not _decode_tps(reply) else ""
-        )
+        if work.stream and not _decode_tps(reply):
+            detail += "; the reply was too short, or came too fast, to time"
     return NeedleCell(
         tokens=work.tokens,
         depth=work.depth,

@@ -83,17 +83,15 @@ def _lane_service(source: ShapeFile, inputs: LaneInputs, runtime: Runtime, own_c
         for mount in inputs.mounts
     ]
     files = [inputs.lane.model, *(mount.source for mount in inputs.mounts)]
-    hashed = _hashed(
-        runtime.lane_service(replace(inputs, mounts=copies)), list(map(source.file_fingerprints.get, files))
-    )
+    fingerprints = [source.file_fingerprints.get(file) for file in files]
+    hashed = _hashed(runtime.lane_service(replace(inputs, mounts=copies)), fingerprints)
     return hashed if own_copies else runtime.lane_service(inputs).model_copy(update={"hash": hashed.hash})
 
 
 def _overlay(source: ShapeFile, lane: LaneSpec) -> Overlay:
     scales = copy_path(lane.kv_scales, source.copied_files.get(lane.kv_scales, b""))
-    variant = content_hash(
-        [lane.model, lane.revision, source.file_fingerprints.get(lane.model), scales.parent.name, str(paths.hub())]
-    )
+    fingerprint = source.file_fingerprints.get(lane.model)
+    variant = content_hash([lane.model, lane.revision, fingerprint, scales.parent.name, str(paths.hub())])
     return Overlay(folder=str(paths.cache() / "overlays" / variant), scales=str(scales))
 
 

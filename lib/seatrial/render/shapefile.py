@@ -21,7 +21,7 @@ class ShapeFile:
     name: str
     path: Path
     arm: str | None
-    hash: str  # of the shape, its board and its kept files: the same on every machine
+    hash: str  # of the shape, its board and its copied files: the same on every machine
     shape: Shape  # with the arm applied, and its paths made absolute
     board: Board
     copied_files: dict[str, bytes]  # scales and small read-only mounts by path: a release keeps its own copy of each

@@ -35,11 +35,8 @@ def load_as_written(path: Path, arm: str = "") -> Shape:
         mistakes += [f"board: {line}" for line in str(error).splitlines()]
     variations, known = {}, set(mistakes)
     for name, variation in shape.arms.items():
-        if (
-            isinstance(lanes := data.get("lanes"), dict)
-            and isinstance(lanes.get(variation.lane), dict)
-            and len(mistakes) <= MAX_REPORTED
-        ):
+        has_lane = isinstance(data.get("lanes"), dict) and isinstance(data["lanes"].get(variation.lane), dict)
+        if has_lane and len(mistakes) <= MAX_REPORTED:
             variations[name], found = _check(_with_arm(data, variation), path)
             own = [line for line in found if line not in known]
             mistakes += [re.sub(rf"^lanes\.{re.escape(variation.lane)}\.", f"arms.{name}.", line) for line in own]

@@ -64,14 +64,9 @@ def _ab(record: Record, only: list[str]) -> Rows:
 
 
 def _calibrate(record: Record, only: list[str]) -> Rows:
+    formats = {"kl": ".4f", "top1": ".1%", "saturation": ".3%", "bytes_per_token": ","}
     rows: Rows = [
-        [
-            name,
-            f"{scores['kl']:.4f}",
-            f"{scores['top1']:.1%}",
-            f"{scores['saturation']:.3%}",
-            f"{scores['bytes_per_token']:,}",
-        ]
+        [name, *(format(scores[key], spec) for key, spec in formats.items())]
         for name, scores in record.get("formats", {}).items()
     ]
     return [[record["shape"].rpartition("/")[2], "KL", "Top-1", "Saturated", "Bytes a token"], *rows]

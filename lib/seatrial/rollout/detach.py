@@ -34,9 +34,8 @@ def detach(script: str, *flags: str) -> Detached:
             return Detached(child.pid, Path(str(record)).with_suffix(".txt"))
         if has_ended:
             lines = log.read_text(errors="replace").splitlines() or [""]
-            raise SeatrialError(
-                json.loads(lines[-1]).get("error") if lines[-1].startswith("{") else f"See {log}."
-            ).with_exit_code(child.returncode)
+            message = json.loads(lines[-1]).get("error") if lines[-1].startswith("{") else f"See {log}."
+            raise SeatrialError(message).with_exit_code(child.returncode)
         time.sleep(0.05)
 
 

@@ -45,10 +45,8 @@ def fetch_release(release: Release, observed: list[Observed]) -> Fetched:
     programs = RUNTIMES[release.runtime].prepare(release)
     paths.hub().mkdir(parents=True, exist_ok=True)  # or Docker would create it, owned by root
     with capped_memory() if any(seen.running for seen in observed) else nullcontext():
-        lanes = release.shape.lanes
-        models = {
-            name: ENGINES[lanes[name].engine].fetch_model(lanes[name], release.models[name]) for name in release.lanes
-        }
+        lanes = {name: release.shape.lanes[name] for name in release.lanes}  # in boot order
+        models = {name: ENGINES[lane.engine].fetch_model(lane, release.models[name]) for name, lane in lanes.items()}
         for name in release.overlays:
             models[name].append(prepare_overlay(release, name))
         for name in release.adapters:

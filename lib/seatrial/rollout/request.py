@@ -13,9 +13,8 @@ from seatrial.base.secrets import API_KEY, api_key, secrets_file
 from seatrial.base.verdict import Check
 from seatrial.base.waivers import Waiver, read_waivers
 from seatrial.box.live import rollback_target
-from seatrial.box.sampler import Sampler
 from seatrial.box.state import load_state, operator
-from seatrial.checks.acceptance import release_checks
+from seatrial.checks.acceptance import check_names
 from seatrial.evidence.writer import Recorded
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile
@@ -44,7 +43,7 @@ class RolloutRequest:
         return cls(target, "rollback", waivers=waivers, kept_waivers=waivers)
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> RolloutRequest:
-        known = ["budget", RESTORABLE, *release_checks(self.release, {}, Sampler(self.release.board))]
+        known = ["budget", RESTORABLE, *check_names(self.release)]
         self.waivers = [*self.waivers, *read_waivers(checks, reason, approver or operator(), known)]
         return self
 

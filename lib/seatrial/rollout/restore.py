@@ -85,18 +85,16 @@ def _what_serves(live: Release, checks: list[Check]) -> str:
     asked = {check.name.split(".")[0] for check in checks if check.name.split(".")[1] not in WITHOUT_AN_ANSWER}
     unproven = ", ".join(name for name in live.lanes if name not in asked)
     answers = f". The answers of {unproven} are waived, so they are not proven." if unproven else ", and answers."
-    return " ".join(
-        [f"{live.title} is live at {live.url}{answers}", *(f"But {change}." for change in changed_files(live))]
-    )
+    changes = "".join(f" But {change}." for change in changed_files(live))
+    return f"{live.title} is live at {live.url}{answers}{changes}"
 
 
 def _what_to_do(live: Release | None, journal: Journal, where: str) -> str:
     running = "unknown"
     with suppress(SeatrialError):
         seen = [service for service in observe(journal.state) if service.running]
-        running = (
-            ", ".join(f"{service.name}{'' if service.healthy else ' (not healthy)'}" for service in seen) or "nothing"
-        )
+        names = [service.name if service.healthy else f"{service.name} (not healthy)" for service in seen]
+        running = ", ".join(names) or "nothing"
     what = f"{live.title} could not be restored" if live else "The box could not be cleaned up"
     return (
         f"{what}: it failed at {where}. Running now: {running}.\n"

@@ -24,7 +24,7 @@ class BoxSession:
     """Holds the box for one run, and restores the live release at the end unless a new one was committed.
 
         with BoxSession("the rollout of X") as session:    # takes the lock
-            session.confirm("Continue?")                      # an error up to here has changed nothing, and is raised
+            session.confirm("Continue?")                   # an error up to here has changed nothing, and is raised
             session.begin("rollout", release)              # opens the evidence and the journal, and takes the signals
             ...                                            # an error here is recorded, and the box is restored
             session.commit(release, waivers)               # or `conclude`, for a run that must not stay

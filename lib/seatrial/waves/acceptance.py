@@ -28,10 +28,8 @@ def judge(name: str, rules: Acceptance, trials: Sequence[Trial]) -> Iterator[Che
 def _findings(rules: Acceptance, trials: Sequence[Trial]) -> Iterator[tuple[str, Finding]]:
     done = [trial for trial in trials if trial.state == "done"]
     if rules.min_runs:
-        yield (
-            "runs",
-            Finding(passes_if(len(done) >= rules.min_runs), f"{len(done)} are done, and it asks for {rules.min_runs}"),
-        )
+        detail = f"{len(done)} are done, and it asks for {rules.min_runs}"
+        yield "runs", Finding(passes_if(len(done) >= rules.min_runs), detail)
     if rules.min_done_share:
         share = len(done) / len(trials) if trials else 0
         detail = f"{len(done)} of {len(trials)} are done, and it asks for {100 * rules.min_done_share:g}%"

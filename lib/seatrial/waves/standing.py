@@ -9,7 +9,7 @@ from typing import Any
 
 from seatrial.base.errors import suggest
 from seatrial.base.tables import table
-from seatrial.base.verdict import Check, Verdict
+from seatrial.base.verdict import Check, Verdict, passes_if
 from seatrial.fleet.targetfile import TargetSpec
 from seatrial.waves import acceptance
 from seatrial.waves.store import Store
@@ -85,12 +85,9 @@ def _checks(target: TargetSpec, trials: dict[str, list[Trial]], queues: dict[str
     counted = {target.queue_of(rules) for rules in target.acceptance.values() if rules.min_runs or rules.min_done_share}
     for name, status in queues.items():
         if status.pending or name not in counted:
-            verdict: Verdict = (
-                "inconclusive" if status.pending else "pass" if status.done and not status.failed else "fail"
-            )
-            yield Check(
-                f"queue.{name}", verdict, f"{status.done} done, {status.failed} failed, {status.pending} pending"
-            )
+            verdict: Verdict = "inconclusive" if status.pending else passes_if(status.done > 0 and not status.failed)
+            detail = f"{status.done} done, {status.failed} failed, {status.pending} pending"
+            yield Check(f"queue.{name}", verdict, detail)
     yield from _unbounded(target, trials)
     for name, rules in target.acceptance.items():
         if trials[queue := target.queue_of(rules)] or not queues[queue].pending:
