@@ -93,7 +93,7 @@ def test_adapt_serves_what_it_trained_and_repeats_only_what_changed(box, base, r
 def test_a_rollout_needs_the_gate_of_that_adapter_and_base_and_proof_that_it_answers(box, base, trained, real_model):
     adapter, keys = trained / "adapter", {"adapter": str(trained / "adapter")}
     assert box.run("plan", "--shape", box.shape(lane(base, **keys)), code=1)["refusals"]
-    assert "no gate" in failed(box.roll_out(lane(base, **keys), code=1))["chat.adapter.gate"]
+    assert "not been gated" in failed(box.roll_out(lane(base, **keys), code=1))["chat.adapter.gate"]
     box.roll_out(lane(base, **keys), "--waive", "chat.adapter", "--reason", "a trial")
     eval_gate(base, adapter, trained, GateOptions(regression=str(trained / "general.jsonl")))
     live = box.roll_out(lane(base, **keys))["live"]

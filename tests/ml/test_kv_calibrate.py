@@ -90,7 +90,7 @@ def test_scale_one_is_shown_to_saturate_on_the_layer_that_is_too_large(tmp_path,
 
 def test_scales_are_imported_from_mjolnirs_form_and_bound_to_a_quantized_copy(llama, tmp_path):
     first = kv_calibrate(llama, OUT, options=SHORT)
-    with pytest.raises(BadInput, match="no quantized copy"):
+    with pytest.raises(BadInput, match="not a quantized copy"):
         kv_calibrate(llama, OUT, options=CalibrateOptions(served_model=tiny.save(tmp_path / "other", seed=1)))
     copy = tiny.save(tmp_path / "copy", edit=lambda model: model.model.layers.bfloat16())
     options = CalibrateOptions(128, 256, imported=OUT / "kv_scales.mjolnir.json", served_model=copy)
