@@ -27,7 +27,7 @@ from seatrial.render.shapefile import live_or_chosen_shape
 from seatrial.rollout.fetch import prepare_trial
 from seatrial.rollout.request import RolloutRequest
 from seatrial.rollout.session import BoxSession
-from seatrial.rollout.steps import plan_and_confirm
+from seatrial.rollout.steps import show_plan
 
 
 @dataclass
@@ -53,11 +53,12 @@ def accuracy_bench(target: Target, args: Sequence[str] = (), config: str = "") -
 def accuracy_of_arm(arm: str, shape: str = "", args: Sequence[str] = (), *, yes: bool = False) -> Accuracy:
     """Measure an arm's accuracy in place of the live release, and then restore that."""
     require_tool(args)
-    source, runtime = live_or_chosen_shape(read_box().live, "", shape, arm)
-    release, lane, suites = render_release(source, runtime), source.shape.arms[arm].lane, []
-    with BoxSession(f"the accuracy of arm {arm}", release.runtime, yes=yes) as session:
-        request = RolloutRequest(release, "accuracy", source.copied_files)
-        plan_and_confirm(request, session, "This stops live services until the run ends. Continue?")
+    with BoxSession(f"the accuracy of arm {arm}", yes=yes) as session:
+        source, runtime = live_or_chosen_shape(read_box().live, "", shape, arm)
+        release, lane, suites = render_release(source, runtime), source.shape.arms[arm].lane, []
+        session.box = read_box(release.runtime)
+        if show_plan(RolloutRequest(release, "accuracy", source.copied_files), session).stops_something:
+            session.confirm("This stops live services until the run ends. Continue?")
         session.begin("accuracy", release)
         if (budget := prepare_trial(release, source.copied_files, session.box, session.journal)).verdict == "fail":
             raise CheckFailed(budget.detail)

@@ -18,7 +18,7 @@ def run_rollout(request: RolloutRequest, *, yes: bool = False) -> Rollout:
 
 
 def roll_out_locked(request: RolloutRequest, box: Box, plan: Plan | None = None) -> Rollout:
-    """Roll out for a caller that holds the lock and has confirmed. The plan is made again from `box`."""
+    """Roll out for another program that holds the lock and has confirmed. `plan` is unused: it is made again."""
     session = BoxSession(request.kind, yes=True, takes_over=lambda: None)
     session.box = box
     return tasks.roll_out(request, session=session)

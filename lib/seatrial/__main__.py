@@ -31,6 +31,8 @@ class Seatrial(Program):
         commands = self.collection.to_contexts()
         if (command := next((context for context in commands if context.name in sys.argv), None)) is None:
             return f"Unknown command {word!r}. {suggest(word, self.collection.task_names)}"
+        if not word.startswith("-"):
+            return f"{command.name} takes only flags, and {word!r} is not one. See `seatrial {command.name} --help`."
         return f"{command.name} has no flag {word!r}. {suggest(word, command.flags)}"
 
 

@@ -63,7 +63,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "quick_probes=quick_checks slow_probes=slow_checks run_probes=run_checks",
     "scripts.accuracy_bench": "probes.accuracy_tool",
     "scripts.agentic_probe": "probes.agent_sessions",
-    "scripts.boot_release": "rollout.restore give_back=restore_and_finish",
+    "scripts.boot_release": "rollout.restore give_back=restore_and_finish WITHOUT_AN_ANSWER=CHECKS_WITHOUT_A_PROMPT",
     "scripts.check_evidence": "evidence.validation",
     "scripts.eval_gate": "adapt.inputs Options=GateOptions",
     "scripts.export_gguf": "engines.llamacpp_models Exported=ExportedModel",
@@ -78,9 +78,12 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "scripts.plan_budget": "box.budget_plan",
     "scripts.plan_fleet": "fleet.plan",
     "scripts.plan_rollout": "rollout.plan",
-    "scripts.run_ab": "ab.request ab.steps ab.downtime Contest=ABRequest Past=PastTimings",
-    "scripts.run_adapt": "adapt.steps adapt.stages adapt.request Job=AdaptRequest",
-    "scripts.run_rollout": "rollout.request rollout.steps rollout.fetch Request=RolloutRequest drive=roll_out_locked",
+    "scripts.run_ab": "ab.request ab.steps ab.downtime rollout.request "
+    "Contest=ABRequest Past=PastTimings Request=RolloutRequest",
+    "scripts.run_adapt": "adapt.steps adapt.stages adapt.request rollout.request "
+    "Job=AdaptRequest Request=RolloutRequest",
+    "scripts.run_rollout": "rollout.request rollout.steps rollout.fetch render.shapefile "
+    "Request=RolloutRequest drive=roll_out_locked",
     "scripts.show_research": "Progress=ResearchProgress",
     "shape": "spec.shape spec.task_kinds Gateway=GatewaySpec Lane=LaneSpec",
     "shapefile": "render.shapefile render.validation MAX_KEPT_BYTES=MAX_COPIED_BYTES stamp=file_fingerprint",
@@ -108,6 +111,13 @@ RENAMED_ARGUMENTS = {
     "spec.release": "Release:stamps=file_fingerprints",
     "waves.acceptance": "judge:gate=rules",
 }
+
+
+def old_module(name: str) -> ModuleType:
+    """Import `seatrial.NAME` when it is read as an attribute, as it could be once any script was imported."""
+    if name not in MOVES:
+        raise AttributeError(f"module 'seatrial' has no attribute {name!r}")
+    return import_module(f"seatrial.{name}")
 
 
 class OldNameFinder:
@@ -154,17 +164,18 @@ def _names(module: str) -> dict[str, Any]:
 
 
 def _accept_old_argument(module: ModuleType, path: str, old: str, new: str) -> None:
+    def renamed(keywords: dict[str, Any]) -> dict[str, Any]:
+        rest = {key: value for key, value in keywords.items() if key != old}
+        return rest | {new: keywords[old]} if old in keywords else rest  # `dataclasses.replace` passes both
+
     *owners, name = path.split(".")
     owner: Any = functools.reduce(getattr, owners, module)
     if isinstance(found := getattr(owner, name), type):
         setattr(found, old, property(lambda self: getattr(self, new), lambda self, value: setattr(self, new, value)))
+        if copy := getattr(found, "model_copy", None):
+            found.model_copy = lambda self, *, update=None, deep=False: copy(  # type: ignore[attr-defined]
+                self, update=renamed(update or {}), deep=deep
+            )
         owner, name = found, "__init__"
     function: Callable[..., Any] = getattr(owner, name)
-
-    @functools.wraps(function)
-    def accepting_both(*args: Any, **keywords: Any) -> Any:
-        if old in keywords:
-            keywords[new] = keywords.pop(old)
-        return function(*args, **keywords)
-
-    setattr(owner, name, accepting_both)
+    setattr(owner, name, functools.wraps(function)(lambda *args, **keywords: function(*args, **renamed(keywords))))

@@ -47,7 +47,10 @@ def test_evidence_goes_beside_the_nearest_shapes_folder(monkeypatch, tmp_path):
     for name in ("evidence", "shapes/deeper"):
         (tmp_path / name).mkdir(parents=True)
     monkeypatch.chdir("shapes/deeper")
+    (tmp_path / "__init__.py").touch()
     assert paths.evidence() == tmp_path / "evidence"
+    monkeypatch.chdir(paths.packaged("evidence"))
+    assert paths.evidence() != Path.cwd()  # Seatrial's own package, which also has a `shapes` beside it
 
 
 def test_a_secret_that_was_cut_or_escaped_is_still_masked(monkeypatch):

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import importlib.util
 import inspect
+import json
 import re
 import subprocess
 import sys
@@ -82,14 +83,28 @@ def test_renamed_fields_and_parameters_work_under_their_old_names():
     request = Request(render_release(source), kept=source.kept)
     assert request.kept == request.copied_files == {"a": b"1"}
     assert request.release.stamps == request.release.model_dump()["stamps"] == source.stamps == {}
+    assert request.release.model_copy(update={"stamps": {"a": "b"}}).file_fingerprints == {"a": "b"}
     require_files(request.release, kept={})
     assert judge([], Rule(["a", "b"], ["x"]), gates={}).decision == "inconclusive"
+
+
+def test_edits_to_a_record_are_stored():
+    from seatrial.evidence import Evidence
+
+    evidence = Evidence("mine", "name")
+    evidence.record["arm"], evidence.record["versions"]["mine"], evidence.record["own"] = "a", "1", [2]
+    evidence.add_versions({"other": "3"})
+    stored = json.loads(evidence.finish("Done.").record.read_text())
+    assert (stored["arm"], stored["own"], stored["outcome"]) == ("a", [2], "Done.")
+    assert stored["versions"].items() >= {"mine": "1", "other": "3"}.items()
 
 
 @pytest.mark.parametrize(
     "program",
     [
         "import seatrial.errors, seatrial.base.errors; assert seatrial.errors is seatrial.base.errors",
+        "import seatrial.scripts.run_rollout; seatrial.errors.BadInput, seatrial.shapefile.choose_shape",
+        "from seatrial.scripts.run_rollout import Request, choose_shape; from seatrial.scripts.run_ab import Request",
         "from seatrial import box, paths; box.read_box(); paths.home()",
         "from seatrial.evidence import *; Evidence, record_hash",
         "from seatrial.box import budget; assert budget.__name__ == 'seatrial.box.budget'",

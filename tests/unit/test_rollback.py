@@ -9,11 +9,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import tomlkit
 
 from seatrial.base import paths
+from seatrial.box.differences import service_differences
 from seatrial.box.live import read_box
 from seatrial.box.state import load_state, locked
 from seatrial.evidence.reader import read_records
+from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import load_shape
 from seatrial.rollout.request import RolloutRequest
 from seatrial.rollout.steps import RolloutSteps
@@ -215,6 +218,29 @@ def test_a_restart_names_what_changed(box, before, after, reasons):
     assert [change["reasons"] for change in plan["changes"]] == [reasons, []]
 
 
+def test_a_restart_names_another_model_by_the_part_of_its_path_that_differs():
+    def service(model):
+        lane = {"engine": "llamacpp", "model": f"org/{model}", "context": 1024}
+        Path("mine.toml").write_text(tomlkit.dumps({"schema": 1, "board": "cpu", "lanes": {"chat": lane}}))
+        return render_release(load_shape("mine.toml")).services["chat"]
+
+    [reason] = service_differences(service("small-instruct"), service("large-instruct"))
+    assert re.fullmatch(r"--model org--small-instruct-\w+ -> org--large-instruct-\w+", reason)
+
+
+def test_a_new_lane_restarts_the_gateway_for_its_routes(box):
+    box.roll_out()
+    plan = box.run("plan", "--shape", box.shape({"chat": box.fake_lane(), "more": box.fake_lane()}))
+    assert plan["changes"][-1] == {"service": "gateway", "action": "restart", "reasons": ["its routes changed"]}
+
+
+def test_drift_says_which_value_is_the_releases(box):
+    box.roll_out({"chat": box.fake_lane(args={"batch-size": 512})})
+    box.killed_in_boot(box.shape({"chat": box.fake_lane(args={"batch-size": 256})}))
+    expected = "chat: it is from another release, and to match this one it needs --batch-size 256 -> 512"
+    assert box.run("status", code=1)["drift"] == [expected]
+
+
 def test_a_passing_budget_gives_its_figures(box):
     checks = box.roll_out({"chat": box.fake_lane(memory={"resident_gib": 0.5})})["checks"]
     assert re.fullmatch(r"needs 0.5 GiB, \d+\.\d GiB free", checks[0]["detail"])
@@ -223,6 +249,7 @@ def test_a_passing_budget_gives_its_figures(box):
 def test_an_unknown_command_or_flag_gets_a_suggestion(box):
     assert box.run("rolout", code=2)["error"] == "Unknown command 'rolout'. Did you mean 'rollout'?"
     assert box.run("rollout", "--shap", "x", code=2)["error"] == "rollout has no flag '--shap'. Did you mean '--shape'?"
+    assert box.run("plan", "mine.toml", code=2)["error"].startswith("plan takes only flags, and 'mine.toml' is not")
 
 
 @pytest.mark.parametrize(

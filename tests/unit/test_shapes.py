@@ -158,6 +158,21 @@ quantization = "q8"
     assert "lanes.third.context: missing. Add a line such as `context = 8192`." in found
 
 
+def leaves(table, keys=()):
+    for key, value in table.items():
+        yield from leaves(value, (*keys, key)) if isinstance(value, dict) else [(*keys, key)]
+
+
+def test_one_wrong_value_is_reported_as_one_mistake():
+    text = GOOD + 'port = 8001\nquantization = "q4_0"\naccept = { reply_tokens = 32, needle_tokens = [990] }\n'
+    text += SECOND + "memory_fraction = 0.1\nport = 8002\n[gateway]\nport = 9000\n"
+    load(text)
+    for *owners, key in leaves(tomlkit.parse(text).unwrap()):
+        data = tomlkit.parse(text).unwrap()
+        functools.reduce(dict.get, owners, data)[key] = True if key != "schema" else "1"
+        assert [line.partition(":")[0] for line in mistakes_in(tomlkit.dumps(data))] == [".".join([*owners, key])]
+
+
 def test_a_flood_of_mistakes_is_cut_short():
     assert len(mistakes_in(GOOD + "".join(f"key{number} = 1\n" for number in range(500)))) == 51
 

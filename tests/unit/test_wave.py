@@ -70,6 +70,12 @@ def test_a_battery_reruns_the_best_by_their_mean():
     assert result.best == {"queue": "again", "params": {"x": 1}, "metric": "loss", "value": 1, "runs": 2}
 
 
+def test_a_tie_goes_to_the_config_that_a_stored_battery_ran():
+    code = "out(loss={'a': [0.2, 0.1, 0.8], 'b': [0.1, 0.3, 0.7]}[a[0]][int(a[1])])"  # equal but for rounding
+    write_target(queue={"q": queue(code, "{c}", "{seed}", grid={"c": ["a", "b"]}, seeds=[0, 1, 2])})
+    assert run_wave().best["params"] == {"c": "b"}
+
+
 def test_purge_retries_quarantines_and_ends_trials(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "very-secret")
     cases = {

@@ -38,7 +38,7 @@ class ArmProgress(BaseModel):
     def acceptance(self) -> Finding:
         if self.fault:
             return Finding(self.fault.verdict, f"{self.fault.name}: {self.fault.detail}")
-        return Finding("pass", "") if self.accepted else Finding("inconclusive", "its acceptance did not finish")
+        return Finding("pass", "") if self.accepted else Finding("inconclusive", "not all of them were run")
 
     def saw(self, box: Samples) -> None:
         lows, highs = (self.min_available_mib, box.min_available_mib), (self.max_temp_c, box.max_temp_c)

@@ -81,7 +81,8 @@ def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgres
             f"By earlier runs, the {LEAST_ROUNDS} rounds that a decision needs take {clock(least_s)}, and the limit is "
             f"{clock(trial.max_hours * 3600)}. Raise --max-hours, or lower --depth."
         )
-    span = f"{clock(downtime_s(BALANCED_ROUNDS))} to {clock(downtime_s(trial.rule.rounds))} by earlier runs"
+    least, most = clock(downtime_s(BALANCED_ROUNDS)), clock(downtime_s(trial.rule.rounds))
+    span = f"about {least} by earlier runs" if least == most else f"{least} to {most} by earlier runs"
     if costs.unknown:
         span = f"not known yet, since no earlier run here has timed {' or '.join(costs.unknown)}"
     lines = [

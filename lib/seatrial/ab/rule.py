@@ -146,7 +146,7 @@ def _decide(gains: dict[str, Gain], finding: Finding | None, min_gain: float, ta
     deciding = {metric: gain for metric, gain in gains.items() if gain.deciding}
     decision, reason = _by_intervals(deciding, min_gain)
     if decision != "keep" and finding and finding.verdict != "pass":
-        return Challenger("inconclusive", f"a check is undecided: {finding.detail}", gains)
+        return Challenger("inconclusive", f"its checks are inconclusive ({finding.detail})", gains)
     needed = _rounds_needed(deciding, min_gain, tail) if decision == "inconclusive" else None
     return Challenger(decision, reason, gains, needed)
 

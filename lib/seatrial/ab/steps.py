@@ -33,7 +33,7 @@ class ABSteps:
     def __init__(self, request: ABRequest, *, yes: bool = False) -> None:
         self.request, self.trial = request, request.trial
         self.session = _session_for(request.trial, yes)
-        self.session.describe_stop = self._describe_stop
+        self.session.outcome_on_error = self._outcome_on_error
         self._is_decided = False
         self._adoption: Rollout | None = None
 
@@ -166,7 +166,7 @@ class ABSteps:
             self.session.evidence.note("\n".join([f"wrote {edit.path}", *edit.notes]))
         return replace(request, waivers=self.request.waivers)
 
-    def _describe_stop(self) -> str:
+    def _outcome_on_error(self) -> str:
         resumes = " The same command resumes." if self._progress.path.exists() else ""
         return f"Stopped after {self._progress.rounds} rounds.{resumes}"
 

@@ -25,7 +25,7 @@ def evidence() -> Path:
     if chosen := _from_environment("SEATRIAL_EVIDENCE"):
         return chosen
     for folder in (Path.cwd(), *Path.cwd().parents):
-        is_library = (folder / "__init__.py").exists()  # Seatrial's own package has folders of both names
+        is_library = (folder / "evidence" / "writer.py").exists()  # Seatrial's own package has folders of both names
         if (folder / "evidence").is_dir() and (folder / "shapes").is_dir() and not is_library:
             return folder / "evidence"
     return home() / "evidence"

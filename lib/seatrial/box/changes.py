@@ -34,7 +34,7 @@ def plan_changes(release: Release, observed: list[Observed], live: Release | Non
     for name, service in release.services.items():
         if name not in ours:
             changes.append(Change(name, "start"))
-        elif reasons := [*drift(service, ours[name], live_services.get(name)), *_changed_secrets(service, ours[name])]:
+        elif reasons := _restart_reasons(service, ours[name], live_services.get(name)):
             changes.append(Change(name, "restart", reasons))
         elif not ours[name].healthy:
             changes.append(Change(name, "restart", ["it is not healthy"]))
@@ -50,14 +50,15 @@ def plan_changes(release: Release, observed: list[Observed], live: Release | Non
     ]
 
 
-def drift(service: Service, seen: Observed | None, before: Service | None = None) -> list[str]:
-    """Say how what runs differs from the service. `before` is the live release's version of it, if that is known."""
+def drift(service: Service, seen: Observed | None) -> list[str]:
+    """Say how what runs differs from the service."""
     if seen is None:
         return ["it is not running"]
     if not seen.running:
         return ["it has exited" + ("" if seen.exit_code is None else f" with code {seen.exit_code}")]
     if seen.hash != service.hash:
-        return service_differences(before if before and before.hash == seen.hash else seen, service)
+        changes = ", ".join(service_differences(seen, service))
+        return ["it is from another release" + (f", and to match this one it needs {changes}" if changes else "")]
     differences = []
     if seen.image != service.image:
         differences.append(f"its image is {seen.image}, and the release's is {service.image}")
@@ -75,5 +76,9 @@ def changed_files(release: Release) -> list[str]:
     return [f"{path} has changed since release {release.hash} was made" for path in changed]
 
 
-def _changed_secrets(service: Service, seen: Observed) -> list[str]:
-    return [f"{name} has changed" for name in service.secrets if seen.env.get(name, "") != secret(name)]
+def _restart_reasons(service: Service, seen: Observed, before: Service | None) -> list[str]:
+    """Say why what runs must restart. `before` is the live release's version of the service, if it has one."""
+    reasons = drift(service, seen)
+    if seen.running and seen.hash != service.hash:
+        reasons = service_differences(before if before and before.hash == seen.hash else seen, service) or reasons
+    return reasons + [f"{name} has changed" for name in service.secrets if seen.env.get(name, "") != secret(name)]

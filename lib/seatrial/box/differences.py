@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 from typing import Any
 
 from seatrial.base.files import content_hash
@@ -11,7 +10,7 @@ from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY
 
-MAX_VALUE_CHARS = 60  # a longer value is not shown
+MAX_VALUE_CHARS = 80  # a longer value is not shown. Of a path half as long, only the parts that differ are
 FLAG = re.compile(r"--?[A-Za-z]")
 
 
@@ -19,6 +18,8 @@ def service_differences(old: Service | Observed, new: Service) -> list[str]:
     """Name each flag, variable and mount that changed, such as `--batch-size 512 -> 256`."""
     before, after = _flag_values(old.argv), _flag_values(new.argv)
     found = [_flag_change(flag, before.get(flag), after.get(flag)) for flag in {**before, **after} if flag]
+    if new.name == GATEWAY:  # nobody writes this flag, whose value is a JSON table
+        found = ["its routes changed" if change and change.startswith("--lanes ") else change for change in found]
     if isinstance(old, Service):  # an observed process shows no mounts, and more variables and words than were rendered
         found += [f"env {name} changed" for name in {**old.env, **new.env} if old.env.get(name) != new.env.get(name)]
         found += [f"secret {name} changed" for name, _ in sorted(set(old.secrets.items()) ^ set(new.secrets.items()))]
@@ -30,10 +31,9 @@ def service_differences(old: Service | Observed, new: Service) -> list[str]:
         found.append(_flag_change("image", old.image, new.image))
     elif isinstance(old, Service) and (old.image, old.command) != (new.image, new.command):
         found.append("its code or its base image changed")
-    if reasons := list(dict.fromkeys(filter(None, found))):
+    reasons = list(dict.fromkeys(filter(None, found)))
+    if reasons or isinstance(old, Observed):
         return reasons
-    if isinstance(old, Observed):
-        return ["it is from another release"]
     return ["its flags are in another order" if old.argv != new.argv else "its model or a mounted file changed"]
 
 
@@ -53,9 +53,10 @@ def _flag_change(flag: str, old: str | None, new: str | None) -> str | None:
     if not (old or new):  # a switch
         return f"{flag} {'removed' if new is None else 'added'}"
     shown = [old or "unset", new or "unset"]
-    if max(map(len, shown)) > MAX_VALUE_CHARS:
-        shown = [PurePosixPath(value).name if value.startswith("/") else value for value in shown]
-    is_readable = shown[0] != shown[1] and max(map(len, shown)) <= MAX_VALUE_CHARS
+    if max(map(len, shown)) > MAX_VALUE_CHARS / 2 and all(value.startswith("/") for value in shown):
+        shared = set(shown[0].split("/")) & set(shown[1].split("/"))
+        shown = ["/".join(part for part in path.split("/") if part not in shared) for path in shown]
+    is_readable = all(0 < len(value) <= MAX_VALUE_CHARS for value in shown)
     return f"{flag} {' -> '.join(shown)}" if is_readable else f"{flag} changed"
 
 

@@ -12,6 +12,8 @@ from seatrial.engines import ENGINES
 from seatrial.runtimes import RUNTIMES
 from seatrial.spec.release import Release
 
+LABELS = {"holds_gib": "GiB in all", "kv_gib": "GiB of KV cache", "kv_tokens": "tokens of KV cache"}
+
 
 def measure_memory(release: Release, name: str, journal: Journal) -> tuple[dict[str, float | None], dict[str, float]]:
     """Return a lane's measured KV cache and memory use, and the memory table that its boot log gives."""
@@ -30,8 +32,12 @@ def record_memory(release: Release, predicted: dict[str, LaneBudget], journal: J
         measured, table = measure_memory(release, name, journal)
         expected = {key: getattr(predicted.get(name), key, None) for key in measured}
         journal.evidence.add_facts(name, memory={"predicted": expected, "measured": measured, "table": table})
-        pairs = [f"{key} {expected[key]} / {measured[key]}" for key in measured if (expected[key] or measured[key])]
-        journal.evidence.note(f"{name}, predicted / measured: {', '.join(pairs).replace('None', '-') or 'no figures'}")
+        figures = [
+            f"{measured[key]} {label}" + (f" ({expected[key]} predicted)" if expected[key] else "")
+            for key, label in LABELS.items()
+            if measured[key]
+        ]
+        journal.evidence.note(f"{name}'s memory: {', '.join(figures) or 'not measured'}")
 
 
 def _pool_tokens(release: Release, name: str) -> int | None:

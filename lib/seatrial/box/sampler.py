@@ -39,9 +39,8 @@ class Samples:
             (self.max_temp_c, "C at the hottest"),
             (self.max_power_w, "W at the peak"),
         )
-        return f"sampled ({self.source}): " + ", ".join(
-            f"{value:g} {unit}" for value, unit in figures if value is not None
-        )
+        shown = ", ".join(f"{value:g} {unit}" for value, unit in figures if value is not None)
+        return f"during the run: {shown} (from {'the kernel' if self.source == 'os' else self.source})"
 
 
 class Sampler:

@@ -40,7 +40,8 @@ class JournalEntry(BaseModel):
     gave_up: bool = False  # it ended, but could not restore the box
 
     def __str__(self) -> str:
-        what = f"the {self.kind} of {self.release} that {self.who} began at {self.started[:19]}Z"
+        kind = {"ab": "A/B", "accuracy": "accuracy run"}.get(self.kind, self.kind)
+        what = f"the {kind} of {self.release} that {self.who} began at {self.started[:19]}Z"
         return f"{what} {'could not restore the box' if self.gave_up else 'died'} at the step `{self.step}`"
 
 

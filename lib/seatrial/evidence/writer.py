@@ -75,7 +75,7 @@ class Evidence:
             run.arm, run.shape_hash, run.release = release.arm, release.shape_hash, release.hash
             run.board, run.runtime = release.shape.board, release.runtime
         self.checks = run.checks
-        self._json = run.as_json()
+        self._json, self._last_written = run.as_json(), run.as_json()
         self._append("\n".join([f"Seatrial {kind}: {name}", *(f"WAIVED     {waiver}" for waiver in waivers), ""]))
         for key in ("arm", "shape_hash", "release", "board", "runtime", "started", "commit", "machine"):
             if (value := getattr(run, key)) is not None:
@@ -103,8 +103,10 @@ class Evidence:
 
     @property
     def record(self) -> dict[str, Any]:
-        """The record as JSON, with what was attached. Other programs may add keys of their own to it."""
-        self._json |= self.run.as_json()
+        """The record as JSON, with what was attached. Other programs may edit it, and their edits are kept."""
+        before, self._last_written = self._last_written, self.run.as_json()
+        self._json |= {key: value for key, value in self._last_written.items() if value != before.get(key)}
+        self._json |= {"versions": self.run.versions, "services": self.run.services}
         return self._json
 
     @record.setter

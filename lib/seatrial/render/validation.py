@@ -23,6 +23,8 @@ MERGED_TABLES = ("args", "env", "memory")  # an arm changes these key by key
 # Suggested for a missing key. They also stand in for a missing or wrong one, so that the other keys can be checked.
 EXAMPLE_LANE = {"engine": "vllm", "model": "ORG/NAME", "context": 8192}
 EXAMPLES = {"schema": 1, "board": "cpu", "lanes": {"chat": EXAMPLE_LANE}, **EXAMPLE_LANE}
+# Stand-ins that no other key can conflict with. An example or a default here would cause false reports.
+NEUTRAL = {"context": 2**30, "reply_tokens": 16, "port": 1}
 
 
 def load_as_written(path: Path, arm: str = "") -> Shape:
@@ -91,8 +93,8 @@ def _replace_key(data: dict[str, Any], details: ErrorDetails) -> tuple[str, ...]
     if details["type"] == "missing" and not is_required and keys == details["loc"]:
         keys = keys[:-1]
     owner = functools.reduce(lambda table, key: table.get(key, {}), keys[:-1], data)
-    if is_required:
-        owner[keys[-1]] = 2**30 if keys[-1] == "context" else EXAMPLES[keys[-1]]  # no needle is too long for that
+    if is_required or keys == ("gateway", "port") or keys[2:] == ("accept", "reply_tokens"):
+        owner[keys[-1]] = (EXAMPLES | NEUTRAL)[keys[-1]]
     else:
         owner.pop(keys[-1], None)
     return keys

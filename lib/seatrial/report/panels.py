@@ -113,11 +113,9 @@ def comparison(name: str, record: Record) -> Comparison:
 
 def heat_maps(history: Sequence[Record]) -> Iterator[HeatMap]:
     for row in history:
-        cells = [
-            (str(cell.get("variant", "single")), str(cell.get("date")), (cell["tokens"], cell["depth"]), cell)
-            for cell in _cells(row, "needle", "tokens", "depth")
-        ]
-        for variant, group in _grouped(cells, ["variant", "date", "place", "cell"]):
+        by_date = sorted(_cells(row, "needle", "tokens", "depth"), key=lambda cell: str(cell.get("date")))
+        cells = [(str(cell.get("variant", "single")), (cell["tokens"], cell["depth"]), cell) for cell in by_date]
+        for variant, group in _grouped(cells, ["variant", "place", "cell"]):
             newest = dict(zip(group["place"], group["cell"], strict=True))
             tokens, depths = (sorted(set(side)) for side in zip(*newest, strict=True))
             yield HeatMap(f"{title(row)} · {variant}", tokens, depths, newest)

@@ -72,19 +72,19 @@ def prepare_overlay(release: Release, name: str) -> str:
 def prepare_adapter(release: Release, name: str) -> str:
     """Copy and convert the adapter, once the lane's model is fetched. Later training cannot change the copy."""
     adapter, copy = release.adapters[name], Path(release.adapters[name].folder)
-    source = _if_it_holds(Path(release.shape.lanes[name].adapter), adapter.hash)
+    source = _folder_with_adapter(Path(release.shape.lanes[name].adapter), adapter.hash)
     if source and source != copy:
-        for file in (GATE,) if _if_it_holds(copy, adapter.hash) else (CONFIG, WEIGHTS, GATE):
+        for file in (GATE,) if _folder_with_adapter(copy, adapter.hash) else (CONFIG, WEIGHTS, GATE):
             if (source / file).exists():
                 with replacing(copy / file) as draft:
                     shutil.copyfile(source / file, draft)
-    if not _if_it_holds(copy, adapter.hash):
+    if not _folder_with_adapter(copy, adapter.hash):
         raise BadInput(f"{release.source}: lanes.{name}.adapter: it no longer holds adapter {adapter.hash}.")
     ENGINES[release.shape.lanes[name].engine].convert_adapter(copy, release.models[name])
     return f"adapter {adapter.hash}"
 
 
-def _if_it_holds(folder: Path, wanted: str) -> Path | None:
+def _folder_with_adapter(folder: Path, wanted: str) -> Path | None:
     with suppress(BadInput):
         return folder if AdapterFolder.read(folder).hash == wanted else None
     return None

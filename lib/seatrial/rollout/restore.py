@@ -14,7 +14,7 @@ from seatrial.checks.acceptance import run_checks, serving_checks
 from seatrial.evidence.writer import Recorded
 from seatrial.spec.release import Release
 
-WITHOUT_AN_ANSWER = ("release", "health", "context")
+CHECKS_WITHOUT_A_PROMPT = ("release", "health", "context")
 
 
 def restore_and_finish(
@@ -82,7 +82,7 @@ def _boot_and_verify(live: Release, journal: Journal) -> list[Check]:
 
 
 def _what_serves(live: Release, checks: list[Check]) -> str:
-    asked = {check.name.split(".")[0] for check in checks if check.name.split(".")[1] not in WITHOUT_AN_ANSWER}
+    asked = {check.name.split(".")[0] for check in checks if check.name.split(".")[1] not in CHECKS_WITHOUT_A_PROMPT}
     unproven = ", ".join(name for name in live.lanes if name not in asked)
     answers = f". The answers of {unproven} are waived, so they are not proven." if unproven else ", and answers."
     changes = "".join(f" But {change}." for change in changed_files(live))

@@ -42,8 +42,8 @@ class BoxSession:
     ) -> None:
         self.why, self.runtimes, self.yes, self.takes_over = why, runtimes, yes, takes_over
         self.resources = ExitStack()  # closed before the restore, such as a sampler that must not measure it
-        self.restored_note = ""  # said before the outcome of a restore that worked
-        self.describe_stop: Callable[[], str] = str  # the outcome of a run that an error ends
+        self.note_after_restore = ""  # said before the outcome of a restore that worked
+        self.outcome_on_error: Callable[[], str] = lambda: ""  # the outcome of a run that an error ends
         self._held, self._signals = ExitStack(), Signals()
         self._phase: Literal["planning", "running", "committed", "ended"] = "planning"
         self._outcome = ""
@@ -128,5 +128,5 @@ class BoxSession:
             if error:
                 raise error
         else:
-            outcome = self.describe_stop() if error else self._outcome
-            self.recorded = restore_and_finish(self.box, self.journal, error, outcome, self.restored_note)
+            outcome = self.outcome_on_error() if error else self._outcome
+            self.recorded = restore_and_finish(self.box, self.journal, error, outcome, self.note_after_restore)

@@ -25,7 +25,7 @@ class RolloutSteps:
     def __init__(self, request: RolloutRequest, *, yes: bool = False, session: BoxSession | None = None) -> None:
         self.request, self.release = request, request.release
         self.session = session or _session_for(request, yes)
-        self.session.restored_note = "Rolled back."
+        self.session.note_after_restore = "Rolled back."
         self._healthy: dict[str, Observed] = {}
 
     def plan(self) -> None:
@@ -90,14 +90,17 @@ class RolloutSteps:
         )
 
 
-def plan_and_confirm(
-    request: RolloutRequest, session: BoxSession, question: str = "This stops live services. Continue?"
-) -> Plan:
+def show_plan(request: RolloutRequest, session: BoxSession) -> Plan:
     preflight.require_all(request.release, request.copied_files, session.box)
     plan = plan_release(request.release, session.box, is_driver=session.takes_over is None)
     say(plan.summary())
+    return plan
+
+
+def plan_and_confirm(request: RolloutRequest, session: BoxSession) -> Plan:
+    plan = show_plan(request, session)
     if plan.stops_something and (plan.verdict == "pass" or request.waivers):
-        session.confirm(question)
+        session.confirm("This stops live services. Continue?")
     return plan
 
 

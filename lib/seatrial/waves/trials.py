@@ -118,20 +118,18 @@ def expand(target: TargetSpec, attempts: Mapping[str, list[Attempt]]) -> dict[st
 
 def ranked(trials: Sequence[Trial]) -> list[Config]:
     """Rank configs by their mean over seeds, best first. One that lost a seed comes after all that did not."""
-    if not any(done := [trial.state == "done" for trial in trials]):
+    if not any(trial.state == "done" for trial in trials):
         return []
     import pandas as pd
 
-    configs = [json.dumps(_without_seed(trial.params), sort_keys=True) for trial in trials]
-    scores = [trial.value * sign(trial.spec.better) if ok else math.nan for trial, ok in zip(trials, done, strict=True)]
-    groups = pd.DataFrame({"config": configs, "score": scores, "is_whole": done}).groupby("config", sort=False)
-    table = groups.agg({"is_whole": "all", "score": "mean"}).dropna()
-    best_first = table.sort_values(["is_whole", "score"], ascending=[False, True], kind="stable")
-    members, ranking = groups.indices, []
-    for config, is_whole in best_first["is_whole"].items():
-        results = [trials[index] for index in map(int, members[config]) if done[index]]
-        ranking.append(Config(_without_seed(results[0].params), results, is_whole))
-    return ranking
+    keys, rows = [json.dumps(_without_seed(trial.params), sort_keys=True) for trial in trials], []
+    for _, group in pd.Series(list(trials), dtype=object).groupby(keys, sort=False):
+        if done := [trial for trial in group if trial.state == "done"]:
+            config = Config(_without_seed(done[0].params), done, len(done) == len(group))
+            # Not pandas' mean, which rounds otherwise: a tie would change sides, and a stored battery its configs.
+            rows.append((config, not config.is_whole, config.value * sign(done[0].spec.better)))
+    table = pd.DataFrame(rows, columns=["config", "lost_a_seed", "score"])
+    return list(table.sort_values(["lost_a_seed", "score"], kind="stable")["config"])
 
 
 def sign(better: str | None) -> int:
