@@ -71,9 +71,12 @@ def test_a_battery_reruns_the_best_by_their_mean():
 
 
 def test_a_tie_goes_to_the_config_that_a_stored_battery_ran():
-    code = "out(loss={'a': [0.2, 0.1, 0.8], 'b': [0.1, 0.3, 0.7]}[a[0]][int(a[1])])"  # equal but for rounding
-    write_target(queue={"q": queue(code, "{c}", "{seed}", grid={"c": ["a", "b"]}, seeds=[0, 1, 2])})
-    assert run_wave().best["params"] == {"c": "b"}
+    losses = {"a": [0.2, 0.1, 0.8], "b": [0.1, 0.3, 0.7]}  # their means are equal but for rounding
+    sweep = queue(f"out(loss={losses}[a[0]][int(a[1])])", "{c}", "{seed}", grid={"c": ["a", "b"]}, seeds=[0, 1, 2])
+    write_target(queue={"q": sweep})
+    # The released formula. It gives b up to Python 3.11, where pandas' mean gives a. Later, `sum` rounds otherwise.
+    winner = min(losses, key=lambda config: sum(loss / 3 for loss in losses[config]))
+    assert run_wave().best["params"] == {"c": winner}
 
 
 def test_purge_retries_quarantines_and_ends_trials(monkeypatch):
