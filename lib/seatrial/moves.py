@@ -178,4 +178,9 @@ def _accept_old_argument(module: ModuleType, path: str, old: str, new: str) -> N
             )
         owner, name = found, "__init__"
     function: Callable[..., Any] = getattr(owner, name)
-    setattr(owner, name, functools.wraps(function)(lambda *args, **keywords: function(*args, **renamed(keywords))))
+
+    @functools.wraps(function)
+    def accepting_both(*args: Any, **keywords: Any) -> Any:
+        return function(*args, **renamed(keywords))
+
+    setattr(owner, name, accepting_both)

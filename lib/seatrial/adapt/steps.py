@@ -89,7 +89,8 @@ class AdaptSteps:
 
     def gate(self) -> bool:
         """Judge the adapter against its base, and return whether it passed."""
-        files = {flag: path for flag in ("probes", "regression") if (path := getattr(self.job, flag))}
+        optional = {"probes": self.job.probes, "regression": self.job.regression}
+        files = {flag: path for flag, path in optional.items() if path}
         flags = [*self._model_flags, f"--adapter={self._adapter}"]
         flags += [f"--{flag}={path}" for flag, path in files.items()]
         given = [self._hashes, flags, list(file_hashes(files.values()).values())]

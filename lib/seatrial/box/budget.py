@@ -3,7 +3,6 @@
 Pure. A shape is rejected only on measured figures. Estimates give a warning.
 """
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -151,8 +150,10 @@ def _changes(demands: Sequence[Demand], pool: MemoryPool) -> Iterator[tuple[str,
             return [*demands[:index], changed, *demands[index + 1 :]]
 
         def nearest(options: Sequence[tuple[str, Demand]]) -> Iterator[tuple[str, list[Demand]]]:
-            shapes = ((text, with_lane(changed)) for text, changed in options)
-            yield from itertools.islice(((text, lanes) for text, lanes in shapes if predict(lanes, pool).has_room), 1)
+            for text, changed in options:
+                if predict(lanes := with_lane(changed), pool).has_room:
+                    yield text, lanes
+                    return
 
         if (now := cache.fraction) is not None:
             fractions = sorted((step / 100 for step in range(1, 99)), key=lambda fraction: abs(fraction - now))

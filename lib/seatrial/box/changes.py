@@ -14,6 +14,7 @@ from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
 
 Action = Literal["keep", "start", "restart", "stop"]
+OTHER_RELEASE = "it is from another release"
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def drift(service: Service, seen: Observed | None) -> list[str]:
         return ["it has exited" + ("" if seen.exit_code is None else f" with code {seen.exit_code}")]
     if seen.hash != service.hash:
         changes = ", ".join(service_differences(seen, service))
-        return ["it is from another release" + (f", and to match this one it needs {changes}" if changes else "")]
+        return [OTHER_RELEASE + (f", and to match this one it needs {changes}" if changes else "")]
     differences = []
     if seen.image != service.image:
         differences.append(f"its image is {seen.image}, and the release's is {service.image}")
@@ -78,7 +79,9 @@ def changed_files(release: Release) -> list[str]:
 
 def _restart_reasons(service: Service, seen: Observed, before: Service | None) -> list[str]:
     """Say why what runs must restart. `before` is the live release's version of the service, if it has one."""
-    reasons = drift(service, seen)
     if seen.running and seen.hash != service.hash:
-        reasons = service_differences(before if before and before.hash == seen.hash else seen, service) or reasons
+        old = before if before and before.hash == seen.hash else seen
+        reasons = service_differences(old, service) or [OTHER_RELEASE]
+    else:
+        reasons = drift(service, seen)
     return reasons + [f"{name} has changed" for name in service.secrets if seen.env.get(name, "") != secret(name)]

@@ -17,9 +17,10 @@ FLAG = re.compile(r"--?[A-Za-z]")
 def service_differences(old: Service | Observed, new: Service) -> list[str]:
     """Name each flag, variable and mount that changed, such as `--batch-size 512 -> 256`."""
     before, after = _flag_values(old.argv), _flag_values(new.argv)
-    found = [_flag_change(flag, before.get(flag), after.get(flag)) for flag in {**before, **after} if flag]
-    if new.name == GATEWAY:  # nobody writes this flag, whose value is a JSON table
-        found = ["its routes changed" if change and change.startswith("--lanes ") else change for change in found]
+    changes = {flag: _flag_change(flag, before.get(flag), after.get(flag)) for flag in {**before, **after} if flag}
+    if new.name == GATEWAY and changes.get("--lanes"):  # nobody writes this flag, whose value is a JSON table
+        changes["--lanes"] = "its routes changed"
+    found = list(changes.values())
     if isinstance(old, Service):  # an observed process shows no mounts, and more variables and words than were rendered
         found += [f"env {name} changed" for name in {**old.env, **new.env} if old.env.get(name) != new.env.get(name)]
         found += [f"secret {name} changed" for name, _ in sorted(set(old.secrets.items()) ^ set(new.secrets.items()))]

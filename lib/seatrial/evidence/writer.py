@@ -103,7 +103,7 @@ class Evidence:
 
     @property
     def record(self) -> dict[str, Any]:
-        """The record as JSON, with what was attached. Other programs may edit it, and their edits are kept."""
+        """The record as JSON, with what was attached. Another program's edit stays until the run changes that key."""
         before, self._last_written = self._last_written, self.run.as_json()
         self._json |= {key: value for key, value in self._last_written.items() if value != before.get(key)}
         self._json |= {"versions": self.run.versions, "services": self.run.services}

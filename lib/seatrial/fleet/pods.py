@@ -106,7 +106,10 @@ class Pods:
             reason = "past its deadline" if rental in overdue else _unwanted(rental, spec, len(kept))
             kept += [] if reason else [rental]
             facts: dict[str, Any] = {"id": rental.id, "overdue": rental in overdue}
-            step = PlannedChange("remove" if reason else "keep", [*filter(None, [reason]), str(rental)], facts)
+            if reason:
+                step = PlannedChange("remove", [reason, str(rental)], facts)
+            else:
+                step = PlannedChange("keep", [str(rental)], facts)
             steps[rental.name] = step if rental.id else PlannedChange("unknown", ["RunPod has not confirmed it"], facts)
         if spec is None:
             return steps, []
