@@ -79,7 +79,7 @@ def wait_for_idle(
                 return True
             if time.monotonic() >= deadline:
                 raise PreflightError(
-                    f"The server was not idle within {timeout_s:g} s ({state}). Check on it, or pass --no-wait."
+                    f"The server was not idle within {timeout_s:g} s ({state}). Stop its other clients, or restart it."
                 )
             time.sleep(poll_s)
 

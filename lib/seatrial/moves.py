@@ -50,7 +50,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "kv.lanes": "checks.scales_checks rollout.fetch",
     "kv.overlay": "models.overlay",
     "kv.scales": "models.scales",
-    "lane_checks": "checks.lane_checks client.messages",
+    "lane_checks": "checks.lane_checks client.messages checks.ranking",
     "records": "evidence.reader",
     "render": "render.renderer runtimes.compose engines.common runtimes.process engines.llamacpp_models "
     "runtimes.common base.paths kept_path=copy_path",

@@ -9,10 +9,12 @@ import itertools
 import json
 import math
 import os
+import random
 import re
 import sys
 import time
 import weakref
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -43,10 +45,17 @@ SCRIPT = {
     "likeliest": 0.7,  # the probability of the first of two next tokens
     "metrics": True,
     "tokenizer": True,
+    "junk_above": None,  # tokens of prompt, above which every word of the reply is !!!!
+    "forgets_above": None,  # tokens of prompt, above which it gives a wrong code
+    "stops_after": None,  # tokens, even when told to go on
+    "hangs": False,  # it passes /health, and never answers a chat
+    "model": None,  # to name in replies, instead of its own name
+    "scores": "words",  # what it embeds and ranks by: words, random, position, length or huge
     "fault": None,  # cut, error, no_done, no_usage, http_500, stale, flat
 }
 DEFAULTS = dict(SCRIPT)
 TEMPLATE_TOKENS = 7
+COMMON_WORDS = ("the", "and", "how", "what", "does", "are", "for", "any", "many", "its", "from", "when", "than")
 
 
 def flag(*names, default=None):
@@ -56,6 +65,7 @@ def flag(*names, default=None):
 VLLM = "--served-model-name" in sys.argv
 NAME = flag("--served-model-name", "--alias", default="fake")
 CONTEXT = int(flag("--max-model-len", "--ctx-size", default=4096))
+THOUGHT_KEY = "reasoning" if VLLM else "reasoning_content"
 counts = Counter()
 received = []
 prefilled = set()
@@ -67,13 +77,17 @@ def prompt_of(body):
     return " ".join(str(message.get("content") or "") for message in body["messages"])
 
 
+def is_above(limit, prompt):
+    return SCRIPT[limit] is not None and len(prompt.split()) > SCRIPT[limit]
+
+
 def reply_to(body):
     prompt = prompt_of(body)
     if SCRIPT["answer"] is not None:
         return SCRIPT["answer"]
     asked = re.search(r"secret codes?( for the \w+)?\?", prompt[-200:])
     if asked and (codes := re.findall(rf"secret code{asked[1] or ''} is (\d+)", prompt)):
-        return " ".join(codes)
+        return "1234" if is_above("forgets_above", prompt) else " ".join(codes)
     return "Paris." if "France" in prompt else "42" if "17" in prompt else SCRIPT["greeting"]
 
 
@@ -93,6 +107,7 @@ def tool_call_for(body):
 async def chat(request):
     body = await request.json()
     received.append({"headers": dict(request.headers), "bytes": request.content_length, "model": body.get("model")})
+    counts["replayed_thoughts"] += sum(THOUGHT_KEY in message for message in body["messages"])
     if SCRIPT["fault"] == "stale" and request.transport in used_connections:
         request.transport.close()
         return web.Response()
@@ -102,6 +117,7 @@ async def chat(request):
         os._exit(1)
     counts["running"] += 1
     try:
+        await asyncio.sleep(3600 if SCRIPT["hangs"] else 0)
         return await generate(request, body)
     except asyncio.CancelledError:
         counts["cancelled"] += 1
@@ -110,12 +126,20 @@ async def chat(request):
         counts["running"] -= 1
 
 
+def rambling(tokens):
+    return itertools.islice(itertools.cycle(["hmm", "and", "then", "perhaps", "something", "more"]), max(tokens, 0))
+
+
 def plan_reply(body):
     """The reply's words, each with the field that it goes in, and the counts that the engine would report."""
     prompt, most = prompt_of(body), body.get("max_tokens", 4096)
-    words = [("reasoning" if VLLM else "reasoning_content", "hmm")] * SCRIPT["thinking"]
+    words = [(THOUGHT_KEY, word) for word in rambling(SCRIPT["thinking"])]
     words += [("content", word) for word in reply_to(body).split()]
-    words += [("content", "more")] * ((most if body.get("ignore_eos") else body.get("min_tokens", 0)) - len(words))
+    least = most if body.get("ignore_eos") else body.get("min_tokens", 0)
+    words += [("content", word) for word in rambling(least - len(words))]
+    if is_above("junk_above", prompt):
+        words = [(field, "!!!!") for field, _ in words]
+    words = words[: SCRIPT["stops_after"]]
     tokens = len(prompt.split()) + TEMPLATE_TOKENS
     tokens -= SCRIPT["dropped"] if tokens > 2 * SCRIPT["dropped"] else 0
     key = (hash(prompt), body.get("cache_salt"))
@@ -147,12 +171,12 @@ async def generate(request, body):
         await asyncio.sleep(SCRIPT["ttft_s"] + (len(words) - 1) * SCRIPT["token_s"])
         message = {field: " ".join(word for each, word in words if each == field) for field, _ in words}
         choice = {"message": message | {"tool_calls": tool_call_for(body)}, "finish_reason": finish}
-        return web.json_response({"choices": [choice], **count(usage, cached)})
+        return web.json_response({"model": SCRIPT["model"] or NAME, "choices": [choice], **count(usage, cached)})
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
 
     async def send(delta, finish=None):
-        event = {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+        event = {"model": SCRIPT["model"] or NAME, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
         await response.write(f"data: {json.dumps(event)}\n\n".encode())
 
     await send({"role": "assistant", "content": "" if VLLM else None})
@@ -193,17 +217,35 @@ async def models(request):
     return web.json_response({"data": [{"id": NAME, **entry}]})
 
 
+def embed(text, position):
+    """By default, a bag of the first three letters of each word that carries meaning."""
+    if SCRIPT["fault"] == "flat":
+        return [1.0, 1.0]
+    stems = {word[:3] for word in re.findall(r"[a-z]{3,}", text.lower()) if word not in COMMON_WORDS}
+    buckets = {zlib.crc32(stem.encode()) % 2048 for stem in stems}
+    return {
+        "words": [float(bucket in buckets) for bucket in range(2048)],
+        "random": [random.gauss(0, 1) for _ in range(32)],
+        "position": [1.0, float(position)],
+        "length": [50.0, float(len(text))],
+        "huge": [10**400, 1],
+    }[SCRIPT["scores"]]
+
+
 async def embeddings(request):
-    texts = (await request.json())["input"]
-    vectors = [[1.0, 0.0 if SCRIPT["fault"] == "flat" else float("Berlin" in text)] for text in texts]
-    return web.json_response({"data": [{"index": i, "embedding": vector} for i, vector in enumerate(vectors)]})
+    rows = [{"index": at, "embedding": embed(text, at)} for at, text in enumerate((await request.json())["input"])]
+    return web.json_response({"model": SCRIPT["model"] or NAME, "data": rows})
 
 
 async def rerank(request):
-    documents = (await request.json())["documents"]
-    scores = [0.5 if SCRIPT["fault"] == "flat" else float("Berlin" in text) for text in documents]
-    results = [{"index": index, "relevance_score": score} for index, score in enumerate(scores)]
-    return web.json_response({"results": sorted(results, key=lambda row: -row["relevance_score"])})
+    body = await request.json()
+    query = embed(body["query"], 1)
+    results = [
+        {"index": at, "relevance_score": sum(x * y for x, y in zip(query, embed(text, at), strict=True))}
+        for at, text in enumerate(body["documents"])
+    ]
+    results.sort(key=lambda row: -row["relevance_score"])
+    return web.json_response({"model": SCRIPT["model"] or NAME, "results": results})
 
 
 async def tokenize(request):

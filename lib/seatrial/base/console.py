@@ -20,7 +20,12 @@ _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: str) -> str:
-    return _CONTROL.sub("", text)
+    return _CONTROL.sub("", encodable(text))
+
+
+def encodable(text: str) -> str:
+    """Replace half a character, which JSON allows and no terminal, file or database takes."""
+    return text.encode(errors="replace").decode()
 
 
 def say(text: str) -> None:

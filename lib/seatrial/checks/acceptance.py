@@ -10,7 +10,7 @@ from seatrial.base.verdict import Check, Finding
 from seatrial.box.sampler import Sampler
 from seatrial.checks import box_checks, lane_checks, scales_checks
 from seatrial.checks.adapter_checks import checks_of_adapters
-from seatrial.client.api import Refused, ServedModel, Server
+from seatrial.client.api import BadReply, Refused, ServedModel, Server, Silent
 from seatrial.evidence.writer import Evidence
 from seatrial.probes.agent_sessions import run_sessions
 from seatrial.probes.needle_cell import NeedleWork, probe_cell
@@ -35,6 +35,7 @@ class Subject:
     context: int | None
     accept: Accept
     needle_tokens: list[int]
+    repository: str | None = None  # the model that it should serve
 
     @cached_property
     def served(self) -> ServedModel | None:
@@ -45,7 +46,9 @@ class Subject:
     def target(self) -> Target:
         if self.served is None or not self.served.ready:
             raise CouldNotRun("not run, since the lane is not ready")
-        return Target(self.server, self.served)
+        if self.repository and (root := self.served.repository) and root.casefold() != self.repository.casefold():
+            raise BadReply(f"the lane serves {root}, and the shape asks for {self.repository}")
+        return Target(self.server, self.served, silence_s=None)
 
     def ask(self, check: Callable[..., Finding], *more: object) -> CheckFunction:
         return lambda: check(self.server, self.target.model, *more)
@@ -129,10 +132,10 @@ def run_checks(checks: CheckList) -> Iterator[Check]:
                 finding = check_function()
         except Refused as error:  # a refused key says nothing about the lane; any other error is its answer
             finding = Finding("inconclusive" if error.status in (401, 403) else "fail", str(error))
+        except Silent as error:
+            finding = Finding("fail", str(error))
         except (CouldNotRun, BadInput) as error:
             finding = Finding("inconclusive", str(error))
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            finding = Finding("fail", f"the reply is not in the OpenAI form ({type(error).__name__}: {error})")
         yield finding.named(name)
 
 
@@ -145,7 +148,15 @@ def record_box(evidence: Evidence, services: dict[str, Observed], sampler: Sampl
 
 def subjects_of_shape(server: Server, shape: Shape) -> list[Subject]:
     return [
-        Subject(server, [name, lane.model_id], lane.task, lane.context, lane.accept, lane.needle_tokens)
+        Subject(
+            Server(server.root, lane.answer_timeout_s),
+            [name, lane.model_id],
+            lane.task,
+            lane.context,
+            lane.accept,
+            lane.needle_tokens,
+            None if lane.is_local else lane.model,
+        )
         for name, lane in shape.lanes.items()
     ]
 

@@ -67,7 +67,8 @@ def _is_served(release: Release, name: str) -> Finding:
     if doubt := _cannot_tell(gate):
         return doubt
     witnesses = gate.witnesses if gate else []
-    tops = logprobs.read_tops(Server(release.url), name, [witness.tokens for witness in witnesses])
+    server = Server(release.url, release.shape.lanes[name].answer_timeout_s)
+    tops = logprobs.read_tops(server, name, [witness.tokens for witness in witnesses])
     if not (pairs := [(top, witness) for top, witness in zip(tops, witnesses, strict=True) if top]):
         return Finding("inconclusive", "the lane gives no log-probabilities")
     to_adapter = fmean(logprobs.distance(top, witness.adapter) for top, witness in pairs)

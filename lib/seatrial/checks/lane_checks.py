@@ -1,21 +1,24 @@
 """The quick checks of one lane. Each makes the model do real work: /health proves only that it loaded."""
 
-import math
+import random
 import re
 import secrets
 import time
 from typing import Any
 
 from seatrial.base.verdict import Finding, passes_if
-from seatrial.client.api import ServedModel, Server
-from seatrial.client.messages import READ_FILE, tool_calls, without_thinking
+from seatrial.checks.ranking import ANSWERS, cosine, judge_ranking, ranking_questions
+from seatrial.client import pooling
+from seatrial.client.api import TOKENS_PER_TIMEOUT, BadReply, ServedModel, Server
+from seatrial.client.messages import READ_FILE, tool_calls
+from seatrial.client.thinking import without_thinking
+from seatrial.probes.junk import junk_in
+from seatrial.probes.reply import Reply, read_completion
 from seatrial.spec.shape import KnownAnswer
 
 ANSWER_TOKENS = 4096  # room for a model that thinks first
-
-QUERY = "How many people live in Berlin?"
-RELATED = "Berlin has a population of about 3.7 million registered inhabitants."
-UNRELATED = "Knead the dough for ten minutes, then leave it to rise under a damp cloth."
+PACE_TOKENS = 4
+SLOWDOWN = 3  # how much slower than its first tokens a whole reply may come
 
 
 def health(model: ServedModel | None) -> Finding:
@@ -37,6 +40,8 @@ def known_answer(server: Server, model: ServedModel, known: KnownAnswer) -> Find
     reply = answer_text(message)
     figures = {**known.model_dump(), "reply": reply[:500], "wall_s": round(time.monotonic() - began, 3)}
     detail = f"{known.prompt!r:.80} got {reply!r:.120}, expecting {known.expect!r:.80}"
+    if junk := junk_in(reply, f"{known.prompt} {known.expect}"):
+        return Finding("fail", f"{detail}, but {junk}", figures)
     if message["finish_reason"] == "length" and (not reply or states(reply, known.expect)):
         # When a template opens the thinking, nothing tells cut-off guesses from an answer.
         return Finding("inconclusive", f"{detail}, but the reply never ended. Ask for a short answer", figures)
@@ -45,7 +50,9 @@ def known_answer(server: Server, model: ServedModel, known: KnownAnswer) -> Find
 
 def decode(server: Server, model: ServedModel) -> Finding:
     reply = answer_text(chat(server, model, [{"role": "user", "content": "Say hello."}]))
-    return Finding(passes_if(bool(reply)), f"replied {reply!r:.120}", {"reply": reply[:500]})
+    junk = junk_in(reply) if any(map(str.isalnum, reply)) else "it has no words"
+    detail = f"replied {reply!r:.120}" + (f", but {junk}" if junk else "")
+    return Finding(passes_if(not junk), detail, {"reply": reply[:500]})
 
 
 def tool_call(server: Server, model: ServedModel) -> Finding:
@@ -54,28 +61,35 @@ def tool_call(server: Server, model: ServedModel) -> Finding:
     message = chat(server, model, messages, tools=[READ_FILE], tool_choice="auto")
     calls = tool_calls(message)
     got = f"got {calls!r:.200}" if calls else f"got no tool call, but {answer_text(message)!r:.100}"
-    passed = calls == [("read_file", {"path": path})]
+    if junk := junk_in(answer_text(message)):
+        got += f", and beside the call {junk}" if calls else ""
+    passed = calls == [("read_file", {"path": path})] and not junk
     return Finding(passes_if(passed), f"asked for read_file({path!r}), {got}", {"calls": calls})
 
 
 def embedding(server: Server, model: ServedModel) -> Finding:
-    data = server.post("/v1/embeddings", {"model": model.id, "input": [QUERY, UNRELATED, RELATED]})["data"]
-    query, unrelated, related = (row["embedding"] for row in sorted(data, key=lambda row: row["index"]))
-    return _ranking(_cosine(query, related), _cosine(query, unrelated), dimensions=len(query))
+    rng = random.Random()
+    questions, texts = ranking_questions(rng), rng.sample([*ANSWERS, *ANSWERS.values()], 2 * len(ANSWERS))
+    vectors = dict(zip(texts, pooling.embed(server, model, texts), strict=True))
+    scores = [[cosine(vectors[question.query], vectors[text]) for text in question.texts] for question in questions]
+    return judge_ranking(questions, scores, dimensions=len(vectors[texts[0]]))
 
 
 def reranking(server: Server, model: ServedModel) -> Finding:
-    # The related text goes second, so that a lane that keeps the order it was given cannot pass.
-    body = {"model": model.id, "query": QUERY, "documents": [UNRELATED, RELATED]}
-    scores = {row["index"]: row["relevance_score"] for row in server.post("/v1/rerank", body)["results"]}
-    return _ranking(scores[1], scores[0])
+    questions = ranking_questions(random.Random())
+    scores = [pooling.rerank(server, model, question.query, question.texts) for question in questions]
+    return judge_ranking(questions, scores)
 
 
 def chat(server: Server, model: ServedModel, messages: list[dict[str, Any]], **extra: Any) -> dict[str, Any]:
+    """Return the reply's message. A few tokens are asked for first: their pace sets how long the whole may take."""
+    began = time.monotonic()
+    _complete(server, model, {"messages": [{"role": "user", "content": "Count to ten."}], "max_tokens": PACE_TOKENS})
+    token_s = min(SLOWDOWN * (time.monotonic() - began) / PACE_TOKENS, server.answer_timeout_s / TOKENS_PER_TIMEOUT)
     most = min(ANSWER_TOKENS, (model.context or ANSWER_TOKENS) // 4)
-    body = {"model": model.id, "messages": messages, "temperature": 0, "max_tokens": most, **extra}
-    choice = server.post("/v1/chat/completions", body)["choices"][0]
-    return {**choice["message"], "finish_reason": choice.get("finish_reason")}
+    reply = _complete(server, model, {"messages": messages, "max_tokens": most, **extra}, most * token_s)
+    message = {"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls}
+    return message | {reply.reasoning_key: reply.reasoning, "finish_reason": reply.finish_reason}
 
 
 def answer_text(message: dict[str, Any]) -> str:
@@ -93,15 +107,8 @@ def states(reply: str, expect: str) -> bool:
     return re.search(before + words + after, f" {reply}", re.IGNORECASE) is not None
 
 
-def _cosine(a: list[float], b: list[float]) -> float:
-    lengths = math.hypot(*a) * math.hypot(*b)
-    return sum(x * y for x, y in zip(a, b, strict=True)) / lengths if lengths else math.nan
-
-
-def _ranking(related: float, unrelated: float, **figures: int) -> Finding:
-    detail = f"the related text scores {related:.3f}, the unrelated one {unrelated:.3f}"
-    if not math.isfinite(related - unrelated):
-        return Finding("fail", detail, figures)
-    # The margin keeps rounding noise between two equal scores from deciding.
-    passed = related - unrelated > 1e-3
-    return Finding(passes_if(passed), detail, {"related": related, "unrelated": unrelated, **figures})
+def _complete(server: Server, model: ServedModel, body: dict[str, Any], decode_s: float = 0) -> Reply:
+    reply = read_completion(server.ask("/v1/chat/completions", {"model": model.id, "temperature": 0, **body}, decode_s))
+    if problem := reply.error or model.mismatch(reply.model):
+        raise BadReply(problem)
+    return reply

@@ -1,5 +1,6 @@
 """Untimed requests to an OpenAI-compatible server: a lane, the gateway, or anyone's."""
 
+import json
 import re
 import ssl
 from dataclasses import dataclass
@@ -10,9 +11,12 @@ import requests
 
 from seatrial.base.errors import BadInput, CouldNotRun, suggest
 from seatrial.base.secrets import API_KEY, api_key
-from seatrial.spec.task_kinds import is_chat
+from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, is_chat
 
 CONNECT_TIMEOUT_S = 10
+MAX_COUNT = 2**53  # of tokens. A float holds no more exactly
+# A request gets one answer timeout, and one more for each of these. At 120 s, that is 4 tokens a second in and 1 out.
+BYTES_PER_TIMEOUT, TOKENS_PER_TIMEOUT = 2000, 128
 
 
 class Refused(CouldNotRun):
@@ -23,6 +27,21 @@ class Refused(CouldNotRun):
         self.status = status
 
 
+class BadReply(Refused):
+    """The server answered 200, with something that no client could use."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 200)
+
+    @classmethod
+    def form(cls, problem: str) -> "BadReply":
+        return cls(f"the reply is not in the OpenAI form ({problem})")
+
+
+class Silent(CouldNotRun):
+    """The server took the request, and did not answer in time."""
+
+
 @dataclass(frozen=True)
 class ServedModel:
     id: str
@@ -31,11 +50,23 @@ class ServedModel:
     task: str | None
     context: int | None
     ready: bool
+    aliases: tuple[str, ...] = ()  # the other names that the server lists for the same model
+
+    @property
+    def repository(self) -> str | None:
+        """The repository behind the name, if the server reports one and not a path."""
+        return self.root if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.root or "") else None
+
+    def mismatch(self, reported: str | None) -> str | None:
+        """Say so if a reply names another model than this one."""
+        if not reported or reported in (self.id, self.root, *self.aliases):
+            return None
+        return f"the reply came from the model {reported!r:.80}, not from {self.id!r}"
 
 
 class Server:
-    def __init__(self, url: str) -> None:
-        self.root = root_url(url)
+    def __init__(self, url: str, answer_timeout_s: float = ANSWER_TIMEOUT_S) -> None:
+        self.root, self.answer_timeout_s = root_url(url), answer_timeout_s
 
     def get(self, path: str, timeout_s: float = 30) -> Any:
         return self._json(send("GET", self.root + path, None, timeout_s))
@@ -43,13 +74,21 @@ class Server:
     def post(self, path: str, body: dict[str, Any], timeout_s: float = 7200) -> Any:
         return self._json(send("POST", self.root + path, body, timeout_s))
 
-    def models(self) -> list[ServedModel]:
+    def ask(self, path: str, body: dict[str, Any], decode_s: float = 0) -> Any:
+        """Post a check's request. Its timeout grows with its size, and by the time that its reply takes to decode."""
+        timeout_s = self.answer_timeout_s * (1 + len(json.dumps(body)) // BYTES_PER_TIMEOUT) + decode_s
         try:
-            entries = self.get("/v1/models")["data"]
-            by_id = {entry["id"]: entry for entry in entries}
-            return [_served(entry, by_id.get(entry.get("parent"), entry)) for entry in entries]
-        except (KeyError, TypeError, AttributeError):
-            raise CouldNotRun(f"{self.root}/v1/models is not an OpenAI model list. Check the URL.") from None
+            return self.post(path, body, timeout_s)
+        except Silent:
+            raise Silent(no_answer(timeout_s)) from None
+
+    def models(self) -> list[ServedModel]:
+        listed = self.get("/v1/models")
+        entries = listed.get("data") if isinstance(listed, dict) else None
+        if not (isinstance(entries, list) and all(map(_is_model_entry, entries))):
+            raise CouldNotRun(f"{self.root}/v1/models is not an OpenAI model list. Check the URL.")
+        by_id = {entry["id"]: entry for entry in entries}
+        return [_served(entry, by_id.get(entry.get("parent")) or entry, entries) for entry in entries]
 
     def chat_model(self, name: str = "") -> ServedModel:
         """Return the named model, or else the only one that chats."""
@@ -68,7 +107,7 @@ class Server:
     def _json(self, response: requests.Response) -> Any:
         try:
             return response.json()
-        except ValueError:
+        except (ValueError, RecursionError):
             raise Refused(f"{response.url} did not answer with JSON.", response.status_code) from None
 
 
@@ -96,7 +135,10 @@ def send(method: str, url: str, body: dict[str, Any] | None, timeout_s: float) -
     except (requests.exceptions.InvalidSchema, requests.exceptions.MissingSchema):
         raise BadInput(f"{url!r} is not a URL. Start it with http:// or https://.") from None
     except requests.RequestException as error:
-        raise CouldNotRun(f"No answer from {url}: {_cause(error)}.") from None
+        cause = _first_cause(error)
+        is_silent = isinstance(cause, TimeoutError) and not isinstance(error, requests.ConnectTimeout)
+        message = f"No answer from {url}: {getattr(cause, 'strerror', None) or cause}."
+        raise (Silent if is_silent else CouldNotRun)(message) from None
     if not response.ok:
         raise Refused(f"{url} answered {error_text(response.status_code, response.text)}", response.status_code)
     return response
@@ -115,6 +157,14 @@ def error_text(status: int, body: str) -> str:
     return f"{status}: {' '.join(body.split()):.300}{remedy}"
 
 
+def no_answer(timeout_s: float) -> str:
+    return f"the lane did not answer in {timeout_s:.0f} s. If it is only slow or busy, raise its answer_timeout_s"
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value <= MAX_COUNT
+
+
 def _session() -> requests.Session:
     session = requests.Session()
     session.trust_env = False  # a proxy must not stand between a probe and the server that it judges
@@ -122,19 +172,30 @@ def _session() -> requests.Session:
     return session
 
 
-def _cause(error: BaseException) -> str:
+def _first_cause(error: BaseException) -> BaseException:
     while inner := error.__cause__ or error.__context__:
         error = inner
-    return getattr(error, "strerror", None) or str(error)
+    return error
 
 
-def _served(entry: dict[str, Any], base: dict[str, Any]) -> ServedModel:
+def _is_model_entry(entry: Any) -> bool:
+    if not (isinstance(entry, dict) and isinstance(entry.get("id"), str | int)):
+        return False
+    has_texts = all(isinstance(entry.get(key), str | None) for key in ("root", "owned_by", "task", "parent"))
+    return has_texts and isinstance(entry.get("meta") or {}, dict)
+
+
+def _served(entry: dict[str, Any], base: dict[str, Any], entries: list[dict[str, Any]]) -> ServedModel:
     """Read one entry of the model list. vLLM lists an adapter without a context, so its base's is used."""
+    context, root = base.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx"), entry.get("root")
+    # A gateway's lanes have a task. Two of them on one model are still two engines.
+    twins = [other for other in entries if root and other.get("root") == root and not other.get("task")]
     return ServedModel(
         id=str(entry["id"]),
-        root=entry.get("root"),
+        root=root,
         engine=entry.get("owned_by"),
         task=entry.get("task"),
-        context=base.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx"),
+        context=context if is_count(context) else None,
         ready=entry.get("ready", True),
+        aliases=tuple(str(other["id"]) for other in twins if other is not entry),
     )

@@ -4,8 +4,10 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from seatrial.base import paths
+from seatrial.base.console import encodable
 from seatrial.base.errors import CouldNotRun
 from seatrial.client.api import Server
 
@@ -40,18 +42,7 @@ def read_tops(server: Server, model: str, after: Sequence[str | list[int]] | Non
     tops = []
     for prompt in prompts() if after is None else after:
         body = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": TOP}
-        try:
-            given = server.post("/v1/completions", body, 600)["choices"][0].get("logprobs") or {}
-            if given.get("content"):  # llama.cpp answers in the form of a chat
-                pairs = [(entry["token"], entry["logprob"]) for entry in given["content"][0]["top_logprobs"]]
-            else:
-                pairs = list((given.get("top_logprobs") or [{}])[0].items())
-            top: Top = {}
-            for token, logprob in pairs:  # parts of characters may all print alike
-                top[token] = top.get(token, 0) + math.exp(logprob)
-        except (LookupError, TypeError, AttributeError, ArithmeticError):
-            raise CouldNotRun(f"{server.root} does not give log-probabilities in the OpenAI form.") from None
-        tops.append(top)
+        tops.append(_read_top(server.ask("/v1/completions", body), server))
     return tops
 
 
@@ -72,6 +63,23 @@ def distance(p: Top, q: Top) -> float:
         for token, share in top.items():
             gaps[token.strip()] = gaps.get(token.strip(), 0) + sign * share
     return (sum(map(abs, gaps.values())) + abs(sum(gaps.values()))) / 2
+
+
+def _read_top(reply: Any, server: Server) -> Top:
+    top: Top = {}
+    try:
+        given = reply["choices"][0].get("logprobs") or {}
+        if given.get("content"):  # llama.cpp answers in the form of a chat
+            pairs = [(entry["token"], entry["logprob"]) for entry in given["content"][0]["top_logprobs"]]
+        else:
+            pairs = list((given.get("top_logprobs") or [{}])[0].items())
+        for token, logprob in pairs:  # parts of characters may all print alike
+            top[encodable(token)] = top.get(encodable(token), 0) + math.exp(logprob)
+        if all(map(math.isfinite, top.values())):
+            return top
+    except (LookupError, TypeError, AttributeError, ArithmeticError):
+        pass
+    raise CouldNotRun(f"{server.root} does not give log-probabilities in the OpenAI form.")
 
 
 def _kl(p: Top, q: Top) -> float:

@@ -1,4 +1,4 @@
-"""Parts of chat messages: tool definitions, tool calls, and the answer without its thinking."""
+"""Parts of chat messages: tool definitions and tool calls."""
 
 import json
 from typing import Any
@@ -13,17 +13,12 @@ def tool(name: str, description: str, **arguments: str) -> dict[str, Any]:
 READ_FILE = tool("read_file", "Read a text file and return its contents.", path="The file's path.")
 
 
-def without_thinking(text: str) -> str:
-    """Remove thinking from an answer. A lane with no reasoning parser leaves it in, and any guess in it might match."""
-    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
-
-
 def tool_calls(message: dict[str, Any]) -> list[tuple[str, Any]]:
     calls = []
     for call in message.get("tool_calls") or []:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         try:
             calls.append((name, json.loads(arguments, parse_int=str)))
-        except ValueError:
+        except (ValueError, RecursionError):
             calls.append((name, arguments))
     return calls

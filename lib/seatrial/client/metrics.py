@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from seatrial.client.api import Refused, send
+from seatrial.client.api import MAX_COUNT, Refused, send
 from seatrial.engines import ENGINES
 
 TIMEOUT_S = 30  # llama.cpp answers only between two batches
@@ -40,7 +40,9 @@ def parse_metrics(page: str, started: str | None = None) -> Metrics | None:
         try:
             families = text_string_to_metric_families("\n".join(lines))
             samples = [sample for family in families for sample in family.samples]
-        except ValueError:
+        except (ValueError, LookupError):  # its parser raises either
+            return None
+        if not all(sample.name in engine.METRICS and abs(sample.value) <= MAX_COUNT for sample in samples):
             return None
         values: dict[str, float] = defaultdict(float)
         cache_config = {}

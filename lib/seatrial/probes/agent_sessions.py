@@ -56,20 +56,22 @@ def run_sessions(target: Target, sessions: int, file_tokens: int = 1000) -> Agen
     context = target.model.context or 2**31
     reply_tokens = min(REPLY_TOKENS, context // 8)
     # A fifth is held back, since the files are sized by a rule of thumb.
-    file_tokens = min(file_tokens, int((context - reply_tokens - 500) * 0.8) // TURNS - TURN_TOKENS)
+    turn_room = int((context - reply_tokens - 500) * 0.8) // TURNS - TURN_TOKENS
+    file_tokens = min(file_tokens, turn_room)
     if file_tokens < 0:
         remedy = "Serve a longer one, or in a shape set accept.agentic_sessions = 0."
         raise BadInput(f"{TURNS} turns do not fit a context of {context}. {remedy}")
 
     async def together() -> list[Session]:
-        return await asyncio.gather(*(_session(target, window, file_tokens, reply_tokens) for _ in range(sessions)))
+        sizes = (file_tokens, turn_room, reply_tokens)
+        return await asyncio.gather(*(_session(target, window, *sizes) for _ in range(sessions)))
 
     with CleanWindow(target.metrics_url, in_flight=sessions, wait=False) as window:
         results = stream.run(together())
     return Agentic(results, file_tokens, max(result.wall_s for result in results), window.clean)
 
 
-async def _session(target: Target, window: CleanWindow, file_tokens: int, reply_tokens: int) -> Session:
+async def _session(target: Target, window: CleanWindow, file_tokens: int, turn_room: int, reply_tokens: int) -> Session:
     rng, salt, session, began = random.Random(), secrets.token_hex(16), Session(), time.monotonic()
     paths = [f"notes/part-{number}.txt" for number in rng.sample(range(1000, 10_000), TURNS)]
     facts = {name: str(rng.randrange(10_000, 100_000)) for name in FACTS.values()}
@@ -84,18 +86,21 @@ async def _session(target: Target, window: CleanWindow, file_tokens: int, reply_
         reply = read_reply((await target.client.exchange(stream.encode(body)))[0])
         window.sent(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens)
         session.prompt_tokens, session.wall_s = reply.prompt_tokens, round(time.monotonic() - began, 3)
-        calls = tool_calls({"tool_calls": reply.tool_calls})
-        if reply.error or calls != [expected]:
-            session.error = reply.error or f"expected {json.dumps(expected)}, got {calls or reply.text!r:.200}"
+        calls = [] if reply.error else tool_calls({"tool_calls": reply.tool_calls})
+        if (error := reply.error or target.model.mismatch(reply.model)) or calls != [expected]:
+            session.error = error or f"expected {json.dumps(expected)}, got {calls or reply.text!r:.200}"
             break
         session.turns += 1
         if turn < TURNS:
-            sentences = prose.sentences(file_tokens // SENTENCE_TOKENS, rng)
+            # Agents send the reasoning back, and templates keep it between tool calls. So it takes the file's room.
+            reasoning = {reply.reasoning_key: reply.reasoning} if reply.reasoning else {}
+            room = max(turn_room - (reply.completion_tokens or 0), 0) if reasoning else turn_room
+            sentences = prose.sentences(min(file_tokens, room) // SENTENCE_TOKENS, rng)
             if name := FACTS.get(turn):
                 sentences.insert(len(sentences) // 2, f"\nThe {name} number is {facts[name]}.\n")
             ending = f"The next file is {paths[turn + 1]}" if turn + 1 < TURNS else "This is the last file."
             messages += [
-                {"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls},
+                {"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls, **reasoning},
                 {
                     "role": "tool",
                     "tool_call_id": reply.tool_calls[0]["id"],

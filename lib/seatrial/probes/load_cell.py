@@ -59,7 +59,9 @@ class LoadCell:
     send_lag_ms: Percentiles
     client_bottleneck: str | None
     spec: dict[str, Any] | None
-    is_key_refused = False  # without an annotation it is no field, so it is not stored
+    # Without an annotation these are no fields, so they are not stored.
+    is_key_refused = False
+    garbled, sample = 0, ""  # as in Traffic
 
     def finding(self) -> Finding:
         if self.failed:
@@ -91,6 +93,7 @@ def measure_cell(target: Target, work: LoadWork, slo: LatencyTarget | None = Non
         traffic = _send(target, work, size)
         window.in_flight = traffic.most_in_flight
         for reply in traffic.replies:
+            reply.error = reply.error or target.model.mismatch(reply.model)
             window.sent(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens)
     good = [reply for reply in traffic.replies if not reply.error]
     output_tokens = total(reply.completion_tokens for reply in good)
@@ -130,6 +133,7 @@ def measure_cell(target: Target, work: LoadWork, slo: LatencyTarget | None = Non
         spec=window.spec or drafted(good),
     )
     cell.is_key_refused = 2 * sum(reply.status == 401 for reply in traffic.replies) > cell.failed
+    cell.garbled, cell.sample = traffic.garbled, traffic.sample
     return cell
 
 

@@ -1,13 +1,15 @@
 """One cell of a needle probe: send a long prompt cold, check that its code is recalled, and time it."""
 
+import math
 import random
 import secrets
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from seatrial.base.verdict import Finding, Verdict
-from seatrial.client.messages import without_thinking
+from seatrial.client.thinking import without_thinking
 from seatrial.gate import CleanWindow
+from seatrial.probes.junk import is_garbled
 from seatrial.probes.needles import Needles, hide
 from seatrial.probes.reply import Reply
 from seatrial.probes.sizing import Size, fit, is_off, is_shortened
@@ -59,7 +61,9 @@ class NeedleCell:
     unclean_because: list[str]
     spec: dict[str, Any] | None
     repeats: list[Repeat] = field(default_factory=list)
-    has_failed_repeat = False  # without an annotation it is no field, so it is not stored
+    # Without an annotation these are no fields, so they are not stored.
+    has_failed_repeat = has_missed_repeat = False
+    shortest_forced_reply = math.inf  # in tokens
 
     def finding(self) -> Finding:
         figures = {key: value for key, value in asdict(self).items() if key not in ("verdict", "detail")}
@@ -73,11 +77,15 @@ def probe_cell(target: Target, work: NeedleWork, *, wait: bool = False) -> Needl
     prompt = size.prompt(needles.frame, rng)
     room = target.largest_prompt(size.tokens) or THINKING_TOKENS
     most = max(work.gen_tokens, min(THINKING_TOKENS, room)) if target.thinks else work.gen_tokens
+    forced_lengths: list[int] = []
 
     def ask(body: dict[str, Any]) -> tuple[Reply, CleanWindow]:
         with CleanWindow(target.metrics_url, confirm=1, wait=wait) as window:
             reply = target.client.chat(body)
             window.sent(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens)
+        reply.error = reply.error or target.model.mismatch(reply.model) or _garbled(reply)
+        if body.get("ignore_eos") and reply.completion_tokens is not None:
+            forced_lengths.append(reply.completion_tokens)
         return reply, window
 
     reply, window = ask(target.request(prompt, work.gen_tokens, most, stream=work.stream, salt=salt))
@@ -93,7 +101,17 @@ def probe_cell(target: Target, work: NeedleWork, *, wait: bool = False) -> Needl
         if again.error:
             cell.verdict, cell.detail, cell.has_failed_repeat = "fail", f"{REPEAT_FAILED}: {again.error}", True
             break
+        # A repeat has no room for thinking, so a model that thinks may never get to its answer.
+        if cell.recalled and not target.thinks and not needles.recalled(answer := without_thinking(again.text)):
+            cell.verdict, cell.has_missed_repeat = "fail", True
+            cell.detail = f"{REPEAT_FAILED}: expected {', '.join(needles.codes)}, got {answer!r:.100}"
+    cell.shortest_forced_reply = min(forced_lengths, default=math.inf)
     return cell
+
+
+def _garbled(reply: Reply) -> str | None:
+    text = reply.reasoning + reply.text
+    return f"the reply is garbled: {text!r:.100}" if is_garbled(text) else None
 
 
 def _judge(

@@ -2,16 +2,20 @@
 
 import json
 from bisect import bisect_right
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from seatrial.client.api import error_text
+from seatrial.base.console import encodable
+from seatrial.client.api import BadReply, error_text, is_count
 
 BOM = b"\xef\xbb\xbf"
 DONE = b"[DONE]"
 MIN_TPOT_S = 0.00025  # no model on one box decodes a stream at 4,000 tokens a second: that is a flushed buffer
+FINISHED = ("stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn")
+REASONING_KEYS = ("reasoning", "reasoning_content")  # vLLM's, and llama.cpp's
 
 
 @dataclass
@@ -43,6 +47,8 @@ class Reply:
     first_answer_s: float | None = None  # the first content or tool call
     last_token_s: float | None = None
     wall_s: float = 0
+    model: str | None = None  # as the reply names it
+    reasoning_key: str = REASONING_KEYS[0]  # the one that this server uses
 
     @property
     def tpot_s(self) -> float | None:
@@ -60,7 +66,7 @@ class _Failed(Exception):
 def read_reply(response: Response) -> Reply:
     reply = Reply(status=response.status, wall_s=response.ended_s)
     body = b"".join(response.chunks)
-    try:
+    with _validated(reply):
         if response.status is None:
             raise _Failed(response.broken or "no response")
         if response.status != 200:
@@ -71,21 +77,45 @@ def read_reply(response: Response) -> Reply:
             raise _Failed(response.broken)
         else:
             _read_whole(_objects([body])[0], reply)
-        if reply.finish_reason in (None, "abort", "error"):
-            raise _Failed(f"the reply did not finish (finish_reason is {reply.finish_reason})")
-    except _Failed as failure:
-        reply.error = str(failure)
-    except (LookupError, TypeError, AttributeError) as error:
-        reply.error = f"the reply is not in the OpenAI form ({type(error).__name__}: {error})"
     return reply
+
+
+def read_completion(parsed: Any) -> Reply:
+    """Read a reply that was neither streamed nor timed."""
+    reply = Reply(status=200)
+    with _validated(reply):
+        _reject_error(parsed)
+        _read_whole(parsed, reply)
+    return reply
+
+
+@contextmanager
+def _validated(reply: Reply) -> Iterator[None]:
+    """Turn whatever is wrong with the server's JSON into the reply's error. After this, each field has its type."""
+    try:
+        yield
+        functions = [call["function"] for call in reply.tool_calls]
+        texts = [reply.text, reply.reasoning, reply.model or ""]
+        texts += [function[key] for function in functions for key in ("name", "arguments")]
+        if not all(isinstance(text, str) for text in texts):
+            raise TypeError("its content, reasoning, model or tool call is not text")
+        reply.text, reply.reasoning = encodable(reply.text), encodable(reply.reasoning)
+        if reply.finish_reason not in FINISHED:
+            raise _Failed(f"the reply did not finish (finish_reason is {reply.finish_reason!s:.40})")
+    except _Failed as failure:
+        reply.error = encodable(str(failure))
+    except (LookupError, TypeError, AttributeError) as error:
+        reply.error = str(BadReply.form(f"{type(error).__name__}: {error}"))
+        reply.text, reply.reasoning, reply.tool_calls, reply.model = "", "", [], None
 
 
 def _read_whole(whole: dict[str, Any], reply: Reply) -> None:
     choice = whole["choices"][0]
-    reply.text = str(choice["message"].get("content") or "")
-    reply.reasoning = _reasoning(choice["message"]) or ""
-    reply.tool_calls = choice["message"].get("tool_calls") or []
-    reply.finish_reason = choice.get("finish_reason")
+    reply.text = choice["message"].get("content") or ""
+    reply.reasoning = _reasoning(choice["message"], reply) or ""
+    calls = choice["message"].get("tool_calls") or []
+    reply.tool_calls = [{"id": f"call_{number}", **call} for number, call in enumerate(calls)]
+    reply.finish_reason, reply.model = choice.get("finish_reason"), whole.get("model")
     _read_counts(whole, reply)
 
 
@@ -95,10 +125,12 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
     calls_by_index: dict[int, dict[str, Any]] = {}
     first = first_answer = last = None  # offsets in the body
     datas, offsets, is_done = _events(body)
-    for event, offset in zip(_objects(datas), offsets, strict=True):
+    events = _objects(datas)
+    reply.model = next(filter(None, (event.get("model") for event in events[:1] + events[-1:])), None)
+    for event, offset in zip(events, offsets, strict=True):
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
-            content, thought = delta.get("content"), _reasoning(delta)
+            content, thought = delta.get("content"), _reasoning(delta, reply)
             if content:
                 text.append(content)
             if thought:
@@ -170,9 +202,13 @@ def _objects(datas: list[bytes]) -> list[dict[str, Any]]:
     if len(values) != len(datas):
         values = [_parsed(data) for data in datas]
     for value in values:
-        if value.get("error") or value.get("object") == "error":
-            raise _Failed(f"the reply carried an error: {json.dumps(value.get('error') or value):.300}")
+        _reject_error(value)
     return values
+
+
+def _reject_error(value: dict[str, Any]) -> None:
+    if value.get("error") or value.get("object") == "error":
+        raise _Failed(f"the reply carried an error: {json.dumps(value.get('error') or value):.300}")
 
 
 def _parsed(data: bytes) -> Any:
@@ -182,8 +218,12 @@ def _parsed(data: bytes) -> Any:
         raise _Failed(f"the reply is not JSON: {data[:100]!r}") from None
 
 
-def _reasoning(message: dict[str, Any]) -> str | None:
-    return message.get("reasoning") or message.get("reasoning_content")
+def _reasoning(message: dict[str, Any], reply: Reply) -> Any:
+    for key in REASONING_KEYS:
+        if thought := message.get(key):
+            reply.reasoning_key = key
+            return thought
+    return None
 
 
 def _read_counts(event: dict[str, Any], reply: Reply) -> None:
@@ -197,5 +237,5 @@ def _read_counts(event: dict[str, Any], reply: Reply) -> None:
         "accepted_tokens": timings.get("draft_n_accepted"),
     }
     for name, count in counts.items():
-        if type(count) is int:
+        if is_count(count):
             setattr(reply, name, count)

@@ -7,6 +7,7 @@ when it is written: connecting and TLS are not the model's time.
 
 import asyncio
 import json
+import math
 import resource
 import ssl
 from collections.abc import Coroutine
@@ -19,11 +20,12 @@ import uvloop
 
 from seatrial.base.files import MIB
 from seatrial.base.secrets import api_key
-from seatrial.client.api import CONNECT_TIMEOUT_S
+from seatrial.client.api import BYTES_PER_TIMEOUT, CONNECT_TIMEOUT_S, TOKENS_PER_TIMEOUT, no_answer
 from seatrial.probes.reply import Reply, Response, read_reply
 
 DEFAULT_SILENCE_S = 4 * 3600
 MAX_RESPONSE_BYTES = 256 * MIB
+PING = ord(":")  # llama.cpp sends such comments while it has nothing to say, and also when it hangs
 T = TypeVar("T")
 
 
@@ -34,9 +36,15 @@ def run(job: Coroutine[Any, Any, T]) -> T:
 
 
 class Client:
-    def __init__(self, root: str, silence_s: float = DEFAULT_SILENCE_S) -> None:
+    """`silence_s` bounds the time without a byte. With `answer_timeout_s`, the time without a token is bounded too.
+
+    That bound grows with all the work that this client has open, since a request may wait for the others.
+    """
+
+    def __init__(self, root: str, silence_s: float = DEFAULT_SILENCE_S, answer_timeout_s: float = math.inf) -> None:
         url = urlsplit(root)
-        self.silence_s = silence_s
+        self.silence_s, self.answer_timeout_s = silence_s, answer_timeout_s
+        self._open_work = 0  # in answer timeouts
         self._tls = ssl.create_default_context() if url.scheme == "https" else None
         self._address = (url.hostname or "", url.port or (443 if self._tls else 80))
         lines = [
@@ -50,9 +58,10 @@ class Client:
         self._head = "\r\n".join(lines).encode()
 
     def chat(self, body: dict[str, Any]) -> Reply:
-        return read_reply(run(self.exchange(encode(body)))[0])
+        unseen_tokens = 0 if body.get("stream") else body.get("max_tokens") or 0
+        return read_reply(run(self.exchange(encode(body), unseen_tokens))[0])
 
-    async def exchange(self, payload: bytes) -> tuple[Response, float]:
+    async def exchange(self, payload: bytes, unseen_tokens: int = 0) -> tuple[Response, float]:
         """Send a request. Return the response, which holds any failure, and the `perf_counter` at which it was sent."""
         loop = asyncio.get_running_loop()
         exchange = _Exchange(b"%s\r\nContent-Length: %d\r\n\r\n" % (self._head, len(payload)), payload)
@@ -61,12 +70,20 @@ class Client:
             transport, _ = await asyncio.wait_for(connecting, 6 * CONNECT_TIMEOUT_S)
         except (OSError, asyncio.TimeoutError) as error:
             return Response(broken=f"cannot connect: {error or 'timed out'}"), perf_counter()
+        work = 1 + len(payload) // BYTES_PER_TIMEOUT + unseen_tokens // TOKENS_PER_TIMEOUT
+        self._open_work += work
+        timeout_s = 0.0
         try:
             while not exchange.ended.done():
-                if (left_s := exchange.heard_at + self.silence_s - perf_counter()) <= 0:
+                timeout_s, now = max(timeout_s, self.answer_timeout_s * self._open_work), perf_counter()
+                byte_due_s, token_due_s = exchange.heard_at + self.silence_s - now, exchange.data_at + timeout_s - now
+                if byte_due_s <= 0:
                     exchange.end(f"the server was silent for {self.silence_s:g} s")
-                await asyncio.wait([exchange.ended], timeout=left_s)
+                elif token_due_s <= 0:
+                    exchange.end(no_answer(timeout_s))
+                await asyncio.wait([exchange.ended], timeout=min(byte_due_s, token_due_s))
         finally:
+            self._open_work -= work
             transport.abort()  # when interrupted, this is what cancels the request on the server
         return exchange.response, exchange.sent_at
 
@@ -82,14 +99,14 @@ class _Exchange(asyncio.Protocol):
     def __init__(self, head: bytes, payload: bytes) -> None:
         self.response = Response()
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.sent_at = self.heard_at = perf_counter()
+        self.sent_at = self.heard_at = self.data_at = perf_counter()
         self._request = [head, payload]
         self._parser: Any = httptools.HttpResponseParser(self)
         self._is_framed = False
         self._size = 0
 
     def connection_made(self, transport: Any) -> None:
-        self.sent_at = self.heard_at = perf_counter()
+        self.sent_at = self.heard_at = self.data_at = perf_counter()
         transport.writelines(self._request)
         self._request = []
 
@@ -122,6 +139,8 @@ class _Exchange(asyncio.Protocol):
     def on_body(self, body: bytes) -> None:
         self.response.chunks.append(body)
         self.response.times.append(self.heard_at - self.sent_at)
+        if body[0] != PING or b"data:" in body:
+            self.data_at = self.heard_at
 
     def on_message_complete(self) -> None:
         if (self.response.status or 0) >= 200:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import random
 import secrets
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 from urllib.parse import urlencode
 
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.client.api import Refused, ServedModel, Server, send
+from seatrial.client.thinking import has_thinking
 from seatrial.engines import ENGINES
 from seatrial.gate import CleanWindow
 from seatrial.probes import prose
@@ -21,9 +23,11 @@ TEMPLATE_TOKENS = 32  # of a server that cannot be told to skip its cache: every
 
 
 class Target:
-    def __init__(self, server: Server, model: ServedModel, silence_s: float = DEFAULT_SILENCE_S) -> None:
+    def __init__(self, server: Server, model: ServedModel, silence_s: float | None = DEFAULT_SILENCE_S) -> None:
+        """With None for `silence_s`, a request's timeout comes from its size and the server's answer timeout."""
         self.server, self.model = server, model
-        self.client = Client(server.root, silence_s)
+        by_size = silence_s is None
+        self.client = Client(server.root, silence_s or DEFAULT_SILENCE_S, server.answer_timeout_s if by_size else inf)
         self.engine = ENGINES.get(model.engine or "")
         self.metrics_url = f"{server.root}/metrics?{urlencode({'model': model.id})}"
         self.thinks = False
@@ -68,8 +72,8 @@ class Target:
         if self._is_calibrated:
             return
         text = prose.topics(random.Random())
-        reply = self._ask(text, 4)
-        self.thinks = bool(reply.reasoning) or "<think>" in reply.text
+        reply = self._ask(text, 8)
+        self.thinks = bool(reply.reasoning) or has_thinking(reply.text)
         if (bare := self._tokenized(text) or 0) >= len(text.split()):  # else it did not understand the request
             self._template_tokens = (reply.prompt_tokens or 0) - bare
         self._is_calibrated = True

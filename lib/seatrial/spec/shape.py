@@ -13,7 +13,7 @@ from seatrial.base.secrets import API_KEY, SECRET_NAME, SECRET_VALUE
 from seatrial.base.tomlfile import Table
 from seatrial.spec.board import EngineName, RuntimeName
 from seatrial.spec.flags import flag_name
-from seatrial.spec.task_kinds import TASK_KINDS, Task, TaskKind, is_chat
+from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, TASK_KINDS, Task, TaskKind, is_chat
 
 Metric = Literal["decode_tps", "ttft_s", "output_tps", "agentic_wall_s"]
 GATEWAY = "gateway"
@@ -129,6 +129,7 @@ class LaneSpec(Table):
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     port: Port | None = None
     boot_timeout_s: Count = 600
+    answer_timeout_s: int = Field(default=ANSWER_TIMEOUT_S, gt=0, le=86_400)
     args: dict[Flag, Annotated[Any, AfterValidator(_argument)]] = Field(default_factory=dict)
     env: dict[Variable, Setting] = Field(default_factory=dict)
     secrets: list[Variable] = Field(default_factory=list)

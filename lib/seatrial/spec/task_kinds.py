@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Task = Literal["chat", "embed", "rerank"]
+ANSWER_TIMEOUT_S = 120  # for a short request of any kind. An engine may compile kernels during its first
 
 
 @dataclass(frozen=True)
