@@ -159,6 +159,9 @@ def adapt(
     reason: str = "",
     approver: str = "",
     yes: bool = False,
+    *,
+    prompt_column: str = "",
+    answer_column: str = "",
 ) -> Result:
     """Export a corpus, train an adapter, gate it, and serve it. The default shape is the live one.
 
@@ -167,7 +170,8 @@ def adapt(
     """
     from seatrial.adapt.request import AdaptRequest
 
-    request = AdaptRequest(corpus or [], board, shape, lane, base, out, probes, regression, rank, lr, epochs, qlora)
+    settings = (rank, lr, epochs, qlora, prompt_column, answer_column)
+    request = AdaptRequest(corpus or [], board, shape, lane, base, out, probes, regression, *settings)
     return adapt_lane(request, waive or [], reason, approver, yes=yes)
 
 

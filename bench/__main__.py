@@ -5,7 +5,8 @@ from dataclasses import replace
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence
 
-SUITES = ["overhead", "client", "decisions", "corpus", "fleet"]  # those that need torch are run by name: see ml_bench
+# Those that need torch or vLLM are run by name.
+SUITES = ["overhead", "client", "decisions", "corpus", "fleet", "acceptance"]
 
 
 def run(suite):

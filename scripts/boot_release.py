@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from seatrial.base.errors import CouldNotRun
+from seatrial.base.secrets import API_KEY
 from seatrial.base.signals import Signals
 from seatrial.box.live import Box, read_box
 from seatrial.box.preflight import require_secrets
@@ -33,7 +34,8 @@ def boot_release() -> command.Result:
         box = session.box = _read_box_once_docker_is_up()
         if box.live is None:
             return NothingLive()
-        require_secrets(box.live, box.observed)
+        session.undo_added_secrets()
+        require_secrets(box.live, box.observed, may_drop_key=API_KEY in box.secrets_to_undo())
         session.recover()
     return session.recorded
 

@@ -112,9 +112,9 @@ def _checks(
         yield gate_rule.follows_prompts(preferences, gains).named("follows_prompts")
     yield gate_rule.regression(paired.losses(general), margin).named("regression")
     if probes is not None:
-        replies = [(paired.replies(prompt), words) for prompt, words in probes if words]
+        replies = [(paired.replies(prompt), (words, prompt)) for prompt, words in probes if words]
         score = gate_rule.probe_score
-        scores = [(score(base, words), score(ours, words)) for (base, ours), words in replies]
+        scores = [(score(base, *probe), score(ours, *probe)) for (base, ours), probe in replies]
         yield gate_rule.probes(scores).named("probes")
 
 

@@ -2,6 +2,7 @@
 
     python scripts/export_leg_corpus.py batch.json more.jsonl answers.csv --out data
     python scripts/export_leg_corpus.py this-week.jsonl --out data --grow
+    python scripts/export_leg_corpus.py intents.parquet --out data --prompt-column text --answer-column category
 
 It prints counts, and none of the text.
 """
@@ -13,8 +14,10 @@ from seatrial.cli import command
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser, share = command.parser(__doc__), command.number(float, 0, 1)
-    parser.add_argument("files", nargs="+", type=Path, metavar="INPUT", help="JSON, JSON Lines, CSV, or a folder.")
+    parser, share = command.parser(__doc__, "prompt-column", "answer-column"), command.number(float, 0, 1)
+    parser.add_argument(
+        "files", nargs="+", type=Path, metavar="INPUT", help="JSON, JSON Lines, CSV, Parquet or a folder."
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     command.option(parser, ExportOptions, "min_crs", share, "The minimum confidence of a pack.")
     command.option(parser, ExportOptions, "heldout_share", share, "The share of new sources to hold out.")

@@ -143,6 +143,9 @@ def peft_train(
         with evidence.step("train"):
             evidence.add_versions(versions)
             evidence.note(f"{len(train_rows):,} rows, {steps:,} steps, starting at step {len(trainer.losses) + 1:,}")
+            thinking = sum(any("reasoning_content" in turn for turn in row.messages) for row in train_rows)
+            if thinking and not labeller.reasoning_key:
+                evidence.note(f"Warning: the model's chat template leaves out the reasoning of {thinking:,} rows.")
             is_sound = _train(trainer, world, out, metrics, options.checkpoint_every)
         figures: dict[str, Any] = {
             "adapter": None,

@@ -16,7 +16,7 @@ from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text, write_whole
 from seatrial.base.verdict import Verdict, passes_if
 from seatrial.cli import command
-from seatrial.evidence.reader import read_records
+from seatrial.evidence.reader import order_of, read_records
 from seatrial.evidence.validation import audit
 from seatrial.history import load_records
 from seatrial.probes.accuracy import load_results
@@ -75,7 +75,7 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
         accuracy = load_results(folder / "accuracy.json")
     except BadInput as error:
         problems.append(str(error).removeprefix(f"{folder}/"))
-    newest_first = sorted(records.items(), key=lambda item: item[1]["started"], reverse=True)
+    newest_first = sorted(records.items(), key=lambda item: order_of(item[1]), reverse=True)
 
     def newest_with(key: str) -> list[dict[str, Any]]:
         return list({record["shape"]: record for _, record in newest_first[::-1] if key in record}.values())

@@ -20,7 +20,7 @@ def run_adapt(
 
 def main(argv: list[str] | None = None) -> int:
     shared = ("corpus", "board", "shape", "base", "probes", "regression", "qlora", "waive", "reason", "approver", "yes")
-    parser = command.parser(__doc__, *shared)
+    parser = command.parser(__doc__, *shared, "prompt-column", "answer-column")
     parser.add_argument("--lane", default="", help="Default: the only chat lane.")
     parser.add_argument("--out", default="", help="The folder to work in. Default: in Seatrial's home.")
     for name, kind in (("rank", int), ("lr", float), ("epochs", float)):

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from seatrial.base.console import Elapsed, plain
 from seatrial.base.errors import BadInput, SeatrialError
-from seatrial.base.secrets import required
+from seatrial.base.masking import MASK, Mask
+from seatrial.base.secrets import known_values, required
 from seatrial.base.signals import Signals
 from seatrial.base.verdict import Verdict, overall
 from seatrial.box.state import exclusive
@@ -48,6 +49,7 @@ class Driver:
             name: {variable: required(variable, f"queue.{name}") for variable in self.target.resolved(name).secrets}
             for name in self.target.queue
         }
+        self._mask = Mask([*known_values(), *(value for listed in self.secrets.values() for value in listed.values())])
         self.waiting: dict[str, deque[Trial]] = {}
         trials = self._expand()
         self.watch = Watch(self.target.health, (trial for trial in trials if trial.state == "done"), time.monotonic())
@@ -90,11 +92,12 @@ class Driver:
         return len(self.pool.running) > before
 
     def _store(self, trial: Trial, last_line: str, error: str | None, worker: str, seconds: float) -> None:
-        for secret in self.secrets[trial.queue].values():
-            error = error and error.replace(secret, "[secret]")
-        error = error and " ".join(plain(error).split())
+        for secret in self.secrets[trial.queue].values():  # even one too short for the mask
+            error = error and error.replace(secret, MASK)
+        error = error and self._mask(" ".join(plain(error).split()))
         error = f"{error[:40]} ... {error[-300:]}" if error and len(error) > 345 else error
-        self.store.add(trial, Attempt(read_figures(last_line), error, worker, seconds, time.time()))
+        figures = {self._mask(name): value for name, value in read_figures(last_line).items()}
+        self.store.add(trial, Attempt(figures, error, worker, seconds, time.time()))
         if fault := trial.fault(trial.attempts[-1]):
             self.tell((fault[0], f"{trial.queue}, {shown(trial.params)}, attempt {len(trial.attempts)}: {fault[1]}"))
         for event in self.watch.ended(trial, time.monotonic()):

@@ -3,12 +3,18 @@
 python scripts/show_logs.py --lane chat --follow
 """
 
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from seatrial.base import runner
-from seatrial.base.errors import BadInput, suggest
-from seatrial.box.live import read_box
+from seatrial.base.console import plain
+from seatrial.base.errors import BadInput, NeedsPerson, suggest
+from seatrial.base.masking import Mask, secrets_in
+from seatrial.base.secrets import known_values, secret
+from seatrial.base.signals import Signals
+from seatrial.box.live import Box, read_box
 from seatrial.cli import command
+from seatrial.render.store import load_release
 from seatrial.runtimes import RUNTIMES
 
 
@@ -33,12 +39,30 @@ def show_logs(lane: str = "", lines: int = 100, *, follow: bool = False) -> Logs
         raise BadInput(f"--lane: {lane!r} is not live. {suggest(lane, runtimes)}")
     if lines < 0:
         raise BadInput("--lines: cannot be negative.")
+    mask = _mask(box)
     if follow:
         if not lane:
             raise BadInput(f"--follow needs --lane. Choose from: {', '.join(runtimes)}.")
-        runner.attach(RUNTIMES[runtimes[lane]].follow_command(lane, lines))
+        followed = runner.lines(RUNTIMES[runtimes[lane]].follow_command(lane, lines), merge_stderr=True)
+        with Signals(), closing(followed), suppress(BrokenPipeError):  # so that SIGTERM ends the command too
+            for line in followed:
+                print(mask(plain(line)), end="", flush=True)
         return Logs({})
-    return Logs({name: RUNTIMES[runtimes[name]].logs(name, lines) for name in ([lane] if lane else runtimes)})
+    names = [lane] if lane else list(runtimes)
+    return Logs({name: mask(RUNTIMES[runtimes[name]].logs(name, lines)) for name in names})
+
+
+def _mask(box: Box) -> Mask:
+    """Hide the secrets at hand, and those that the services were started with: this shell may not have them."""
+    services = box.live.services.values() if box.live else ()
+    listed = {name for service in services for name in service.secrets}
+    if box.state.run:
+        with suppress(NeedsPerson):  # a run that has only begun has not stored its release
+            listed |= {name for lane in load_release(box.state.run.release).services.values() for name in lane.secrets}
+    mask = Mask([*known_values(), *map(secret, listed)])
+    for env in (*(seen.env for seen in box.observed), *(service.env for service in services)):
+        mask.hide([*secrets_in(env), *(env.get(name, "") for name in listed)])
+    return mask
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -14,14 +14,12 @@ from typing import Any
 
 # The flat modules that went into a package as they were, by that package.
 INTO_PACKAGE = {
-    "base": "console errors extras files memory_cap paths rows runner secrets sheets signals tables tomlfile verdict "
-    "waivers",
+    "base": "console errors extras files memory_cap paths rows runner sheets signals tables tomlfile verdict waivers",
     "box": "boot budget_inputs journal measured preflight sampler sensors",
     "checks": "box_checks",
     "cli": "command pipeline",
     "client": "api logprobs metrics",
-    "evidence": "provenance",
-    "models": "causal_lm chat checkpoint geometry gguf_writer hub",
+    "models": "causal_lm checkpoint geometry gguf_writer hub",
     "rollout": "detach",
     "spec": "board release",
 }
@@ -40,6 +38,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "box": "box.live",
     "budget": "box.budget Pool=MemoryPool",
     "changes": "box.changes box.differences",
+    "chat": "models.chat models.chat_turns",
     "compose": "runtimes.compose_file",
     "embedded": "engines.llamacpp_programs",
     "engines.common": "spec.flags Cache=CacheSettings",
@@ -51,12 +50,15 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "kv.overlay": "models.overlay",
     "kv.scales": "models.scales",
     "lane_checks": "checks.lane_checks client.messages checks.ranking",
+    "provenance": "evidence.provenance base.masking",
     "records": "evidence.reader",
     "render": "render.renderer runtimes.compose engines.common runtimes.process engines.llamacpp_models "
     "runtimes.common base.paths kept_path=copy_path",
     "report.panels": "Run=RunPanel",
     "research.runs": "Row=Experiment Run=ResearchRun",
     "research.settings": "Settings=ResearchSettings",
+    "runtimes.process": "runtimes.process_table",
+    "secrets": "base.secrets base.masking",
     "scripts.ab_judge": "ab.summary",
     "scripts.accept_lanes": "checks.acceptance Probe=CheckFunction Probes=CheckList release_probes=release_checks "
     "holding_probes=stability_checks answering_probes=serving_checks "
@@ -91,6 +93,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "store": "render.store runtimes.compose_file base.paths",
     "sweep.measure": "Cell=SweepCell",
     "tasks": "task_groups.research task_groups.fleet",
+    "waves.attempt": "WATCHDOG=SUPERVISOR",
     "waves.pools": "Pool=WorkerPool",
     "waves.standing": "QueueStanding=QueueStatus Standing=WaveStatus",
 }

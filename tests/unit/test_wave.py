@@ -121,8 +121,9 @@ def test_a_killed_wave_leaves_no_trial_running_and_resumes():
     code = LOGGED + "if a[0] == '3' and not os.path.exists('go'): time.sleep(60)\nout(loss=1)"
     write_target(queue={"q": queue(code, "{seed}", seeds=[1, 2, 3, 4], max_pending=1)})
     with subprocess.Popen([sys.executable, "-m", "seatrial", "wave"]) as driver:
-        wait_until(lambda: len(logged()) == 3 and len(psutil.Process(driver.pid).children()) == 2)
-        children = psutil.Process(driver.pid).children()
+        wait_until(lambda: len(logged()) == 3)
+        children = psutil.Process(driver.pid).children(recursive=True)
+        assert children
         driver.kill()
     wait_until(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
     Path("go").touch()

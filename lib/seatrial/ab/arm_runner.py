@@ -1,10 +1,10 @@
 """An arm's turn in an A/B: boot it, check it the first time, and measure it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
-from seatrial.ab.measurement import measure_arm
+from seatrial.ab.measurement import TimedReplies, measure_arm
 from seatrial.ab.progress import ABProgress, ABRecord
 from seatrial.ab.trial import ABTrial, samples_csv
 from seatrial.base.console import Elapsed
@@ -18,7 +18,7 @@ from seatrial.box.measured import measure_memory
 from seatrial.box.sampler import Sampler
 from seatrial.checks.acceptance import release_checks, run_checks, stability_checks
 from seatrial.client import logprobs
-from seatrial.client.api import Refused, Server
+from seatrial.client.api import Refused, Server, Silent
 from seatrial.probes.accuracy import TOOL_SUITE, paired_check
 from seatrial.probes.accuracy_tool import run_tool
 from seatrial.probes.target import Target
@@ -52,7 +52,7 @@ class ArmRunner:
                 finally:  # if the lane died, that is the cause to give
                     held = run_checks(stability_checks(release, healthy, sampler))
                     self.require(arm, [check for check in held if check.verdict != "pass"], stop=False)
-            except (CheckFailed, Refused) as error:
+            except (CheckFailed, Refused, Silent) as error:
                 self.require(arm, [Check(evidence.current_step, "fail", str(error))], stop=False)
             except Rejected:
                 pass
@@ -78,19 +78,30 @@ class ArmRunner:
 
     def _measure(self, arm: str, number: int) -> None:
         trial, evidence = self.trial, self.journal.evidence
+        replies = TimedReplies(lambda check: self.require(arm, [replace(check, name=f"{trial.lane}.{check.name}")]))
         with evidence.step("round", f"{number} of {arm}"):
-            target = Target.at(trial.releases[arm].url, trial.lane)
-            samples = measure_arm(target, trial.work, arm, number, trial.rule.deciding, evidence.note).samples
+            server = self._server(arm)
+            target, deciding = Target(server, server.chat_model(trial.lane), silence_s=None), trial.rule.deciding
+            try:
+                samples = measure_arm(target, trial.work, arm, number, deciding, evidence.note, replies).samples
+            finally:
+                self.progress.arms[arm].texts |= replies.texts
+                for kind, text in replies.texts.items():
+                    evidence.note(f"a reply {kind.replace('_', ' ')}: {text!r}", quiet=True)
             self.progress.samples += samples
             means = {s.metric: geometric_mean(t.value for t in samples if t.metric == s.metric) for s in samples}
             evidence.note(", ".join(f"{metric} {shown(mean)}" for metric, mean in means.items()))
+
+    def _server(self, arm: str) -> Server:
+        release = self.trial.releases[arm]
+        return Server(release.url, release.shape.lanes[self.trial.lane].answer_timeout_s)
 
     def _divergence(self, arm: str) -> list[Check]:
         trial, found, most = self.trial, self.progress.arms[arm], self.trial.settings.max_kl
         why = "the server gave too few log-probabilities"
         try:
             with Elapsed("next-token probabilities"):
-                found.tops = logprobs.read_tops(Server(trial.releases[arm].url), trial.lane)
+                found.tops = logprobs.read_tops(self._server(arm), trial.lane)
         except CouldNotRun as error:
             why = str(error)
         if arm == trial.incumbent:

@@ -14,7 +14,7 @@ from typing import Any
 from seatrial.ab.trial import LOAD_REQUESTS, REPEATS, ABTrial
 from seatrial.base import paths
 from seatrial.box.live import Box
-from seatrial.evidence.reader import read_records
+from seatrial.evidence.reader import order_of, read_records
 from seatrial.evidence.record import Step
 from seatrial.history import load_records
 from seatrial.spec.release import Release
@@ -67,7 +67,7 @@ class PastTimings:
     def __init__(self, trial: ABTrial, box: Box) -> None:
         self._trial, self._live, self._runs, board = trial, box.live, [], trial.source.shape.board
         records = [record for record in read_records(paths.evidence())[0].values() if record["board"] == board]
-        for record in sorted(records, key=lambda record: record["started"]):
+        for record in sorted(records, key=order_of):
             run = TimedRun.from_json(record)
             rounds = [index for index, step in enumerate(run.steps) if step.action == "round"]
             if record["verdict"] == "pass" or rounds:

@@ -1,13 +1,14 @@
-"""One round of measurements on an arm that is serving. A disturbed measurement is taken again."""
+"""One round of measurements on an arm that is serving. What is timed must be right, and is timed again if disturbed."""
 
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from seatrial.ab.rule import Sample
 from seatrial.ab.trial import BETTER, LOAD_REQUESTS, REPEATS, Workload, samples_csv
 from seatrial.base.console import Elapsed, say
 from seatrial.base.errors import CheckFailed, CouldNotRun
+from seatrial.base.verdict import Check
 from seatrial.cli import command
 from seatrial.gate import wait_for_idle
 from seatrial.probes.agent_sessions import run_sessions
@@ -17,6 +18,7 @@ from seatrial.probes.sizing import is_off
 from seatrial.probes.target import Target
 
 TRIES = 3
+WHOLE_REPLIES = "whole_replies"
 Figures = dict[str, list[float]]
 
 
@@ -35,14 +37,38 @@ class Measured(command.Result):
         return {"samples": [asdict(sample) for sample in self.samples]}
 
 
+def _raise_unless_passed(check: Check) -> None:
+    if check.verdict != "pass":
+        raise (CheckFailed if check.verdict == "fail" else CouldNotRun)(f"{check.name}: {check.detail}")
+
+
+@dataclass
+class TimedReplies:
+    """Takes what a round finds in the replies that it times."""
+
+    on_fault: Callable[[Check], None] = _raise_unless_passed  # it returns only if the check is waived
+    texts: dict[str, str] = field(default_factory=dict)  # the start of one reply of each kind of work
+
+
+def reply_check_names(work: Workload) -> list[str]:
+    return [_recall_check_name(work), WHOLE_REPLIES]
+
+
 def measure_arm(
-    target: Target, work: Workload, arm: str, number: int, needed: Collection[str], note: Callable[[str], None] = say
+    target: Target,
+    work: Workload,
+    arm: str,
+    number: int,
+    needed: Collection[str],
+    note: Callable[[str], None] = say,
+    replies: TimedReplies | None = None,
 ) -> Measured:
     """Measure one round. A failed request raises CheckFailed, and a missing `needed` metric CouldNotRun."""
+    timed = replies or TimedReplies()
     load = LoadWork(work.concurrency, None, work.concurrency * LOAD_REQUESTS, work.prompt_tokens, work.gen_tokens)
     jobs: dict[tuple[str, ...], Callable[[], Figures]] = {
-        ("decode_tps", "ttft_s"): lambda: _at_depth(target, work),
-        ("output_tps",): lambda: _under_load(target, load),
+        ("decode_tps", "ttft_s"): lambda: _at_depth(target, work, timed),
+        ("output_tps",): lambda: _under_load(target, load, timed),
     }
     if work.sessions:
         jobs["agentic_wall_s",] = lambda: _agentic(target, work.sessions)
@@ -65,11 +91,21 @@ def measure_arm(
     return Measured(samples)
 
 
-def _at_depth(target: Target, work: Workload) -> Figures:
+def _recall_check_name(work: Workload) -> str:
+    return f"needle.{work.depth}.timed"
+
+
+def _at_depth(target: Target, work: Workload, replies: TimedReplies) -> Figures:
     cell = probe_cell(target, NeedleWork(work.depth, gen_tokens=work.gen_tokens, repeats=REPEATS))
-    # Recall is acceptance's to judge. Here a miss leaves the timing good, and an error or a cut prompt does not.
-    if cell.verdict == "fail" and (cell.recalled is None or cell.has_failed_repeat):
+    replies.texts["at_depth"] = cell.answer
+    if cell.verdict == "fail" and (cell.recalled is None or cell.has_failed_repeat):  # no timing, so no waiver
         raise CheckFailed(f"a request at depth failed: {cell.detail}")
+    if cell.verdict == "fail" or not cell.recalled:
+        verdict = "fail" if cell.recalled is False else cell.verdict
+        replies.on_fault(Check(_recall_check_name(work), verdict, cell.detail))
+    if cell.shortest_forced_reply < work.gen_tokens:
+        detail = f"a reply at depth stopped after {cell.shortest_forced_reply} of {work.gen_tokens} tokens"
+        replies.on_fault(Check(WHOLE_REPLIES, "fail", detail))
     if cell.prompt_tokens is None or is_off(cell.prompt_tokens, work.depth):
         raise Spoiled(cell.detail)
     if not cell.clean:
@@ -81,11 +117,16 @@ def _at_depth(target: Target, work: Workload) -> Figures:
     return {"decode_tps": rates, "ttft_s": [cell.ttft_s]}
 
 
-def _under_load(target: Target, work: LoadWork) -> Figures:
+def _under_load(target: Target, work: LoadWork, replies: TimedReplies) -> Figures:
     cell = measure_cell(target, work)
-    finding = cell.finding()
+    replies.texts["under_load"], finding = cell.sample, cell.finding()
     if finding.verdict == "fail":
         raise CheckFailed(finding.detail)
+    if cell.garbled:
+        raise CheckFailed(f"{cell.garbled} of {cell.ok} replies under load are garbled: {cell.sample!r:.100}")
+    if cell.shortened:
+        detail = f"the server cut the prompt or the reply of {cell.shortened} of {cell.ok} requests under load"
+        replies.on_fault(Check(WHOLE_REPLIES, "fail", detail))
     if finding.verdict != "pass" or not (cell.clean and cell.cold and cell.output_tps):
         raise Spoiled(finding.detail)
     return {"output_tps": [cell.output_tps]}

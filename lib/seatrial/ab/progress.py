@@ -27,6 +27,7 @@ class ArmProgress(BaseModel):
     divergence: Divergence | None = None  # from the incumbent
     tops: list[Top] = Field(default_factory=list)
     scenarios: dict[str, float] = Field(default_factory=dict)
+    texts: dict[str, str] = Field(default_factory=dict)  # the start of its latest timed reply, by the kind of work
 
     @property
     def fault(self) -> Check | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from seatrial.ab.adoption import plan_edit
 from seatrial.ab.downtime import PastTimings
+from seatrial.ab.measurement import reply_check_names
 from seatrial.ab.progress import ABProgress, load_progress
 from seatrial.ab.rule import BALANCED_ROUNDS, Judgement
 from seatrial.ab.summary import gains_table
@@ -45,7 +46,8 @@ class ABRequest:
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> ABRequest:
         known = [name for release in self.trial.releases.values() for name in check_names(release)]
-        self.waivers = read_waivers(checks, reason, approver or operator(), [RESTORABLE, *dict.fromkeys(known)])
+        known += [f"{self.trial.lane}.{name}" for name in reply_check_names(self.trial.work)]
+        self.waivers = read_waivers(checks, reason, approver or operator(), ["budget", RESTORABLE, *known])
         return self
 
 

@@ -81,7 +81,7 @@ class ABTrial:
         return content_hash([hashes, asdict(self.rule), asdict(self.work)])
 
     def __str__(self) -> str:
-        checks = ["its acceptance", "the shape's limits"]
+        checks = ["its acceptance", "recall at the timed depth", "whole replies", "the shape's limits"]
         if self.settings.max_kl is not None:
             checks.append(f"a KL of at most {self.settings.max_kl:g} from {self.incumbent}")
         if self.settings.max_accuracy_loss is not None:

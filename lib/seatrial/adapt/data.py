@@ -4,22 +4,26 @@ import hashlib
 import json
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from seatrial.adapt import forms
 from seatrial.base import rows
 from seatrial.base.errors import BadInput
 from seatrial.base.files import content_hash, file_hash
 from seatrial.models import chat
+from seatrial.models.chat_turns import Fields, Message, Unusable, read_tools, text_of
 
 TRAIN, HELD_OUT, MANIFEST = "train.jsonl", "heldout.jsonl", "manifest.json"
 GREETING_CHARS = 20
+REJECTED = "rejected_answer"
 
 
 @dataclass(frozen=True)
 class ChatRow:
-    messages: list[chat.Message]
+    messages: list[Message]
     source: str = ""
     is_pack: bool = False
     place: str = ""
@@ -41,7 +45,7 @@ class ChatRow:
 
     def as_line(self) -> str:
         row = {"source": self.source, "pack": self.is_pack, "messages": self.messages, "tools": self.tools}
-        return json.dumps({key: value for key, value in row.items() if value}, ensure_ascii=False) + "\n"
+        return json.dumps({key: value for key, value in row.items() if value}, ensure_ascii=False, default=str) + "\n"
 
 
 def is_held_out(source_key: str, share: float) -> bool:
@@ -49,26 +53,48 @@ def is_held_out(source_key: str, share: float) -> bool:
 
 
 def chat_row(item: Any, place: str, source_key: str = "source") -> ChatRow | None:
-    """Read one conversation. Return None if the item is not one, or holds more than text."""
+    """Read one conversation. Return None if the item is not one to learn from."""
+    with suppress(Unusable):
+        return read_chat_row(item, place, source_key)
+    return None
+
+
+def read_chat_row(
+    item: Any,
+    place: str,
+    source_key: str = "source",
+    columns: tuple[str, str] | None = None,
+    ignored: set[str] | None = None,
+) -> ChatRow:
+    """Read one conversation, or raise Unusable. The keys that it has no use for are added to `ignored`."""
+    fields = Fields(item if isinstance(item, dict) else {}, set() if ignored is None else ignored)
+    keys, source = list(fields.left), fields.left.get(source_key)
     try:
-        messages = chat.read_messages(item) if isinstance(item, dict) else None
-    except chat.NotText:
-        return None
+        if (messages := chat.take_messages(fields, columns)) is None:
+            raise forms.unknown_form(keys)
+        fields.require_text_only()
+        tools, source = read_tools(fields.take("tools", "functions")), text_of(None if source is None else str(source))
+    except Unusable:
+        raise
     except ValueError as error:
         raise BadInput(f"{place}: {error}.") from None
-    if messages is None:
-        return None
-    source, tools = item.get(source_key), item.get("tools") if isinstance(item.get("tools"), list) else None
-    return ChatRow(
-        messages, "" if source is None else chat.text_of(str(source)), item.get("pack") is True, place, tools or None
-    )
+    fields.take(source_key)
+    if fields.take_is_rejected():
+        raise Unusable("its answer is marked as not to be learnt", REJECTED)
+    if not any(map(chat.is_answer, messages)) and (refused := forms.refused_form(keys)):
+        raise refused
+    is_pack = fields.take("pack") is True
+    fields.close()
+    return ChatRow(messages, source, is_pack, place, tools or None)
 
 
 def read_rows(path: Path) -> Iterator[ChatRow]:
     for place, item in rows.json_rows(path):
-        if (row := chat_row(item, place)) is None:
-            raise BadInput(f"{place}: no `messages`. export_leg_corpus writes this file.")
-        yield row
+        try:
+            yield read_chat_row(item, place)
+        except Unusable as error:
+            problem = "no `messages`" if error.reason == "unknown_form" else error
+            raise BadInput(f"{place}: {problem}. export_leg_corpus writes this file.") from None
 
 
 def data_hash(folder: Path) -> str:

@@ -2,22 +2,25 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
 
-from seatrial.adapt import data, inputs
+from seatrial.adapt import data, forms, inputs
 from seatrial.adapt.data import HELD_OUT, MANIFEST, TRAIN, ChatRow
 from seatrial.adapt.gate_rule import MIN_SOURCES
 from seatrial.adapt.redaction import redact
 from seatrial.base.console import Elapsed
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import file_hash, read_json, replacing, utc_now, write_json
 from seatrial.cli import command
 from seatrial.models import chat
+from seatrial.models.chat_turns import Unusable, has_value, text_of
 
 FORMAT = "seatrial.corpus"
+PACK_KEYS = (inputs.PACK_TEXT, "source_concept", "crs")
+MAX_IGNORED_KEYS, MAX_KEY_CHARS = 100, 60  # that are named. The rest are counted together
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,15 @@ class ExportOptions:
     max_chars: int = 2000
     source_key: str = "source"
     grow: bool = False
+    prompt_column: str = ""
+    answer_column: str = ""
+
+    @property
+    def columns(self) -> tuple[str, str] | None:
+        prompt, answer = self.prompt_column.strip().lower(), self.answer_column.strip().lower()
+        if (prompt or answer) and (not prompt or not answer or prompt == answer):
+            raise BadInput("--prompt-column and --answer-column go together, and name two different columns.")
+        return (prompt, answer) if prompt else None
 
 
 @dataclass
@@ -41,21 +53,43 @@ class ExportedCorpus(command.Result):
     heldout_sources: int = 0
     data: str = ""
     inputs: dict[str, str] = field(default_factory=dict)  # each file that was read, with its SHA-256
+    refused: dict[str, dict[str, Any]] = field(default_factory=dict)  # by form: its rows, the first, and what it is
+    ignored_keys: dict[str, int] = field(default_factory=dict)  # with the number of exported items that have each
+    unlearnt_answers: int = 0  # in exported rows: kept as context, since the data marks them so
 
     def skip(self, reason: str, place: str) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + 1
         self.first_skipped.setdefault(reason, place)
 
+    def refuse(self, error: Unusable, place: str) -> None:
+        self.skip(error.reason if error.reason == data.REJECTED else "unknown_form", place)
+        if error.reason not in self.refused:
+            self.refused[error.reason] = {"rows": 0, "first": place, "because": redact(str(error), Counter())}
+        self.refused[error.reason]["rows"] += 1
+
+    def ignore(self, keys: Iterable[str]) -> None:
+        for key in sorted(keys):
+            if key not in self.ignored_keys:
+                key = redact(key, Counter())[:MAX_KEY_CHARS]
+                key = key if key in self.ignored_keys or len(self.ignored_keys) < MAX_IGNORED_KEYS else "(others)"
+            self.ignored_keys[key] = self.ignored_keys.get(key, 0) + 1
+
     def skips(self) -> list[str]:
-        return [
-            f"Skipped {count:,} as {why}, first at {self.first_skipped[why]}" for why, count in self.skipped.items()
-        ]
+        counts = [f"Skipped {n:,} as {why}, first at {self.first_skipped[why]}" for why, n in self.skipped.items()]
+        return counts + ["Of those, {rows:,} like {first}: {because}".format(**form) for form in self.refused.values()]
 
     def as_json(self) -> dict[str, Any]:
         return dict(vars(self))
 
     def text(self) -> str:
         lines = [f"Read {self.read:,}, exported {self.exported:,} rows.", *self.skips()]
+        if self.unlearnt_answers:
+            lines.append(
+                f"Kept {self.unlearnt_answers:,} answers as context only: they are marked as not to be learnt."
+            )
+        if self.ignored_keys:
+            keys = ", ".join(f"{key} ({count:,})" for key, count in self.ignored_keys.items())
+            lines.append(f"Left out these keys, which Seatrial does not understand (rows with each): {keys}")
         lines += (
             [f"Redacted: {', '.join(f'{n:,} {kind}' for kind, n in self.redacted.items())}"] if self.redacted else []
         )
@@ -104,16 +138,24 @@ def export_leg_corpus(files: Sequence[Path], out: Path, options: ExportOptions |
         Elapsed("exporting"),
     ):
         split, redacted = Split(train, heldout, options.heldout_share), Counter[str]()
+        classes = forms.ClassNumbers(options.columns)
         for name in (TRAIN, HELD_OUT) if earlier else ():
             for row in data.read_rows(out / name):
                 split.keep(row, name == HELD_OUT)
-        for place, item in (entry for path in files for entry in inputs.read_items(path, opened)):
+        for place, item in (entry for path in files for entry in inputs.read_items(path, opened, options.columns)):
             result.read += 1
-            rows = _rows(item, place, options, redacted)
+            ignored: set[str] = set()
+            try:
+                rows = _rows(classes.without_number(item, place, ignored), place, options, redacted, ignored)
+            except Unusable as error:
+                result.refuse(error, place)
+                continue
             if isinstance(rows, str):
                 result.skip(rows, place)
             elif added := sum(map(split.add, rows)):
                 result.exported += added
+                result.unlearnt_answers += sum("weight" in turn for turn in rows[0].messages)
+                result.ignore(ignored)
             else:
                 result.skip("duplicate", place)
         if not (result.exported or (earlier and "duplicate" in result.skipped)):
@@ -139,14 +181,18 @@ def parts(text: str, most_chars: int) -> Iterator[str]:
     yield text[start:].strip()
 
 
-def _rows(item: Any, place: str, options: ExportOptions, redacted: Counter[str]) -> list[ChatRow] | str:
-    """Return the item's rows, or the reason why it is skipped."""
+def _rows(
+    item: Any, place: str, options: ExportOptions, redacted: Counter[str], ignored: set[str]
+) -> list[ChatRow] | str:
+    """Return the item's rows, or the reason why it is skipped. A reason that needs explaining is raised as Unusable."""
     if not isinstance(item, dict):
         return "unknown_form"
-    if item.keys() & {inputs.PACK_TEXT, "source_concept"}:
+    if options.columns and (missing := [column for column in options.columns if column not in item]):
+        raise Unusable(f"it has no column {missing[0]!r}. {suggest(missing[0], item):.200}".rstrip("."), "no_column")
+    if not options.columns and item.keys() & {inputs.PACK_TEXT, "source_concept"}:
+        ignored.update(key for key, value in item.items() if key not in PACK_KEYS and has_value(value))
         return _pack_rows(item, options, redacted)
-    if (row := data.chat_row(item, place, options.source_key.lower())) is None:
-        return "unknown_form"
+    row = data.read_chat_row(item, place, options.source_key.lower(), options.columns, ignored)
     turns = list(row.messages)
     while turns and not chat.is_answer(turns[-1]):
         turns.pop()
@@ -179,7 +225,7 @@ def _pack_rows(pack: dict[str, Any], options: ExportOptions, redacted: Counter[s
         return "no_text"
     if concept is None or not str(concept).strip():
         return "no_source"
-    source = redact(chat.text_of(str(concept)).strip(), redacted)
+    source = redact(text_of(str(concept)).strip(), redacted)
     pieces, rows = list(filter(None, parts(redact(text, redacted).strip(), options.max_chars))), []
     for number, piece in enumerate(pieces, 1):
         prompt = f"Restate the pack {source}" + (f", part {number} of {len(pieces)}." if len(pieces) > 1 else ".")
@@ -226,5 +272,5 @@ def _write_manifest(out: Path, result: ExportedCorpus, options: ExportOptions, e
             "inputs": earlier + [entry for entry in read if entry not in earlier],
             "files": {name: {"rows": rows, "sha256": file_hash(out / name)} for name, rows in counts.items()},
         }
-        | {key: getattr(result, key) for key in ("data", "read", "exported", "skipped", "redacted")},
+        | {key: getattr(result, key) for key in ("data", "read", "exported", "skipped", "redacted", "ignored_keys")},
     )

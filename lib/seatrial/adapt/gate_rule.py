@@ -5,14 +5,26 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
+from decimal import Decimal
 from unicodedata import normalize
 
 from seatrial.base.stats import Interval
 from seatrial.base.verdict import Finding, Verdict, passes_if
+from seatrial.client.thinking import without_thinking
 
 MIN_SOURCES = 10
 MIN_GAIN = 0.005  # nats a token. Less is a tie, however steady
 KEPT_SHARE = 0.75  # of the base's preference for an answer's own prompt
+
+NUMBER = r"(?<![\w.])-?\d+(?:[.,]\d+)*"
+OPTION = r"(?:(?:the|an?|in|at|on) )?[^\s,;]*\w"
+DENIED = re.compile(
+    rf"(?:\b(?:not|never|neither)|n['\u2019]t) (?!only|just){OPTION}(?:(?:, {OPTION}){{0,20}},? n?or {OPTION})?"
+)
+GUESSES = re.compile(rf"{NUMBER}(?:, {NUMBER}){{0,20}},? or {NUMBER}")
+CALLED_THE_ANSWER = re.compile(
+    rf"(?:\banswer(?: is)?|####|\\boxed)[\s:*${{]{{0,8}}({NUMBER})(?![.,]?\d| ?[-+*/x\u00d7=] ?\d)"
+)
 
 Pair = tuple[float, float]  # the base's figure, and the adapter's
 
@@ -58,6 +70,10 @@ def regression(losses: Sequence[Pair], margin: float) -> Finding:
 def probes(scores: Sequence[Pair]) -> Finding:
     if not scores:
         return Finding("inconclusive", "each probe's question contains all that it expects, so none can score")
+    if not any(map(any, scores)):
+        return Finding(
+            "inconclusive", f"base and adapter both score 0 on all {len(scores)} probes, which shows nothing"
+        )
     changes = [adapted - base for base, adapted in scores]
     wins, losses = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
     change = Interval.of(changes)
@@ -71,9 +87,28 @@ def earning(prompt: str, expected: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(word for phrase in expected for word in words_of(phrase) if word not in asked))
 
 
-def probe_score(reply: str, earning_words: Sequence[str]) -> float:
-    said = set(words_of(reply))
+def probe_score(reply: str, earning_words: Sequence[str], prompt: str = "") -> float:
+    """Return the share of the words that the reply asserts. A lone number must be the reply's final answer."""
+    text = normalize("NFKC", without_thinking(reply)).casefold()
+    text = text if {"not", "no", "never", "t"} & set(earning_words) else DENIED.sub(" ", text)
+    if len(earning_words) == 1 and (expected := _number(earning_words[0])) is not None:
+        return float(_final_number(text, prompt) == expected)
+    said = set(words_of(text))
     return statistics.fmean(word in said for word in earning_words)
+
+
+def _final_number(text: str, prompt: str) -> Decimal | None:
+    """Return the number that is called the answer, or else the last one that the question does not have."""
+    text, asked = GUESSES.sub(" ", text), set(map(_number, words_of(prompt)))
+    if called := CALLED_THE_ANSWER.findall(text):
+        return _number(called[-1])
+    numbers = [number for number in map(_number, words_of(text)) if number is not None and number not in asked]
+    return numbers[-1] if numbers else None
+
+
+def _number(word: str) -> Decimal | None:
+    digits = re.sub(r"(?<=\d),(?=\d{3}\b)", "", word)
+    return Decimal(digits) if re.fullmatch(r"-?\d+(\.\d+)?", digits) else None
 
 
 def words_of(text: str) -> list[str]:

@@ -1,19 +1,23 @@
 """The files that users give the adapter pipeline: leg packs in any wrapping, chat data, and the gate's probes."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from seatrial.adapt import data, gate_rule
+from seatrial.adapt import data, forms, gate_rule
 from seatrial.adapt.data import ChatRow
-from seatrial.base import paths, rows, sheets
+from seatrial.base import parquet, paths, rows, sheets
+from seatrial.base.console import say
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text
 from seatrial.models import chat
+from seatrial.models.chat_turns import Unusable, lowered, text_of
 
 SHEET_SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (*rows.JSON_SUFFIXES, *SHEET_SUFFIXES, *parquet.SUFFIXES)
 MAX_SHEET_MIB = 256
 PACK_TEXT = "scrubbed_provlog"
 
@@ -26,12 +30,12 @@ Probe = tuple[str, list[str]]  # a question, and the words that score in its ans
 
 
 def listed(inputs: Sequence[Path]) -> list[Path]:
-    """List the input files. A folder stands for the JSON and CSV files in it, without its manifests."""
+    """List the input files. A folder stands for the JSON, CSV and Parquet files in it, without its manifests."""
     found = []
     for path in inputs:
         if path.is_dir():
             named = (file for file in path.glob("[!.]*") if "manifest" not in file.name.lower())
-            found += sorted(p for p in named if p.suffix.lower() in (*rows.JSON_SUFFIXES, *SHEET_SUFFIXES))
+            found += sorted(p for p in named if p.suffix.lower() in SUFFIXES)
         elif path.is_file():
             found.append(path)
         else:
@@ -39,16 +43,14 @@ def listed(inputs: Sequence[Path]) -> list[Path]:
     return found
 
 
-def read_items(path: Path, opened: list[Path]) -> Iterator[Item]:
+def read_items(path: Path, opened: list[Path], columns: tuple[str, str] | None = None) -> Iterator[Item]:
     """Yield the file's packs or rows. Each file that is read is added to `opened`, and none is read twice."""
     if path.resolve() in opened:
         return
     opened.append(path.resolve())
-    if not rows.is_json(path):
-        yield from sheet_rows(path, [*chat.PAIRS, (PACK_TEXT, "crs")])
-        return
-    for place, value in rows.json_rows(path):
-        item = chat.lowered(value) if isinstance(value, dict) else value
+    headers = [columns] if columns else [*chat.PAIRS, (PACK_TEXT, "crs"), *((key,) for key in chat.TURNS)]
+    for place, value in _table_rows(path, headers):
+        item = lowered(value) if isinstance(value, dict) else value
         if isinstance(item, dict) and item.keys() & {"packs", "packs_preview", "disk_export_path"}:
             yield from _batch(item, place, path, opened)
         else:
@@ -63,10 +65,26 @@ def sheet_rows(path: Path, headers: Sequence[Sequence[str]]) -> Iterator[Item]:
             sheets.find_header(path, start, columns)
             break
     else:
-        forms = ", or ".join(" and ".join(names) for names in headers[:3])
-        raise BadInput(f"{path}: neither JSON Lines nor a table with a known header, such as {forms}.")
+        raise BadInput(f"{path}: {_header_problem(start, headers)}.")
     for line, row in sheets.parse_sheet(path, text, columns).rows.items():
         yield f"{path}: line {line}", row
+
+
+def _table_rows(path: Path, headers: Sequence[Sequence[str]]) -> Iterator[Item]:
+    if parquet.is_parquet(path):
+        return parquet.parquet_rows(path)
+    return rows.json_rows(path) if rows.is_json(path) else sheet_rows(path, headers)
+
+
+def _header_problem(start: list[str], headers: Sequence[Sequence[str]]) -> str:
+    cells = [[cell.strip('"\r\n ').lower() for cell in re.split(f"[{sheets.SEPARATORS}]", line)] for line in start]
+    if refused := next(filter(None, map(forms.refused_form, cells)), None):
+        return str(refused)
+    wanted = ", or ".join(" and ".join(names) for names in headers[:3])
+    if len(headers) == 1:
+        return f"no header row has the columns {wanted}"
+    remedy = f". For other columns, give {forms.COLUMN_FLAGS}" if chat.PAIRS[0] in headers else ""
+    return f"neither JSON Lines nor a table with a known header, such as {wanted}{remedy}"
 
 
 def _batch(batch: dict[str, Any], place: str, path: Path, opened: list[Path]) -> Iterator[Item]:
@@ -77,7 +95,7 @@ def _batch(batch: dict[str, Any], place: str, path: Path, opened: list[Path]) ->
     target = (path.parent / paths.expand(named)) if isinstance(named, str) and named and "\0" not in named else None
     if is_whole:
         for number, pack in enumerate(packs, 1):
-            yield f"{place}: pack {number}", chat.lowered(pack) if isinstance(pack, dict) else pack
+            yield f"{place}: pack {number}", lowered(pack) if isinstance(pack, dict) else pack
     elif target and target.resolve() != path.resolve():
         if not target.is_file():
             raise BadInput(f"{place}: its packs are at {target}, which does not exist. Pass that file instead.")
@@ -95,20 +113,23 @@ def _batch(batch: dict[str, Any], place: str, path: Path, opened: list[Path]) ->
 def read_regression(path: Path) -> list[ChatRow]:
     general = []
     for place, item in read_items(path, []):
-        if (row := data.chat_row(item, place)) is None:
-            raise BadInput(f"{place}: not a conversation. Give `messages`, or `prompt` and `completion`.")
+        try:
+            row = data.read_chat_row(item, place)
+        except Unusable as error:
+            problem = "not a conversation" if error.reason == "unknown_form" else error
+            raise BadInput(f"{place}: {problem}. Give `messages`, or `prompt` and `completion`.") from None
         general.append(replace(row, source=""))  # each row counts by itself, whatever its source
     return general
 
 
 def read_probes(path: Path) -> list[Probe]:
     probes = []
-    for place, item in rows.json_rows(path) if rows.is_json(path) else sheet_rows(path, PROBE_COLUMNS):
-        row = chat.lowered(item) if isinstance(item, dict) else {}
+    for place, item in _table_rows(path, PROBE_COLUMNS):
+        row = lowered(item) if isinstance(item, dict) else {}
         given = [(row[a], row[b]) for a, b in PROBE_COLUMNS if row.get(a) and row.get(b) not in (None, "", [])]
         if not given:
             raise BadInput(f"{place}: a probe needs `prompt` and `expect`.")
-        prompt, expected = chat.text_of(str(given[0][0])), given[0][1]
+        prompt, expected = text_of(str(given[0][0])), given[0][1]
         phrases = list(map(str, expected if isinstance(expected, list) else [expected]))
         probes.append((prompt, gate_rule.earning(prompt, phrases)))
         if len(probes) > MAX_PROBES:
@@ -116,3 +137,16 @@ def read_probes(path: Path) -> list[Probe]:
     if not probes:
         raise BadInput(f"{path}: it has no probes.")
     return probes
+
+
+def require_scorable_probes(path: Path) -> None:
+    """Refuse probes of which none can score, and warn of those that the gate will leave out."""
+    probes = read_probes(path)
+    if unscorable := [prompt for prompt, words in probes if not words]:
+        problem = (
+            f"{path}: {len(unscorable):,} of {len(probes):,} probes cannot be scored, first {unscorable[0]!r:.80}. "
+            "An echo of the question would score, so expect a word that the question does not have."
+        )
+        if len(unscorable) == len(probes):
+            raise BadInput(problem)
+        say(f"Warning: {problem}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from seatrial.adapt.data import ChatRow
 from seatrial.base.errors import BadInput
 from seatrial.models.causal_lm import render_chat
-from seatrial.models.chat import Message, is_answer
+from seatrial.models.chat import is_answer
+from seatrial.models.chat_turns import REASONING_KEYS, Message
 
 BLANK = "\ue000"
 Span = tuple[int, int]  # in characters: where a turn's own text starts, and after which its end-of-turn token comes
@@ -31,6 +33,9 @@ class Labeller:
             raise BadInput("--base: the model has no chat template. Use its instruction-tuned version.")
         self.tokenizer, self.max_tokens = tokenizer, max_tokens
         self.markers = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self.reasoning_key = next(
+            filter(self._renders_reasoning, REASONING_KEYS), None
+        )  # the one that its template reads
 
     def examples(self, row: ChatRow, *, last_only: bool = False) -> list[Example]:
         """Tokenize a conversation: one example, or more if it is long or the template rewrites earlier turns."""
@@ -39,10 +44,12 @@ class Labeller:
             raise BadInput(f"{row.place}: no assistant turn follows a user's, so there is nothing to learn.")
         render = partial(render_chat, self.tokenizer, tools=row.tools)
         texts: dict[str, list[Span]] = {}
+        renamed = {"reasoning_content": self.reasoning_key} if self.reasoning_key else {}
+        messages = [{renamed.get(key, key): value for key, value in turn.items()} for turn in row.messages]
         try:
-            whole = render(row.messages)
+            whole = render(messages)
             for index in turns[-1:] if last_only else turns:
-                text, span = self._turn(row.messages[: index + 1], render)
+                text, span = self._turn(messages[: index + 1], render)
                 texts.setdefault(whole if whole.startswith(text) else text, []).append(span)
         except ValueError as error:
             raise BadInput(f"{row.place}: {error}") from None
@@ -52,6 +59,12 @@ class Labeller:
         runs = groupby(zip(example.tokens.tolist(), example.learnt, strict=True), key=lambda pair: pair[1])
         texts = ((is_learnt, self.tokenizer.decode([token for token, _ in run])) for is_learnt, run in runs)
         return "".join(f"⟦{text}⟧" if is_learnt else text for is_learnt, text in texts)
+
+    def _renders_reasoning(self, key: str) -> bool:
+        chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So.", key: BLANK}]
+        with suppress(ValueError):
+            return BLANK in render_chat(self.tokenizer, chat)
+        return False
 
     def _turn(self, messages: list[Message], render: Callable[[list[Message]], str]) -> tuple[str, Span]:
         """Find the answer in the rendered text: it is what changes when a blank takes its place."""

@@ -35,6 +35,8 @@ class AdaptRequest:
     lr: float = TrainSettings.lr
     epochs: float = TrainSettings.epochs
     qlora: bool = False
+    prompt_column: str = ""
+    answer_column: str = ""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 
 from seatrial import __version__
 from seatrial.base import runner
-from seatrial.base.errors import CouldNotRun, SeatrialError
+from seatrial.base.errors import BadInput, CouldNotRun, SeatrialError
 from seatrial.base.files import content_hash, file_hash, read_json, write_json
 from seatrial.base.verdict import Check
 from seatrial.evidence.writer import Evidence
@@ -30,6 +30,8 @@ class Stages:
     def run(self, name: str, given: Any, outputs: Sequence[Path], work: Callable[[], Summary]) -> Summary:
         path, key = self.out / STAGES, content_hash([__version__, given])
         stored: Summary = read_json(path, 64)
+        if stored.get("version", 1) != 1:
+            raise BadInput(f"{path}: it is from a newer Seatrial. Upgrade, or choose another --out.")
         earlier = stored.get(name, {})
         with self.evidence.step(name):
             if earlier.get("given") == key and earlier["files"] == file_hashes(earlier["files"]):

@@ -9,8 +9,8 @@ from pathlib import Path
 import tomlkit
 
 from seatrial.adapt import data, gate_rule, inputs
-from seatrial.adapt.export import export_leg_corpus
-from seatrial.adapt.inputs import read_probes, read_regression
+from seatrial.adapt.export import ExportOptions, export_leg_corpus
+from seatrial.adapt.inputs import read_regression, require_scorable_probes
 from seatrial.adapt.request import Adapted, AdaptRecord, AdaptRequest
 from seatrial.adapt.stages import STAGES, Stages, Summary, file_hashes, run_in_subprocess
 from seatrial.base import extras, paths
@@ -49,6 +49,9 @@ class AdaptSteps:
         _check_job(job)
         rollout = _future_rollout(self._source, self._lane, out, self._runtime)
         self._waivers = rollout.waiving(waive, reason, approver).waivers
+        # The lane's check of the gate stands for the gate's own checks, so its waiver covers those too.
+        gate_waivers = [waiver for waiver in self._waivers if waiver.covers(f"{self._lane}.adapter.gate")]
+        self._gate_waivers = [replace(waiver, check="gate") for waiver in gate_waivers[:1]]
         lane = self._source.shape.lanes[self._lane]
         base, revision = (job.base, None) if job.base else (lane.model, lane.revision)
         self._hashes = {"base": _fingerprint(base, revision)}
@@ -63,7 +66,8 @@ class AdaptSteps:
         """Hold the work folder and the evidence. Only `serve` holds the box."""
         if not (self.out / STAGES).exists():
             write_json(self.out / STAGES, {"version": 1})
-        with locked_folder(self.out), Signals(), Evidence("adapt", self._corpus.stem) as evidence:
+        waivers = [*self._waivers, *self._gate_waivers]
+        with locked_folder(self.out), Signals(), Evidence("adapt", self._corpus.stem, None, waivers) as evidence:
             self._evidence, self._stages = evidence, Stages(self.out, evidence)
             evidence.attach(AdaptRecord(self._hashes))
             yield
@@ -73,8 +77,10 @@ class AdaptSteps:
     def export(self) -> None:
         """Split the corpus into training and held-out rows."""
         outputs = [self._rows / data.TRAIN, self._rows / data.HELD_OUT]
-        work = partial(_export, self._files, self._rows, self._evidence)
-        self._add_hash("data", self._stages.run("export", file_hashes(self._files), outputs, work)["data"])
+        options = ExportOptions(prompt_column=self.job.prompt_column, answer_column=self.job.answer_column)
+        work = partial(_export, self._files, self._rows, options, self._evidence)
+        given = [file_hashes(self._files), asdict(options)]
+        self._add_hash("data", self._stages.run("export", given, outputs, work)["data"])
 
     def train(self) -> bool:
         """Train the adapter, and return whether that gave one."""
@@ -88,7 +94,7 @@ class AdaptSteps:
         return is_trained
 
     def gate(self) -> bool:
-        """Judge the adapter against its base, and return whether it passed."""
+        """Judge the adapter against its base, and return whether it passed or that is waived."""
         optional = {"probes": self.job.probes, "regression": self.job.regression}
         files = {flag: path for flag, path in optional.items() if path}
         flags = [*self._model_flags, f"--adapter={self._adapter}"]
@@ -97,7 +103,7 @@ class AdaptSteps:
         outputs = [self._adapter / folder.GATE]
         summary = self._stages.run("gate", given, outputs, partial(run_in_subprocess, "eval_gate", flags))
         self._outcome = f"The gate did not pass, so nothing was rolled out. The adapter is in {self._adapter}."
-        return bool(summary["verdict"] == "pass")
+        return bool(summary["verdict"] == "pass" or self._gate_waivers)
 
     def serve(self, roll_out: Callable[..., Rollout], *, yes: bool) -> None:
         """Roll out a copy of the shape whose lane has the adapter."""
@@ -128,7 +134,7 @@ def _check_job(job: AdaptRequest) -> None:
     if not (1 <= job.rank <= 512 and 0 < job.lr <= 1 and 0 < job.epochs <= 1000):
         raise BadInput("--rank goes from 1 to 512, --lr up to 1, and --epochs up to 1000. Each must be above zero.")
     if job.probes:
-        read_probes(Path(job.probes))
+        require_scorable_probes(Path(job.probes))
     if job.regression:
         read_regression(Path(job.regression))
 
@@ -150,8 +156,8 @@ def _fingerprint(base: str, revision: str | None) -> str:
         ) from None
 
 
-def _export(files: list[Path], rows: Path, evidence: Evidence) -> Summary:
-    result = export_leg_corpus(files, rows)
+def _export(files: list[Path], rows: Path, options: ExportOptions, evidence: Evidence) -> Summary:
+    result = export_leg_corpus(files, rows, options)
     evidence.note(result.text())
     if result.heldout_sources < gate_rule.MIN_SOURCES:
         raise BadInput(

@@ -5,10 +5,10 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from seatrial.base.errors import BadInput
 
@@ -104,3 +104,16 @@ def _sync(path: Path) -> None:
 def write_if_different(path: Path, content: bytes) -> None:
     if not (path.exists() and path.read_bytes() == content):
         write_whole(path, content)
+
+
+def open_private(path: Path, *, truncate: bool = False) -> BinaryIO:
+    """Open a log or a database to append to, for its owner alone: a secret may be in it."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if truncate else 0)
+    file = os.fdopen(os.open(path, flags, 0o600), "ab", buffering=0)
+    make_private(path)
+    return file
+
+
+def make_private(path: Path) -> None:
+    with suppress(OSError):  # it is gone, or another user's, or its file system has no modes
+        path.chmod(path.stat().st_mode & 0o700)

@@ -3,17 +3,19 @@
 Each gets a session of its own, so a closed terminal or a Ctrl-C reaches the driver alone, which decides.
 """
 
+import fcntl
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from subprocess import PIPE
-from typing import Any
+from typing import Any, BinaryIO
 
 from seatrial.base.errors import CouldNotRun
+from seatrial.base.files import MIB, open_private
 from seatrial.base.signals import Signals
 
 
@@ -75,10 +77,17 @@ def attempt(argv: Sequence[str | Path], timeout_s: float = 20) -> str | None:
         return None
 
 
-def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path) -> subprocess.Popen[bytes]:
-    """Start a process that outlives this one, with exactly this environment."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("wb") as output:
+def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path | None, cwd: Path) -> subprocess.Popen[bytes]:
+    """Start a process that outlives this one, with exactly this environment.
+
+    It appends to its log, so the file can be truncated under it. The log is locked for as long as anything writes it.
+    """
+    with ExitStack() as held:
+        output: BinaryIO | int = subprocess.DEVNULL
+        if log:
+            log.parent.mkdir(parents=True, exist_ok=True)
+            output = held.enter_context(open_private(log, truncate=True))
+            fcntl.flock(output, fcntl.LOCK_SH)
         return subprocess.Popen(
             argv,
             env=env,
@@ -90,14 +99,15 @@ def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path) -> 
         )
 
 
-def lines(argv: Sequence[str]) -> Generator[str, None, None]:
-    """Yield the output of a command, which runs until this generator is closed."""
-    pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
+def lines(argv: Sequence[str], *, merge_stderr: bool = False) -> Generator[str, None, None]:
+    """Yield the output of a command, which runs until this generator is closed. A huge line comes in pieces."""
+    streams: dict[str, Any] = {"stdout": PIPE, "stderr": subprocess.STDOUT if merge_stderr else subprocess.DEVNULL}
     with subprocess.Popen(
-        argv, stdin=nothing, stdout=pipe, stderr=nothing, text=True, start_new_session=True
+        argv, stdin=subprocess.DEVNULL, encoding="utf-8", errors="replace", start_new_session=True, **streams
     ) as process:
         try:
-            yield from process.stdout or ()
+            while process.stdout and (line := process.stdout.readline(MIB)):
+                yield line
         finally:
             process.kill()
 

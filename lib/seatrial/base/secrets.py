@@ -12,9 +12,9 @@ from dotenv import dotenv_values
 from seatrial.base import paths
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text
+from seatrial.base.masking import secrets_in
 
 API_KEY = "SEATRIAL_API_KEY"
-SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|(API)?KEY|SECRET|PASSWORD)$", re.IGNORECASE)
 SECRET_VALUE = re.compile(r"(hf_|sk-|rpa_)[\w-]{12,}")
 
 _pinned: dict[str, str] = {}
@@ -26,7 +26,9 @@ def secrets_file() -> Path:
 
 def secret(name: str) -> str:
     """Return the secret's value, or "" when it is not set."""
-    return _pinned.get(name) or os.environ.get(name) or _stored().get(name, "")
+    if name in _pinned:
+        return _pinned[name]
+    return os.environ.get(name) or _stored().get(name, "")
 
 
 def required(name: str, needed_by: str) -> str:
@@ -39,12 +41,14 @@ def required(name: str, needed_by: str) -> str:
 
 @contextmanager
 def pinned(values: dict[str, str]) -> Iterator[None]:
-    """Use these values instead of any others, inside the block."""
+    """Use these values instead of any others, inside the block. An empty one stays unset."""
+    before = dict(_pinned)
     _pinned.update(values)
     try:
         yield
     finally:
         _pinned.clear()
+        _pinned.update(before)
 
 
 def api_key() -> str:
@@ -56,8 +60,7 @@ def api_key() -> str:
 
 def known_values() -> set[str]:
     """Return every value at hand that looks like a secret, for keeping out of evidence."""
-    named = {value for name, value in os.environ.items() if SECRET_NAME.search(name)}
-    return named | {*_stored().values(), *_pinned.values()}
+    return secrets_in(os.environ) | {*_stored().values(), *_pinned.values()}
 
 
 def _stored() -> dict[str, str]:

@@ -16,6 +16,8 @@ from seatrial.box.budget_inputs import memory_gib
 from seatrial.box.changes import plan_changes
 from seatrial.box.journal import Journal
 from seatrial.box.live import observe
+from seatrial.box.preflight import require_port
+from seatrial.client.api import is_healthy
 from seatrial.engines import ENGINES
 from seatrial.engines.common import diagnose
 from seatrial.runtimes import RUNTIMES
@@ -34,20 +36,22 @@ class BootFailed(CheckFailed):
         self.would_repeat = would_repeat
 
 
-def bring_up(release: Release, journal: Journal) -> dict[str, Observed]:
+def bring_up(release: Release, journal: Journal, *, is_restore: bool = False) -> dict[str, Observed]:
     """Stop what differs and boot what is missing. Return each service as it was when it became healthy."""
-    healthy = make_room(release, journal)
+    healthy = make_room(release, journal, is_restore=is_restore)
     for name, service in release.services.items():
         if name not in healthy:
             healthy[name] = _boot_with_one_retry(release, service, journal)
+        journal.evidence.add_facts(name, program=healthy[name].program_for_evidence)
     return healthy
 
 
-def make_room(release: Release, journal: Journal) -> dict[str, Observed]:
+def make_room(release: Release, journal: Journal, *, is_restore: bool = False) -> dict[str, Observed]:
     """Stop what differs from the release. Return what stays."""
     journal.touch(release)
     observed = observe(journal.state)
-    kept = {change.service for change in plan_changes(release, observed) if change.action == "keep"}
+    changes = plan_changes(release, observed, is_restore=is_restore)
+    kept = {change.service for change in changes if change.action == "keep"}
     healthy = {seen.name: seen for seen in observed if seen.name in kept and seen.runtime == release.runtime}
     stop([seen for seen in observed if healthy.get(seen.name) is not seen], journal)
     for other in set(journal.state.runtimes) - {release.runtime}:
@@ -84,6 +88,7 @@ def _boot_with_one_retry(release: Release, service: Service, journal: Journal) -
 
 def _boot(release: Release, service: Service, journal: Journal) -> Observed:
     evidence, runtime = journal.evidence, RUNTIMES[release.runtime]
+    require_port(release, service)
     if _is_large_on_shared_memory(release, service.name):
         evidence.note(drop_caches())
     evidence.note(f"$ {shlex.join(service.argv)}", quiet=True)
@@ -100,6 +105,8 @@ def _boot(release: Release, service: Service, journal: Journal) -> Observed:
                 raise _failure(release, service, journal, f"{_ending(seen.exit_code)} after {waited_s:.1f} s")
             if waited_s > service.boot_timeout_s:
                 what = f"was not healthy within its boot_timeout_s ({service.boot_timeout_s} s)"
+                is_answered = runtime.listen_address(service) and is_healthy(service.health_url)
+                what += ", and a process that is not its own answers on its port" if is_answered else ""
                 raise _failure(release, service, journal, what)
             time.sleep(min(max(waited_s / 20, POLL_S[0]), POLL_S[1]))
     after = memory_gib(release.board)

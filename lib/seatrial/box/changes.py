@@ -27,8 +27,13 @@ class Change:
         return f"{self.action:<8}{self.service}" + (f": {'; '.join(self.reasons)}" if self.reasons else "")
 
 
-def plan_changes(release: Release, observed: list[Observed], live: Release | None = None) -> list[Change]:
-    """Return what each service needs: first those that only stop, then the release's services in boot order."""
+def plan_changes(
+    release: Release, observed: list[Observed], live: Release | None = None, *, is_restore: bool = False
+) -> list[Change]:
+    """Return what each service needs: first those that only stop, then the release's services in boot order.
+
+    A restore keeps a service whose program was replaced on disk, since the one that runs is the one that was accepted.
+    """
     ours = {s.name: s for s in observed if s.runtime == release.runtime and s.name in release.services}
     changes = [Change(seen.name, "stop") for seen in observed if ours.get(seen.name) is not seen]
     live_services = live.services if live else {}
@@ -37,6 +42,8 @@ def plan_changes(release: Release, observed: list[Observed], live: Release | Non
             changes.append(Change(name, "start"))
         elif reasons := _restart_reasons(service, ours[name], live_services.get(name)):
             changes.append(Change(name, "restart", reasons))
+        elif not is_restore and (replaced := RUNTIMES[release.runtime].program_change(service, ours[name])):
+            changes.append(Change(name, "restart", [replaced]))
         elif not ours[name].healthy:
             changes.append(Change(name, "restart", ["it is not healthy"]))
         else:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from seatrial.base.files import content_hash
+from seatrial.base.masking import Mask, secrets_in, without_url_passwords
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY
@@ -53,7 +54,7 @@ def _flag_change(flag: str, old: str | None, new: str | None) -> str | None:
         return None
     if not (old or new):  # a switch
         return f"{flag} {'removed' if new is None else 'added'}"
-    shown = [old or "unset", new or "unset"]
+    shown = [without_url_passwords(value or "unset") for value in (old, new)]
     if max(map(len, shown)) > MAX_VALUE_CHARS / 2 and all(value.startswith("/") for value in shown):
         shared = set(shown[0].split("/")) & set(shown[1].split("/"))
         shown = ["/".join(part for part in path.split("/") if part not in shared) for path in shown]
@@ -79,7 +80,8 @@ def differences(before: dict[str, Any], after: dict[str, Any], prefix: str = "")
         elif {type(old), type(new)} - {type(None)} == {dict}:
             yield from differences(old or {}, new or {}, f"{prefix}{key}.")
         elif _shown(old) != _shown(new):
-            yield f"{prefix}{key}: {_shown(old)} -> {_shown(new)}"
+            line = f"{prefix}{key}: {_shown(old)} -> {_shown(new)}"
+            yield Mask(found for value in (old, new) for found in secrets_in({key: str(value)}))(line)
 
 
 def _shown(value: Any) -> str:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from seatrial.base import paths
 from seatrial.base.files import MIB, utc_now
+from seatrial.base.secrets import secret
 from seatrial.base.waivers import Waiver
 from seatrial.box.state import Booted, JournalEntry, State, boot_id, operator
 from seatrial.evidence.writer import Evidence
@@ -61,6 +62,7 @@ class Journal:
         changes: dict[str, object] = {"live": release.hash, "accepted": accepted, "waived": waived}
         used = [waiver for waiver in waivers if any(map(waiver.covers, waived))]
         changes["waivers"] = self.state.waivers | {release.hash: used}
+        changes["unset_secrets"] = _unset_secrets(release)
         changes["runtimes"] = [release.runtime]
         self.state.model_copy(update=changes | {"run": self.run.model_copy(update={"touched": False})}).save()
         for name, value in changes.items():
@@ -83,3 +85,7 @@ class Journal:
     def _save(self) -> None:
         with self.evidence.writing():
             self.state.save()
+
+
+def _unset_secrets(release: Release) -> list[str]:
+    return sorted({name for service in release.services.values() for name in service.secrets if not secret(name)})

@@ -23,10 +23,19 @@ class Box:
         return self.live
 
     def secrets_in_use(self) -> dict[str, str]:
-        """Return the values that the live release's services were running with."""
+        """Return the values that the live release's services were running with. One that was unset is empty."""
         services = self.live.services if self.live else {}
         ours = [seen for seen in self.observed if seen.name in services and seen.hash == services[seen.name].hash]
-        return {name: seen.env[name] for seen in ours for name in services[seen.name].secrets if seen.env.get(name)}
+        running = [(name, seen.env.get(name, "")) for seen in ours for name in services[seen.name].secrets]
+        unset = [*self.state.unset_secrets, *(name for name, value in running if not value and not self._needs(name))]
+        return dict.fromkeys(unset, "") | {name: value for name, value in running if value}
+
+    def secrets_to_undo(self) -> dict[str, str]:
+        """Return, as empty, the secrets that a run which died may have added to the live release."""
+        return dict.fromkeys(self.state.unset_secrets if self.state.run else (), "")
+
+    def _needs(self, secret: str) -> bool:
+        return any(service.secrets.get(secret) for service in self.require_live().services.values())
 
 
 def read_box(*also: RuntimeName) -> Box:
@@ -45,9 +54,9 @@ def observe(state: State, *also: RuntimeName) -> list[Observed]:
 
 
 def first_rollout_died() -> bool:
-    """Tell whether a run died before any release had passed. Undoing that means an empty box."""
+    """Tell whether a run died while no release was live. Undoing that means an empty box."""
     state = load_state()
-    return state.run is not None and not state.accepted
+    return state.run is not None and state.live is None
 
 
 def rollback_target(wanted: str = "") -> Release:
@@ -58,10 +67,10 @@ def rollback_target(wanted: str = "") -> Release:
         if len(matches) != 1:
             raise BadInput(f"--release: {wanted!r} is not one accepted release. {suggest(wanted, state.accepted)}")
         return load_release(matches[0])
-    if state.run and state.run.previous:
-        return load_release(state.run.previous)
+    if state.run:
+        if target := state.run.previous or state.live:  # the second, if it began on an empty box and died as it passed
+            return load_release(target)
+        raise BadInput("No release was live before the run that died. `seatrial down` undoes it.")
     if older := [digest for digest in state.accepted if digest != state.live]:
         return load_release(older[-1])
-    if state.run and state.live:  # a first rollout that died just after it passed
-        return load_release(state.live)
     raise BadInput("No earlier release has passed here. `seatrial rollout` serves a shape, and `down` stops all.")

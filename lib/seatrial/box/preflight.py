@@ -13,14 +13,14 @@ from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.common import path_on_box
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import can_act_as, read_machine
-from seatrial.spec.release import Release
+from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY
 
 
 def require_all(release: Release, copied_files: dict[str, bytes], box: Box) -> None:
     require_board(release)
     require_files(release, copied_files)
-    require_secrets(release, box.observed)
+    require_secrets(release, box.observed, may_drop_key=API_KEY in box.secrets_to_undo())
     if box.live:  # a restore takes its other secrets from what runs
         require_key_if_exposed(box.live)
 
@@ -45,13 +45,13 @@ def require_key_if_exposed(release: Release) -> None:
         )
 
 
-def require_secrets(release: Release, observed: list[Observed]) -> None:
+def require_secrets(release: Release, observed: list[Observed], *, may_drop_key: bool = False) -> None:
     require_key_if_exposed(release)
     where = f"Export it, or put it in {secrets_file()}."
     for name, service in release.services.items():
         if missing := [variable for variable, required in service.secrets.items() if required and not secret(variable)]:
             raise BadInput(f"{release.source}: {name} needs the secret {missing[0]}, which is not set. {where}")
-    if not api_key() and any(seen.name == GATEWAY and seen.env.get(API_KEY) for seen in observed):
+    if not (api_key() or may_drop_key) and any(seen.name == GATEWAY and seen.env.get(API_KEY) for seen in observed):
         raise BadInput(f"The live gateway has a key, and {API_KEY} is not set. {where}\n`down` drops the key.")
 
 
@@ -81,20 +81,24 @@ def require_files(release: Release, copied_files: dict[str, bytes]) -> None:
 def require_ports(release: Release, observed: list[Observed]) -> None:
     """Require free ports. Otherwise another server could answer a lane's health check, and be accepted in its place."""
     ours = {port for seen in observed if seen.running for port in seen.ports}
+    for service in release.services.values():
+        if service.port not in ours:
+            require_port(release, service)
+
+
+def require_port(release: Release, service: Service) -> None:
     runtime = RUNTIMES[release.runtime]
-    for name, service in release.services.items():
-        address = runtime.listen_address(service)
-        if address is None or service.port in ours:
-            continue
-        key = GATEWAY if name == GATEWAY else f"lanes.{name}"
-        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind((address, service.port))
-            except OSError as error:
-                if error.errno == errno.EADDRINUSE:
-                    problem = f"port {service.port} is taken by another program. Stop it, or set another port."
-                    raise CheckFailed(f"{release.source}: {key}.port: {problem}") from None
-                if error.errno != errno.EACCES or not runtime.BINDS_AS_ROOT:
-                    problem = f"cannot listen on {address} port {service.port}: {error.strerror}."
-                    raise BadInput(f"{release.source}: {key}: {problem} Change the bind or the port.") from None
+    if (address := runtime.listen_address(service)) is None:
+        return
+    key = GATEWAY if service.name == GATEWAY else f"lanes.{service.name}"
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((address, service.port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                problem = f"port {service.port} is taken by another program. Stop it, or set another port."
+                raise CheckFailed(f"{release.source}: {key}.port: {problem}") from None
+            if error.errno != errno.EACCES or not runtime.BINDS_AS_ROOT:
+                problem = f"cannot listen on {address} port {service.port}: {error.strerror}."
+                raise BadInput(f"{release.source}: {key}: {problem} Change the bind or the port.") from None

@@ -63,20 +63,38 @@ class State(BaseModel):
     booted: dict[str, Booted] = Field(default_factory=dict)
     run: JournalEntry | None = None  # if no one holds the lock, its driver died
     last_record: str | None = None
+    unset_secrets: list[str] = Field(default_factory=list)  # optional ones that the live release runs without
 
     def save(self) -> None:
         write_whole(paths.state_file(), self.model_dump_json(indent=2))
 
 
+class DamagedState(NeedsPerson):
+    pass
+
+
+class NewerState(NeedsPerson):
+    pass
+
+
+class _Versioned(BaseModel):
+    version: int = Field(strict=True)
+
+
 def load_state() -> State:
+    path = paths.state_file()
     try:
-        return State.model_validate_json(paths.state_file().read_bytes())
+        stored = path.read_bytes()
     except FileNotFoundError:
         return State()
-    except ValidationError:
-        raise NeedsPerson(
-            f"{paths.state_file()} is damaged or from a newer Seatrial. Upgrade, or run `seatrial down`."
-        ) from None
+    with suppress(ValidationError):
+        return State.model_validate_json(stored)
+    with suppress(ValidationError):
+        if _Versioned.model_validate_json(stored).version > State().version:
+            raise NewerState(f"{path} is from a newer Seatrial. Upgrade. This one can only run `seatrial down`.")
+    raise DamagedState(
+        f"{path} is damaged. `seatrial down` keeps a copy and rebuilds it. Then run `seatrial rollback`."
+    )
 
 
 def boot_id() -> str:

@@ -44,7 +44,8 @@ def pipeline(function: Callable[..., command.Result]) -> Pipeline:
     """
     signature = own = inspect.signature(function)
     if all(parameter.default is not parameter.empty for parameter in own.parameters.values()):  # it takes no context
-        signature = inspect.Signature([CONTEXT, *own.parameters.values(), JSON_FLAG])
+        keywords_last = sorted([*own.parameters.values(), JSON_FLAG], key=lambda parameter: parameter.kind)
+        signature = inspect.Signature([CONTEXT, *keywords_last])
 
     @functools.wraps(function)
     def body(c: Context, /, *args: Any, **flags: Any) -> None:

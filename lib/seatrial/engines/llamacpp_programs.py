@@ -27,6 +27,10 @@ def program(name: str) -> Path:
     return install() / "bin" / name
 
 
+def is_at_hand() -> bool:
+    return bool(shutil.which(SERVER)) or _marker().exists()
+
+
 def describe() -> str:
     server = program(SERVER)
     if server.is_relative_to(prefix()):

@@ -19,12 +19,10 @@ import psutil
 from seatrial import __version__
 from seatrial.base import paths, runner, secrets
 from seatrial.base.files import GIB
+from seatrial.base.masking import Mask, secrets_in
 
 if TYPE_CHECKING:
     from seatrial.spec.release import Release
-
-MIN_SECRET_CHARS = 6  # masking a shorter one would garble words and figures
-SECRET_HEAD_CHARS = 10
 
 
 def provenance() -> dict[str, Any]:
@@ -59,29 +57,21 @@ class Scrubber:
         folders = {Path.cwd(): ".", Path.home(): "~"}
         if release:
             values |= {secrets.secret(name) for service in release.services.values() for name in service.secrets}
+            values |= {value for service in release.services.values() for value in secrets_in(service.env)}
             folders.setdefault(Path(release.source).parent, "$SHAPE_FOLDER")
         if sys.prefix != sys.base_prefix:
             folders[Path(sys.prefix)] = "$VIRTUAL_ENV"
         folders |= {paths.home(): "$SEATRIAL_HOME", paths.cache(): "$SEATRIAL_CACHE"}
-        self._secrets: list[str] = []
-        self.hide(values)
+        self._mask = Mask(values)
         self._names = {str(folder): name for folder, name in folders.items() if folder != Path("/")}
         longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
         self._folders = re.compile(rf"(?<![\w.-])({longest_first})(?![\w-])")
 
     def hide(self, values: Iterable[str]) -> None:
-        # Also as repr and JSON would spell each.
-        spellings = {spelling for v in map(str.strip, values) for spelling in (v, repr(v)[1:-1], json.dumps(v)[1:-1])}
-        self._secrets += [spelling for spelling in spellings if len(spelling) >= MIN_SECRET_CHARS]
+        self._mask.hide(values)
 
     def without_secrets(self, text: str) -> str:
-        """Mask each secret, and the start of one too, since a quoted line may have been cut in its middle."""
-        for head in {value[:SECRET_HEAD_CHARS] for value in self._secrets}:
-            first, *rests = text.split(head)
-            tails = [value[len(head) :] for value in self._secrets if value.startswith(head)]
-            lengths = (max(len(os.path.commonprefix([rest, tail])) for tail in tails) for rest in rests)  # noqa: RUF071
-            text = "[secret]".join([first, *(rest[length:] for rest, length in zip(rests, lengths, strict=True))])
-        return text
+        return self._mask(text)
 
     def text(self, text: str) -> str:
         text = self._folders.sub(lambda match: self._names[match[1]], self.without_secrets(text))

@@ -3,6 +3,9 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,8 @@ from seatrial.evidence.record import RECORD_VERSION, record_hash
 
 MAX_RECORD_MIB = 64
 DATED = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]-*"
+HEAD_CHARS = 2048
+ORDER_TIME = re.compile(r'"(?:started|sorts_as)": "([\d:.T-]+)Z"')
 READ_KEYS = ("kind", "shape", "arm", "shape_hash", "board", "started", "steps", "checks", "waivers")
 
 
@@ -39,6 +44,24 @@ def read_records(folder: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
         else:
             records[name] = record
     return records, problems
+
+
+def order_of(record: Mapping[str, Any]) -> str:
+    """Return the key that sorts records in the order in which they were made, even if the clock was set back."""
+    return str(record.get("sorts_as") or record["started"])
+
+
+def time_after_all(folder: Path, started: str) -> str | None:
+    """Return a time just after the folder's newest record, or None if `started` is one. Only their heads are read."""
+    newest = ""
+    for path in folder.rglob(f"{DATED}.json"):
+        with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
+            newest = max([newest, *ORDER_TIME.findall(file.read(HEAD_CHARS))])
+    if newest and f"{newest}Z" >= started:
+        with suppress(ValueError, OverflowError):
+            after = datetime.fromisoformat(newest) + timedelta(milliseconds=1)
+            return f"{after.isoformat(timespec='milliseconds')}Z"
+    return None
 
 
 def _problem(record: dict[str, Any], transcript: bytes) -> str | None:

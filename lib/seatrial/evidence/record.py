@@ -65,6 +65,7 @@ class RunRecord:
     board: str | None = None
     runtime: str | None = None
     started: str
+    sorts_as: str | None = None  # stored only if the clock was behind an earlier record: just after that one
     commit: str | None
     machine: str
     versions: dict[str, str]
@@ -83,7 +84,7 @@ class RunRecord:
     transcript_sha256: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        optional = ("recovers", "restore", "outcome", "exit_code", "transcript_sha256")
+        optional = ("sorts_as", "recovers", "restore", "outcome", "exit_code", "transcript_sha256")
         stored = {key: value for key, value in asdict(self).items() if value is not None or key not in optional}
         return stored | {"steps": [step.as_json() for step in self.steps]}
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.verdict import Verdict, passes_if
 from seatrial.cli import command
+from seatrial.evidence.reader import order_of
 from seatrial.render.shapefile import known_shapes, load_shape
 
 VALIDATING_KINDS = ("rollout", "rollback", "accept")
@@ -18,7 +19,7 @@ class Validation:
     state: Literal["validated", "waived", "unvalidated"]
     shape_hash: str
     record: str | None = None
-    failed_since: str | None = None  # the newest record of that hash, if it failed
+    failed_since: str | None = None  # the newest record of that hash that passed or failed, if it failed
 
     @property
     def note(self) -> str:
@@ -62,7 +63,7 @@ def audit(folder: Path, records: dict[str, dict[str, Any]], problems: list[str],
 
 def validation(shape_hash: str, records: dict[str, dict[str, Any]]) -> Validation:
     ours = sorted(
-        (record["started"], name, record)
+        (order_of(record), name, record)
         for name, record in records.items()
         if record["shape_hash"] == shape_hash and record["kind"] in VALIDATING_KINDS
     )
@@ -74,6 +75,6 @@ def validation(shape_hash: str, records: dict[str, dict[str, Any]]) -> Validatio
     if not passing:
         return Validation("unvalidated", shape_hash)
     is_whole, _, name = max(passing)
-    _, newest, record = ours[-1]
+    _, newest, record = [entry for entry in ours if entry[2]["verdict"] in ("pass", "fail")][-1]
     failed_since = newest if record["verdict"] == "fail" else None
     return Validation("validated" if is_whole else "waived", shape_hash, name, failed_since)

@@ -21,6 +21,7 @@ from seatrial.base.verdict import EXIT_CODES, Check, Verdict, overall
 from seatrial.base.waivers import Waiver
 from seatrial.cli.command import Result
 from seatrial.evidence.provenance import Scrubber, provenance
+from seatrial.evidence.reader import time_after_all
 from seatrial.evidence.record import Restore, RunRecord, ServiceFacts, Step, record_hash
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Evidence:
         run = self.run = RunRecord(
             kind=kind, shape=name, started=started, pid=os.getpid(), waivers=list(waivers), **provenance()
         )
+        run.sorts_as = time_after_all(paths.evidence(), started)
         if release:
             run.arm, run.shape_hash, run.release = release.arm, release.shape_hash, release.hash
             run.board, run.runtime = release.shape.board, release.runtime

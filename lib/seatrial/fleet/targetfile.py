@@ -14,7 +14,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, mod
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, BadKey, suggest
 from seatrial.base.files import content_hash, read_json, write_json
-from seatrial.base.secrets import SECRET_NAME, SECRET_VALUE
+from seatrial.base.masking import SECRET_NAME
+from seatrial.base.secrets import SECRET_VALUE
 from seatrial.base.tomlfile import Table, read_toml, validate
 from seatrial.spec.board import RuntimeName
 from seatrial.spec.shape import Amount, Count, Name, Setting, Text, Variable, Word

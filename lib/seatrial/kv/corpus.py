@@ -9,7 +9,8 @@ from typing import Any
 from seatrial.base import rows
 from seatrial.base.errors import BadInput
 from seatrial.models.causal_lm import render_chat
-from seatrial.models.chat import lowered, read_messages
+from seatrial.models.chat import read_messages
+from seatrial.models.chat_turns import lowered, read_tools
 
 PASSAGE_CHARS = 2000  # plain text without empty lines is split at about this length
 PIECE_CHARS = 2**16  # tokenized at a time
@@ -92,7 +93,7 @@ class Corpus:
         text = row.get("text")
         if text is None and (messages := read_messages(row)) is not None:
             if messages and self._tokenizer.chat_template:  # each window gets the opening, so a row needs none
-                return render_chat(self._tokenizer, messages, tools=row.get("tools")).removeprefix(
+                return render_chat(self._tokenizer, messages, tools=read_tools(row.get("tools")) or None).removeprefix(
                     self._tokenizer.decode(self._opening)
                 )
             text = "\n\n".join(message["content"] for message in messages)

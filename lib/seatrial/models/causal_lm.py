@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from seatrial.base.errors import BadInput, CouldNotRun
-from seatrial.models.chat import Message
+from seatrial.models.chat_turns import Message
 from seatrial.models.checkpoint import Checkpoint
 
 logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # peft imports it, and it warns of kernels that go unused

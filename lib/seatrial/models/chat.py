@@ -2,24 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-Message = dict[str, Any]
+from seatrial.models.chat_turns import REASONING_KEYS, Fields, Message, has_value, read_turn, text_of, unpacked
 
-ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "model": "assistant",
-    **dict.fromkeys(("bot", "chatgpt", "bard", "bing", "function_call"), "assistant"),
-    "function": "tool",
-    "tool": "tool",
-    "observation": "tool",
-}
 TURNS = ("messages", "conversations", "conversation")
 PAIRS = (
     ("prompt", "completion"),
@@ -32,30 +18,26 @@ PAIRS = (
 )
 
 
-class NotText(ValueError):
-    pass
-
-
-def lowered(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in row.items()}
-
-
 def read_messages(row: Mapping[str, Any]) -> list[Message] | None:
     """Return the row's turns, or None if it is not a conversation. Raise ValueError for a malformed one."""
-    row = lowered(row)
-    if key := next((key for key in TURNS if row.get(key) is not None), None):
-        turns = _turns(row[key], key)
-    elif pair := next((pair for pair in PAIRS if set(pair) <= row.keys()), None):
-        asked, answered = (row[key] for key in pair)
-        more = (pair[0] != "input" and row.get("input")) or row.get("context")
-        if more and not isinstance(asked, list):
-            more = more if isinstance(more, str) else json.dumps(more, ensure_ascii=False)
-            asked = f"{text_of(asked)}\n\n{text_of(more)}"
-        turns = _history(row.get("history")) + _side(asked, "user") + _side(answered, "assistant")
+    return take_messages(Fields(row, set()))
+
+
+def take_messages(row: Fields, columns: tuple[str, str] | None = None) -> list[Message] | None:
+    """Take the turns out of the row. `columns` names its prompt and its answer, instead of the usual names."""
+    key = None if columns else next((key for key in TURNS if row.left.get(key) is not None), None)
+    if key:
+        turns = _turns(unpacked(row.left.pop(key)), key, row.ignored)
+    elif pair := next((pair for pair in ([columns] if columns else PAIRS) if set(pair) <= row.left.keys()), None):
+        turns = _take_pair(row, pair)
     else:
         return None
-    if row.get("system") and not any(turn["role"] == "system" for turn in turns):
-        turns.insert(0, {"role": "system", "content": text_of(row["system"])})
+    if not any(turn["role"] == "system" for turn in turns) and (system := row.take("system", "system_prompt")):
+        turns.insert(0, {"role": "system", "content": text_of(system)})
+    last = turns[-1] if turns and turns[-1]["role"] == "assistant" else None
+    if last and "reasoning_content" not in last:
+        thought = row.take(*(key for key in REASONING_KEYS if isinstance(row.left.get(key), str)))
+        last |= {"reasoning_content": text_of(thought)} if thought else {}
     return turns
 
 
@@ -66,41 +48,28 @@ def is_answer(turn: Message) -> bool:
     )
 
 
-def _history(pairs: Any) -> list[Message]:
+def _take_pair(row: Fields, pair: tuple[str, str]) -> list[Message]:
+    asked, answered = row.left.pop(pair[0]), row.left.pop(pair[1])
+    if not isinstance(asked, list) and (more := row.take("input", "context")):
+        more = more if isinstance(more, str) else json.dumps(more, ensure_ascii=False, default=str)
+        asked = f"{text_of(asked)}\n\n{text_of(more)}"
+    prompt, answer = _side(asked, "user", row.ignored), _side(answered, "assistant", row.ignored)
+    is_repeated = answer[: len(prompt)] == prompt  # as in a preference set's `chosen`
+    return _history(unpacked(row.take("history")), row.ignored) + ([] if is_repeated else prompt) + answer
+
+
+def _history(pairs: Any, ignored: set[str]) -> list[Message]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        return _turns(pairs, "history") if pairs else []
-    return [turn for asked, answered in pairs for turn in _side(asked, "user") + _side(answered, "assistant")]
+        return _turns(pairs, "history", ignored) if has_value(pairs) else []
+    sides = (side for pair in pairs for side in zip(pair, ("user", "assistant"), strict=True))
+    return [turn for value, role in sides for turn in _side(value, role, ignored)]
 
 
-def _parse_arguments(calls: Any) -> None:
-    """Parse tool calls' arguments. The API gives them as JSON text, and chat templates take a table."""
-    for call in calls if isinstance(calls, list) else []:
-        with suppress(LookupError, TypeError, ValueError):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+def _side(value: Any, role: str, ignored: set[str]) -> list[Message]:
+    return _turns(value, role, ignored) if isinstance(value, list) else [{"role": role, "content": text_of(value)}]
 
 
-def _side(value: Any, role: str) -> list[Message]:
-    return _turns(value, role) if isinstance(value, list) else [{"role": role, "content": text_of(value)}]
-
-
-def _turns(value: Any, key: str) -> list[Message]:
+def _turns(value: Any, key: str, ignored: set[str]) -> list[Message]:
     if not (isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
         raise ValueError(f"`{key}` is not a list of turns")
-    turns = []
-    for turn in map(lowered, value):
-        role = str(turn.get("role", turn.get("from"))).strip().lower()
-        if role not in ROLES:
-            raise ValueError(f"a turn has the role {role!r:.40}, which is not system, user, assistant or tool")
-        calls = {name: turn[name] for name in ("tool_calls", "tool_call_id", "reasoning_content") if turn.get(name)}
-        calls |= {"weight": 0} if turn.get("weight") == 0 else {}
-        _parse_arguments(calls.get("tool_calls"))
-        turns.append({"role": ROLES[role], "content": text_of(turn.get("content", turn.get("value"))), **calls})
-    return turns
-
-
-def text_of(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        return "".join(text_of(part["text"]) for part in content)
-    if isinstance(content, list | dict):
-        raise NotText("a turn holds something other than text")
-    return "" if content is None else str(content).encode(errors="replace").decode()  # JSON allows half a character
+    return [read_turn(turn, ignored) for turn in value]

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.files import content_hash, write_json
+from seatrial.base.memory_cap import is_out_of_memory
 from seatrial.base.secrets import secret
 
 OTHER_FORMATS = (".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".gguf")
@@ -103,4 +104,5 @@ def _explained(repo: str) -> Iterator[None]:
     except Exception as error:  # the hub's errors come from several libraries, which change between its versions
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         remedy = "Check its name, the network and the disk. A gated model needs HF_TOKEN."
+        remedy = "Memory ran out. Free some, and retry." if is_out_of_memory(error) else remedy
         raise CouldNotRun(f"Cannot fetch {repo}: {cause:.200}\n{remedy}") from None

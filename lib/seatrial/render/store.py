@@ -5,7 +5,7 @@ import shutil
 from pydantic import ValidationError
 
 from seatrial.base.errors import NeedsPerson
-from seatrial.base.files import write_if_different, write_whole
+from seatrial.base.files import make_private, write_if_different, write_whole
 from seatrial.base.paths import release_folder
 from seatrial.render.renderer import copy_path
 from seatrial.runtimes import RUNTIMES
@@ -16,6 +16,8 @@ def store_release(release: Release, copied_files: dict[str, bytes]) -> None:
     for source, content in copied_files.items():
         write_if_different(copy_path(source, content), content)
         shutil.copymode(source, copy_path(source, content))
+    release_folder(release.hash).mkdir(parents=True, exist_ok=True)
+    make_private(release_folder(release.hash))  # a proxy's URL may hold its password
     RUNTIMES[release.runtime].store(release)
     write_whole(release_folder(release.hash) / "release.json", release.model_dump_json(indent=2, by_alias=True))
 

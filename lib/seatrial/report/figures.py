@@ -7,6 +7,7 @@ from typing import Any
 from seatrial.ab.rule import Gain
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.tables import shown
+from seatrial.evidence.reader import order_of
 from seatrial.waves import trials
 
 Record = Mapping[str, Any]
@@ -19,7 +20,7 @@ END = "<!-- /figures -->"
 
 def rewritten(text: str, records: Iterable[Record], where: str) -> str:
     """Fill in each `<!-- figures: KIND NAME -->` with the table of the newest finished run of that kind and name."""
-    finished = sorted((record for record in records if record["verdict"]), key=lambda record: record["started"])
+    finished = sorted((record for record in records if record["verdict"]), key=order_of)
     first, *rest = START.split(text)
     for asked, newline, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
         if len(FENCE.findall(first)) % 2:  # an example of a marker

@@ -117,7 +117,7 @@ def preflight_and_fetch(
 def prepare_trial(release: Release, copied_files: dict[str, bytes], box: Box, journal: Journal) -> Finding:
     """Fetch and budget a release that will be booted but not go live. Return whether it fits."""
     plan = plan_release(release, box)
-    if plan.verdict == "fail":
+    if plan.verdict == "fail" and not any(waiver.covers("budget") for waiver in journal.evidence.run.waivers):
         return plan.budget.finding()
     preflight_and_fetch(release, copied_files, box, plan, journal)
     for check in map(journal.evidence.with_waivers, adapter_checks.refusals(release)):

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+from seatrial.base.masking import without_url_passwords
 from seatrial.base.verdict import Check, Verdict
 from seatrial.box.budget_plan import BudgetPlan, plan_budget
 from seatrial.box.changes import Change, plan_changes
@@ -77,6 +78,10 @@ def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan
         has_changes=release.hash != box.state.live or any(change.action != "keep" for change in changes),
         changes=changes,
         differences=shape_differences(box.live, release) if box.live else [],
-        argv={name: release.services[name].argv for name in release.lanes if name in starting},
+        argv={
+            name: [*map(without_url_passwords, release.services[name].argv)]
+            for name in release.lanes
+            if name in starting
+        },
         warnings=list(unscaled_caches(release)),
     )

@@ -11,7 +11,7 @@ from seatrial.box.changes import changed_files
 from seatrial.box.journal import Journal
 from seatrial.box.live import Box, observe
 from seatrial.checks.acceptance import run_checks, serving_checks
-from seatrial.evidence.writer import Recorded
+from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.spec.release import Release
 
 CHECKS_WITHOUT_A_PROMPT = ("release", "health", "context")
@@ -35,7 +35,7 @@ def restore_and_finish(
         with pinned(box.secrets_in_use()):  # a mistyped new one may be why this run failed
             evidence.start_restore(live.title if live else "an empty box")
             serves, left = restore(live, journal, evidence.add_restore_check)
-        left = f"{restored} {left}" if serves and live else left
+        left = f"{restored} {left}{_changed_programs(box, evidence)}" if serves and live else left
     if not serves and not error:
         evidence.add_check(Check("restore", "fail", "the box was not restored"))
     interrupted = INTERRUPTED if isinstance(error, KeyboardInterrupt) else None
@@ -53,7 +53,7 @@ def restore(live: Release | None, journal: Journal, record: Callable[[Check], ob
         if live is None:
             take_down(journal)
             return True, "No release was live before, so nothing is left running."
-        kept = make_room(live, journal)
+        kept = make_room(live, journal, is_restore=True)
         while (checks := _boot_and_verify(live, journal))[-1].verdict != "pass":
             # A lane can pass /health and answer nothing. One that was left running is restarted once.
             if (wedged := kept.pop(checks[-1].name.partition(".")[0], None)) is None:
@@ -72,7 +72,7 @@ def restore(live: Release | None, journal: Journal, record: Callable[[Check], ob
 
 def _boot_and_verify(live: Release, journal: Journal) -> list[Check]:
     """Boot the release and run its quick checks, up to the first that does not pass."""
-    by_name, checks = serving_checks(live, bring_up(live, journal)), []
+    by_name, checks = serving_checks(live, bring_up(live, journal, is_restore=True)), []
     with journal.evidence.step("prove"):
         for check in run_checks({name: check for name, check in by_name.items() if name not in journal.state.waived}):
             checks.append(check)
@@ -87,6 +87,18 @@ def _what_serves(live: Release, checks: list[Check]) -> str:
     answers = f". The answers of {unproven} are waived, so they are not proven." if unproven else ", and answers."
     changes = "".join(f" But {change}." for change in changed_files(live))
     return f"{live.title} is live at {live.url}{answers}{changes}"
+
+
+def _changed_programs(box: Box, evidence: Evidence) -> str:
+    """Name the services that came back on another program. A release keeps no copy of its programs."""
+    restored = evidence.run.restore.services if evidence.run.restore else {}
+    before = [seen for seen in box.observed if seen.program and seen.hash == restored.get(seen.name, {}).get("hash")]
+    now = [(seen, restored[seen.name].get("program")) for seen in before]
+    return "".join(
+        f" But {seen.name} now runs on {program}, not on {seen.program}."
+        for seen, program in now
+        if program != seen.program
+    )
 
 
 def _what_to_do(live: Release | None, journal: Journal, where: str) -> str:

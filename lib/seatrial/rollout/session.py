@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from seatrial.base.console import confirm
 from seatrial.base.errors import NeedsPerson
+from seatrial.base.secrets import pinned
 from seatrial.base.signals import Signals
 from seatrial.base.waivers import Waiver
 from seatrial.box.journal import Journal, free_reserve
@@ -77,6 +78,10 @@ class BoxSession:
     def confirm(self, question: str) -> None:
         if not self.yes:
             confirm(question)
+
+    def undo_added_secrets(self) -> None:
+        """Go on without the secrets that a run which died added, such as a key that no client has."""
+        self._held.enter_context(pinned(self.box.secrets_to_undo()))
 
     def begin(self, kind: str, release: Release, waivers: Sequence[Waiver] = (), *, must_write: bool = True) -> None:
         """Start the run. If an earlier one left the box down, a full disk can fail this run but not its restore."""

@@ -91,6 +91,8 @@ class RolloutSteps:
 
 
 def show_plan(request: RolloutRequest, session: BoxSession) -> Plan:
+    if request.kind == "rollback" and request.release.hash == session.box.state.live:
+        session.undo_added_secrets()
     preflight.require_all(request.release, request.copied_files, session.box)
     plan = plan_release(request.release, session.box, is_driver=session.takes_over is None)
     say(plan.summary())

@@ -39,6 +39,9 @@ class Runtime(Protocol):
     def prepare(self, release: Release) -> dict[str, str]:
         """Fetch or build each service's program, and say what it is. Nothing that runs is touched."""
 
+    def program_change(self, service: Service, seen: Observed) -> str | None:
+        """Say so if the service would now start on another program than the one that runs. This fetches nothing."""
+
     def observe(self, name: str | None = None) -> dict[str, Observed]:
         """Return this home's services as they are now, or only the named one."""
 

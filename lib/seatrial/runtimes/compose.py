@@ -125,6 +125,12 @@ def prepare(release: Release) -> dict[str, str]:
     return programs
 
 
+def program_change(service: Service, seen: Observed) -> str | None:
+    found = image_id(str(service.image))
+    is_same = found is None or seen.program in (None, f"{service.image} {found}")
+    return None if is_same else f"its image, {service.image}, was replaced since it started"
+
+
 def image_id(image: str) -> str | None:
     found = runner.attempt(["docker", "image", "inspect", "--format", "{{.Id}}", image])
     return found.strip() if found else None
@@ -193,4 +199,5 @@ def _observed(container: dict[str, Any]) -> Observed:
         argv=[container["Path"], *container["Args"]],
         ports=[int(published["HostPort"]) for binding in bindings for published in binding if published["HostPort"]],
         env=dict(pair.partition("=")[::2] for pair in config["Env"] or []),
+        program=f"{config['Image']} {container['Image']}",
     )

@@ -23,3 +23,10 @@ class Observed:
     # From the box's state:
     is_as_booted: bool = True  # it is the very process that a driver saw become healthy
     held_gib: float | None = None
+    # As it was when the service started. An earlier Seatrial did not record a process's program.
+    program: str | None = None
+    program_files: str = ""  # their fingerprint
+
+    @property
+    def program_for_evidence(self) -> str:
+        return self.program or "not recorded, since an earlier Seatrial started it"

@@ -1,21 +1,12 @@
-"""The `process` runtime: each service is a detached process on the box.
-
-There are no pid files to go stale. A service's processes carry marks in their environment, and are found
-by them: that holds through a killed driver, a reboot and a reused pid.
-"""
+"""The `process` runtime: each service is a detached process on the box, with a small one that trims its log."""
 
 import functools
 import os
-import shutil
 import subprocess
-import sys
 import time
 import zlib
-from collections import defaultdict, deque
 from contextlib import suppress
 from datetime import datetime, timezone
-from importlib import metadata
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -26,14 +17,25 @@ from seatrial.base.files import content_hash, write_if_different
 from seatrial.base.secrets import secret
 from seatrial.client.api import is_healthy
 from seatrial.engines import ENGINES, llamacpp_programs
+from seatrial.runtimes import process_logs, process_programs
 from seatrial.runtimes.common import LaneInputs, path_on_box, render_gateway
 from seatrial.runtimes.compose_file import STOP_GRACE_S
 from seatrial.runtimes.observed import Observed
+from seatrial.runtimes.process_table import (
+    MARK_HASH,
+    MARK_HEALTH,
+    MARK_NAME,
+    MARK_PROGRAM,
+    MARK_PROGRAM_FILES,
+    MARK_PROJECT,
+    MARK_TRIMMER,
+    ServiceProcesses,
+    find_services,
+    hold_port,
+    is_alive,
+)
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY, GatewaySpec, Shape
-
-MARK_PROJECT, MARK_NAME = "SEATRIAL_PROJECT", "SEATRIAL_SERVICE"
-MARK_HASH, MARK_HEALTH = "SEATRIAL_SERVICE_HASH", "SEATRIAL_SERVICE_HEALTH"
 
 # Only what it takes to find programs and libraries. Engines read their flags from variables too
 # (LLAMA_ARG_*, VLLM_*), and the shape alone must reproduce a deployment.
@@ -41,6 +43,7 @@ INHERITED = ("PATH", "HOME", "USER", "LANG", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_
 BINDS_AS_ROOT = False
 
 _children: dict[str, subprocess.Popen[bytes]] = {}  # started by this driver, so their exit codes are known
+_trimmers: dict[str, subprocess.Popen[bytes]] = {}
 PROCESS_PORTS = range(20000, 30000)  # below the ports that Linux hands to outgoing connections
 
 
@@ -85,6 +88,7 @@ def listen_address(service: Service) -> str | None:
 
 
 def store(release: Release) -> None:
+    process_logs.make_logs_private()
     for name, text in release.gateway_files.items():
         write_if_different(paths.gateway_folder(content_hash(release.gateway_files)) / name, text.encode())
 
@@ -96,17 +100,26 @@ def has_argv(service: Service, seen: Observed) -> bool:
 def versions(release: Release) -> dict[str, str]:
     for name in release.lanes:
         if release.services[name].command[0] != llamacpp_programs.SERVER:
-            _executable(release.services[name])
+            process_programs.executable(release.services[name])
     return {}
 
 
 def prepare(release: Release) -> dict[str, str]:
-    programs = {GATEWAY: f"aiohttp {metadata.version('aiohttp')}"}
-    for name in release.lanes:
-        service = release.services[name]
-        is_embedded = service.command[0] == llamacpp_programs.SERVER
-        programs[name] = llamacpp_programs.describe() if is_embedded else _executable(service)
-    return programs
+    return {name: process_programs.describe(release.services[name]) for name in (GATEWAY, *release.lanes)}
+
+
+def program_change(service: Service, seen: Observed) -> str | None:
+    if seen.program is None:
+        return None
+    if process_programs.needs_fetching(service):
+        return f"its program, {seen.program}, is no longer on the PATH"
+    try:
+        program, files = process_programs.describe(service), process_programs.files_fingerprint(service)
+    except CouldNotRun:  # preflight says why
+        return None
+    if program != seen.program:
+        return f"its program changed: {seen.program} -> {program}"
+    return None if files == seen.program_files else f"its program, {program}, was replaced since it started"
 
 
 def observe(name: str | None = None) -> dict[str, Observed]:
@@ -114,39 +127,39 @@ def observe(name: str | None = None) -> dict[str, Observed]:
     for service, child in _children.items():
         if name in (None, service) and child.poll() is not None:
             found[service] = Observed(service, "process", "", running=False, exit_code=child.returncode)
-    for service, members in _marked().items():
-        if name in (None, service) and service not in found:
+    for service, processes in _services().items():
+        if name in (None, service) and service not in found and processes.members:
             with suppress(psutil.Error, ProcessLookupError):  # it ended while we looked
-                found[service] = _observed(service, members)
+                found[service] = _observed(service, processes)
     return found
 
 
 def start(release: Release, service: Service) -> None:
     inherited = (*INHERITED, "PYTHONPATH") if service.name == GATEWAY else INHERITED  # it runs on our own Python
-    env = {name: os.environ[name] for name in inherited if name in os.environ} | service.env
-    env |= {name: secret(name) for name in service.secrets}
-    env |= {MARK_PROJECT: paths.project(), MARK_NAME: service.name}
-    env |= {MARK_HASH: service.hash, MARK_HEALTH: service.health_url}
+    own = {name: os.environ[name] for name in inherited if name in os.environ}
+    argv, marks = [process_programs.executable(service), *service.argv[1:]], _marks(service)
+    env = own | service.env | {name: secret(name) for name in service.secrets} | marks
     env["SPT_NOENV"] = "1"  # or setproctitle, which vLLM's workers call, overwrites the marks
-    log = _log_file(service.name)
-    with suppress(FileNotFoundError):
-        log.replace(log.with_suffix(".log.1"))
-    argv = [_executable(service), *service.argv[1:]]
-    _children[service.name] = runner.spawn(argv, env, log, cwd=paths.home())
+    _children[service.name] = runner.spawn(argv, env, process_logs.start_new_log(service.name), paths.home())
+    trimmer = process_logs.trimmer_command(service.name)
+    _trimmers[service.name] = runner.spawn(trimmer, own | marks | {MARK_TRIMMER: "1"}, None, paths.home())
 
 
 def stop(name: str) -> None:
+    members: list[psutil.Process] = []
     for end, patience_s in ((psutil.Process.terminate, STOP_GRACE_S), (psutil.Process.kill, 60)):
-        members = _marked().get(name, [])
+        found = _services().get(name, ServiceProcesses())
+        members = [*filter(is_alive, members), *found.members, *found.trimmers]
         for member in members:
             with suppress(psutil.NoSuchProcess):
                 end(member)
         deadline = time.monotonic() + patience_s
-        while any(map(_is_alive, members)) and time.monotonic() < deadline:
+        while any(map(is_alive, members)) and time.monotonic() < deadline:
             time.sleep(0.02)
-    if child := _children.pop(name, None):
-        child.poll()
-    if stuck := _marked().get(name):
+    for started in (_children, _trimmers):
+        if child := started.pop(name, None):
+            child.poll()
+    if stuck := [*filter(is_alive, members), *_services().get(name, ServiceProcesses()).members]:
         raise CouldNotRun(f"{name}: process {stuck[0].pid} survived SIGKILL. The box may need a reboot.")
 
 
@@ -155,61 +168,48 @@ def clean() -> None:
 
 
 def logs(name: str, lines: int) -> str:
-    with suppress(FileNotFoundError), _log_file(name).open(encoding="utf-8", errors="replace") as log:
-        return "".join(deque(log, maxlen=lines))
-    return ""
+    return process_logs.last_lines(name, lines)
 
 
 def follow_command(name: str, lines: int) -> list[str]:
-    return ["tail", "-n", str(lines), "-F", str(_log_file(name))]
+    return ["tail", "-n", str(lines), "-F", str(process_logs.log_file(name))]
 
 
-def _log_file(name: str) -> Path:
-    return paths.home() / "logs" / f"{name}.log"
+def _marks(service: Service) -> dict[str, str]:
+    program = process_programs.executable(service)
+    with suppress(CouldNotRun):  # a version that cannot be asked must not stop a restore
+        program = process_programs.describe(service)
+    return {
+        MARK_PROJECT: paths.project(),
+        MARK_NAME: service.name,
+        MARK_HASH: service.hash,
+        MARK_HEALTH: service.health_url,
+        MARK_PROGRAM: program,
+        MARK_PROGRAM_FILES: process_programs.files_fingerprint(service),
+    }
 
 
-def _executable(service: Service) -> str:
-    program = service.command[0]
-    if service.name == GATEWAY:
-        return sys.executable
-    if program == llamacpp_programs.SERVER:
-        return str(llamacpp_programs.program(program))
-    if found := shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent):
-        return str(Path(found).absolute())
-    raise CouldNotRun(f"{service.name}: `{program}` was not found. Install it, or set the lane's `command`.")
+def _services() -> dict[str, ServiceProcesses]:
+    return find_services({child.pid: name for name, child in _children.items() if child.poll() is None})
 
 
-def _marked() -> dict[str, list[psutil.Process]]:
-    project, members = paths.project(), defaultdict(list)
-    for pid in psutil.pids():
-        with suppress(psutil.Error):  # it is gone, or another user's
-            member = psutil.Process(pid)
-            env = member.environ()
-            if env.get(MARK_PROJECT) == project and MARK_NAME in env:
-                members[env[MARK_NAME]].append(member)
-    return members
-
-
-def _is_alive(member: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        # The first thread turns zombie while the others still hold the memory and the port.
-        return member.is_running() and (member.status() != psutil.STATUS_ZOMBIE or member.num_threads() > 1)
-    return False
-
-
-def _observed(name: str, members: list[psutil.Process]) -> Observed:
-    first = min(members, key=lambda member: (member.create_time(), member.pid))
+def _observed(name: str, processes: ServiceProcesses) -> Observed:
+    first = min(processes.members, key=lambda member: (member.create_time(), member.pid))
     env = first.environ()
+    marks = env if MARK_HASH in env else processes.marks
     running = os.getsid(first.pid) == first.pid  # else the engine is gone, and these are its workers
+    health_url = marks.get(MARK_HEALTH, "")
     return Observed(
         name=name,
         runtime="process",
-        hash=env.get(MARK_HASH, ""),
+        hash=marks.get(MARK_HASH, ""),
         running=running,
-        healthy=running and is_healthy(env.get(MARK_HEALTH, "")),
+        healthy=running and is_healthy(health_url) and hold_port(processes.members, health_url),
         started_at=datetime.fromtimestamp(first.create_time(), timezone.utc).isoformat(),
         pid=first.pid,
         argv=first.cmdline(),
-        ports=[urlsplit(env.get(MARK_HEALTH, "")).port or 0],
+        ports=[urlsplit(health_url).port or 0],
         env=env,
+        program=marks.get(MARK_PROGRAM),
+        program_files=marks.get(MARK_PROGRAM_FILES, ""),
     )

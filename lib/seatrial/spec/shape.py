@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from seatrial.base.errors import BadKey, closest, suggest
-from seatrial.base.secrets import API_KEY, SECRET_NAME, SECRET_VALUE
+from seatrial.base.masking import SECRET_NAME
+from seatrial.base.secrets import API_KEY, SECRET_VALUE
 from seatrial.base.tomlfile import Table
 from seatrial.spec.board import EngineName, RuntimeName
 from seatrial.spec.flags import flag_name

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-from seatrial.base import extras, runner
+from seatrial.base import extras, masking, runner
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.fleet.targetfile import Queue
 from seatrial.waves import attempt as attempt_module
@@ -66,7 +66,7 @@ class Local:
         own = {"OMP_NUM_THREADS": str(max(int(trial.spec.cpus), 1))}  # as Ray sets them
         own |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
         future = self._threads.submit(
-            attempt, trial.argv, own | env, cwd, trial.purge.max_runtime, self._closing.is_set
+            attempt, trial.argv, own | env, cwd, trial.purge.max_runtime, self._closing.is_set, trial.spec.secrets
         )
         self.running[future], self._held[future] = trial, (slot, gpus)
 
@@ -103,7 +103,8 @@ class Cluster:
         def on_worker(*given: Any) -> dict[str, Any]:
             return attempt(*given) | {"node": ray.get_runtime_context().get_node_id()}
 
-        ray.cloudpickle.register_pickle_by_value(attempt_module)
+        for module in (attempt_module, masking):
+            ray.cloudpickle.register_pickle_by_value(module)
         try:
             ray.init(address, log_to_driver=False, logging_level="ERROR")
         except (ConnectionError, RuntimeError, ValueError) as error:
@@ -123,7 +124,7 @@ class Cluster:
     @_connected()
     def start(self, trial: Trial, env: dict[str, str], cwd: str) -> None:
         task = self._task.options(num_cpus=trial.spec.cpus, num_gpus=trial.spec.gpus, max_retries=LOST_RETRIES)
-        self.running[task.remote(trial.argv, env, cwd, trial.purge.max_runtime)] = trial
+        self.running[task.remote(trial.argv, env, cwd, trial.purge.max_runtime, bool, trial.spec.secrets)] = trial
 
     @_connected()
     def wait(self, timeout_s: float) -> list[Ended]:

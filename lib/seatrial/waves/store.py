@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from seatrial.base.errors import NeedsPerson
-from seatrial.base.files import utc_now
+from seatrial.base.files import make_private, open_private, utc_now
 from seatrial.waves.trials import Attempt, Trial
 
 FILE, VERSION = "wave.sqlite", 1
@@ -35,6 +35,10 @@ class Store:
     @contextmanager
     def opened(cls, folder: Path, *, create: bool = False) -> Iterator[Store]:
         path = folder / FILE
+        if create:
+            open_private(path).close()
+            for journal in folder.glob(f"{FILE}-*"):  # a killed wave's. New ones take the database's mode
+                make_private(journal)
         try:
             with closing(
                 sqlite3.connect(path if create or path.exists() else ":memory:", timeout=30, isolation_level=None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, Literal
 
+from seatrial.base.console import plain
 from seatrial.base.files import content_hash
 from seatrial.fleet.targetfile import PLACEHOLDER, SEED, Purge, Queue, TargetSpec
 
@@ -89,7 +90,7 @@ def read_figures(last_line: str) -> dict[str, float]:
     try:
         printed = json.loads(last_line, parse_int=float)
         return {
-            name: float(value)
+            plain(name): float(value)
             for name, value in printed.items()
             if type(value) is float or str(value).lower() in ("nan", "inf", "-inf", "infinity", "-infinity")
         }

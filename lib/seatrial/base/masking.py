@@ -1,0 +1,56 @@
+"""Masking secrets in text. It needs only the standard library, since Ray sends it to workers that lack Seatrial."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from urllib.parse import quote, unquote
+
+MASK = "[secret]"
+MIN_SECRET_CHARS = 6  # masking a shorter one would garble words and figures
+SECRET_HEAD_CHARS = 10
+SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|(API)?KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+URL_PASSWORD = re.compile(r"""(://[^\s:/@"']{0,200}:)([^\s/"]{1,500})@""")
+PROXY_PASSWORD = re.compile(r"[^\s:/@]*:(?!//)(.+)@")  # a proxy's address may lack its scheme
+
+
+class Mask:
+    """Hides the secrets that it was given, however they are spelt, and the password of any URL."""
+
+    def __init__(self, values: Iterable[str] = ()) -> None:
+        self._spellings: set[str] = set()
+        self.hide(values)
+
+    def hide(self, values: Iterable[str]) -> None:
+        lines = {line.strip() for value in values for line in (value, *value.splitlines())}
+        self._spellings |= {text for line in lines if len(line) >= MIN_SECRET_CHARS for text in _spellings(line)}
+
+    def __call__(self, text: str) -> str:
+        """Mask each secret, and the start of one too, since a quoted line may have been cut in its middle."""
+        for head in {value[:SECRET_HEAD_CHARS] for value in self._spellings}:
+            first, *rests = text.split(head)
+            tails = [value[len(head) :] for value in self._spellings if value.startswith(head)]
+            lengths = (max(len(os.path.commonprefix([rest, tail])) for tail in tails) for rest in rests)  # noqa: RUF071
+            text = MASK.join([first, *(rest[length:] for rest, length in zip(rests, lengths, strict=True))])
+        return without_url_passwords(text)
+
+
+def secrets_in(env: Mapping[str, str]) -> set[str]:
+    """Return the values of the variables that are named like secrets, and the passwords in any variable's URL."""
+    passwords = {found[2] for value in env.values() for found in URL_PASSWORD.finditer(value)}
+    proxies = (value.rpartition("://")[2] for name, value in env.items() if name.lower().endswith("_proxy"))
+    passwords |= {found[1] for proxy in proxies if (found := PROXY_PASSWORD.match(proxy))}
+    return {*(value for name, value in env.items() if SECRET_NAME.search(name)), *passwords, *map(unquote, passwords)}
+
+
+def without_url_passwords(text: str) -> str:
+    return URL_PASSWORD.sub(rf"\1{MASK}@", text)
+
+
+def _spellings(value: str) -> set[str]:
+    raw = value.encode(errors="replace")
+    # With a double quote in the same string, repr escapes single ones.
+    reprs = {repr(value)[1:-1], repr(f'"{value}')[2:-1], ascii(value)[1:-1], repr(raw)[2:-1]}
+    return {value, *reprs, json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1], quote(raw, safe="")}

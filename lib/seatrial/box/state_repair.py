@@ -1,0 +1,50 @@
+"""The state file in trouble: rebuilding a damaged one, and saving one on a full disk."""
+
+import itertools
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import pydantic_core
+
+from seatrial.base import paths
+from seatrial.base.waivers import Waiver
+from seatrial.box.journal import free_reserve
+from seatrial.box.state import State
+from seatrial.evidence.reader import order_of, read_records
+
+
+def rebuild_state() -> State:
+    """Find the accepted releases that are still on disk: in what is left of the state, and in the evidence."""
+    records = sorted(read_records(paths.evidence())[0].values(), key=order_of)
+    passed = [record for record in records if record["kind"] in ("rollout", "rollback") and record["verdict"] == "pass"]
+    waivers = {record["release"]: [Waiver(**waiver) for waiver in record["waivers"]] for record in passed}
+    stored = [path.parent.name for path in paths.home().glob("releases/*/release.json")]
+    found = [*_still_listed(), *(record["release"] for record in passed)]
+    newest_first = dict.fromkeys(digest for digest in reversed(found) if digest in stored)
+    accepted = list(reversed(newest_first))
+    return State(accepted=accepted, waivers={digest: waivers.get(digest, []) for digest in accepted})
+
+
+def set_damaged_state_aside() -> Path:
+    """Rename the file, which takes no room on the disk. An earlier copy is never replaced."""
+    names = (paths.state_file().with_suffix(f".json.damaged-{number}") for number in itertools.count(1))
+    return paths.state_file().rename(next(name for name in names if not name.exists()))
+
+
+def save_smaller_state(state: State) -> None:
+    """Save a state that has shrunk. If the disk has no room for a new file, the old one is written over."""
+    free_reserve()
+    try:
+        state.save()
+    except OSError:
+        with paths.state_file().open("r+b") as file:
+            file.write(state.model_dump_json().encode().ljust(os.fstat(file.fileno()).st_size))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _still_listed() -> list[object]:
+    with suppress(ValueError, TypeError, KeyError):
+        return list(pydantic_core.from_json(paths.state_file().read_bytes(), allow_partial=True)["accepted"])
+    return []
