@@ -66,6 +66,9 @@ def test_arms_alternate_until_it_is_clear_and_the_live_release_comes_back(either
         ({"die_in_boot": "RuntimeError: no"}, {}, "retry chat"),
         ({"die_when_timed": True}, {}, "chat.stayed_up"),
         ({"likeliest": 0.4}, {"max_kl": 0.1}, "kl"),
+        ({"junk_above": 200}, {}, "round 1 of bad"),
+        ({"forgets_above": 200}, {}, "chat.needle.300.timed"),
+        ({"stops_after": 20}, {}, "chat.whole_replies"),
     ],
 )
 def test_a_faster_arm_that_fails_a_gate_is_not_adopted(box, script, settings, cause):
@@ -83,6 +86,19 @@ def test_an_arm_that_cannot_fit_costs_no_downtime(box):
     before = box.pids()
     assert "failed a check: budget" in box.run("ab", "--arms", "chat,huge")["challengers"]["huge"]["reason"]
     assert box.pids() == before
+
+
+def test_the_budget_and_recall_can_be_waived_and_each_arms_text_is_recorded(box):
+    env = {"FAKE": json.dumps(FAST | {"forgets_above": 200})}
+    arms = {"huge": {"lane": "chat", "context": 512, "memory": {"resident_gib": 10**6}, "env": env}}
+    path = box.shape({"chat": box.fake_lane(SLOW)}, arms=arms, ab=SETTINGS | {"rounds": 1})
+    flags = ["--waive", "budget,chat.needle", "--reason", "the estimate is wrong"]
+    result = box.run("ab", "--shape", path, "--arms", "chat,huge", *flags, code=3)
+    arms = json.loads(Path(result["record"]).read_text())["arms"]
+    assert [check["name"] for check in arms["huge"]["checks"] if check["waived"]] == ["budget", "chat.needle.300.timed"]
+    assert (arms["huge"]["gate"], arms["huge"]["texts"]["at_depth"][:5]) == ("pass", "1234 ")
+    assert arms["chat"]["texts"]["under_load"].startswith("Hello there.")
+    assert "a reply at depth: '1234 " in Path(result["transcript"]).read_text()
 
 
 def test_an_incumbent_that_fails_decides_nothing_and_an_empty_box_stays_empty(box):

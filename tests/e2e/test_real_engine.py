@@ -90,6 +90,11 @@ def test_the_converted_models_compute_what_transformers_does(box):
     assert reply["data"][0]["embedding"][:4] == pytest.approx([0.0639, -0.0059, -0.0199, 0.0975], abs=0.002)
 
 
+def test_an_embedder_that_is_served_as_a_reranker_fails(box):
+    result = box.roll_out({"rerank": EMBED | ONE_THREAD | {"task": "rerank"}}, code=1)
+    assert "Is the model made for this task?" in failed(result)["rerank.rerank"]
+
+
 def test_a_context_that_the_model_lacks_fails(box):
     result = box.roll_out({"embed": EMBED | {"context": 1024}}, code=1)
     assert failed(result) == {"embed.context": "the lane serves 512 tokens, and the shape asks for 1024"}

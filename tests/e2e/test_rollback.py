@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from seatrial.base import paths
 from seatrial.box.state import load_state
 from seatrial.scripts.check_evidence import check_evidence
 from tests.support import fake_tool
@@ -65,6 +66,58 @@ def test_a_restore_uses_the_secret_that_was_working(either_box, monkeypatch):
     assert_restored(box, old, box.roll_out(lanes, code=1))
     monkeypatch.delenv("MY_TOKEN")
     assert box.roll_out()["verdict"] == "pass"
+
+
+@compose_as_a_drill
+def test_a_failed_rollout_takes_its_new_key_away_again(either_box, monkeypatch):
+    box = either_box
+    old = box.roll_out()
+    monkeypatch.setenv("SEATRIAL_API_KEY", "no-client-has-this")
+    result = box.roll_out({"chat": box.fake_lane({"answer": "Lyon"})}, code=1)
+    assert_restored(box, old, result)
+
+
+@pytest.mark.parametrize("command", [["seatrial", "rollback"], ["seatrial.scripts.boot_release"]])
+def test_so_does_undoing_a_killed_one(box, monkeypatch, command):
+    box.roll_out()
+    monkeypatch.setenv("SEATRIAL_API_KEY", "no-client-has-this")
+    driver = box.start("rollout", "--shape", box.shape({"chat": box.fake_lane({"hangs": True})}))
+    wait_until(lambda: (run := load_state().run) and run.step == "accept")
+    driver.kill()
+    driver.communicate()
+    subprocess.run([sys.executable, "-m", *command], capture_output=True, check=True)
+    assert box.ask() == "Paris."
+
+
+def test_undoing_a_killed_rollout_does_not_boot_what_was_taken_down(box):
+    box.roll_out()
+    box.run("down")
+    driver = slow_rollout(box)
+    driver.kill()
+    driver.communicate()
+    box.run("rollback")
+    status = box.run("status")
+    assert (status["release"], status["drift"], status["interrupted"]) == (None, [], None)
+
+
+@pytest.mark.parametrize(("damage", "has_evidence"), [(lambda text: "", True), (lambda text: text[:-60], False)])
+def test_a_damaged_state_is_kept_and_the_way_back_is_found(box, monkeypatch, damage, has_evidence):
+    first, second = (box.roll_out({"chat": box.fake_lane(context=size)})["release"] for size in (256, 512))
+    rejected = box.roll_out({"chat": box.fake_lane({"answer": "Lyon"})}, code=1)["release"]
+    paths.state_file().write_text(damaged := damage(paths.state_file().read_text()))
+    monkeypatch.setenv("SEATRIAL_EVIDENCE", str(box.evidence if has_evidence else box.folder / "elsewhere"))
+    box.run("status", code=4)
+    box.run("down")
+    assert [copy.read_text() for copy in paths.home().glob("state.json.*")] == [damaged]
+    box.run("rollback", "--release", rejected, code=2)
+    assert [box.run("rollback")["live"] for _ in range(2)] == [second, first]
+
+
+def test_down_stops_everything_but_never_overwrites_a_newer_state(box):
+    box.roll_out()
+    paths.state_file().write_text(newer := '{"version": 2, "instances": []}')
+    assert box.run("down")["stopped"] == ["gateway", "chat"]
+    assert paths.state_file().read_text() == newer
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -137,6 +190,22 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+def fill(disk):
+    with contextlib.suppress(OSError), (disk / "filler").open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+
+
+@pytest.mark.parametrize("has_reserve", [True, False])
+def test_down_on_a_full_disk_leaves_nothing_marked_live(small_disk, box, has_reserve):
+    box.roll_out()
+    if not has_reserve:
+        (paths.home() / "reserve").unlink()
+    fill(small_disk)
+    box.run("down")
+    assert (load_state().live, len(load_state().accepted)) == (None, 1)
+
+
 def test_a_full_disk_loses_no_box(small_disk, box):
     old = box.roll_out()
     filling = box.fake_lane({"fill": str(small_disk / "filler")})
@@ -167,9 +236,7 @@ def test_a_killed_run_is_recovered_on_a_full_disk(small_disk, box, command, code
     driver = slow_rollout(box)
     driver.kill()
     driver.communicate()
-    with contextlib.suppress(OSError), (small_disk / "filler").open("wb", buffering=0) as file:
-        while True:
-            file.write(bytes(4096))
+    fill(small_disk)
     assert subprocess.run([sys.executable, "-m", *command], capture_output=True).returncode == code
     assert box.ask() == "Paris."
     assert box.run("status")["interrupted"] is None

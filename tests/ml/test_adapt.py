@@ -14,6 +14,7 @@ from seatrial.client.api import Server
 from seatrial.models import causal_lm, gguf_lora
 from seatrial.models.adapter_folder import WEIGHTS
 from seatrial.models.checkpoint import Checkpoint
+from seatrial.scripts.check_evidence import check_evidence
 from seatrial.scripts.eval_gate import GateOptions, eval_gate
 from seatrial.scripts.export_gguf import export_adapter
 from tests.ml import toy
@@ -83,11 +84,31 @@ def test_adapt_serves_what_it_trained_and_repeats_only_what_changed(box, base, r
     refused = box.run(*argv, code=1)
     assert (refused["skipped"], list(failed(refused))) == (["export", "train"], ["gate.regression"])
     assert box.pids() == before
+    waived = box.run(*argv, "--waive", "chat.adapter", "--reason", "a trial")
+    assert [check["name"] for check in waived["checks"] if check["waived"]] == ["gate.regression"]
+    assert "serve.rollout" in [check["name"] for check in waived["checks"]]
+    assert check_evidence().problems == []
 
     box.run("report")
     page = (box.evidence / "report.html").read_text()
     assert all(each in page for each in first["hashes"].values())
     assert "not run" in page
+
+
+def test_probes_that_cannot_score_are_refused_before_training(box, base):
+    corpus = toy.write(box.folder / "corpus.jsonl", toy.task(range(100, 220)))
+    probes = toy.write(box.folder / "probes.jsonl", [{"prompt": "Is it red or blue?", "expect": "red"}])
+    argv = ["--corpus", corpus, "--shape", box.shape(lane(base)), "--probes", probes, "--out", "work", "--epochs", 0.1]
+    assert "cannot be scored" in box.run("adapt", *argv, code=2)["error"]
+    assert not (box.folder / "work").exists()
+
+
+def test_adapt_takes_a_tables_own_columns(box, base):
+    (box.folder / "intents.csv").write_text("text,category\nLog red 1,red\n")
+    argv = ["--corpus", "intents.csv", "--shape", box.shape(lane(base)), "--out", "work"]
+    refused = box.run("adapt", *argv, "--prompt-column", "text", "--answer-column", "category", code=2)
+    assert "too few sources" in refused["error"]
+    assert "Log red 1" in "".join(file.read_text() for file in (box.folder / "work" / "data").glob("*.jsonl"))
 
 
 def test_a_rollout_needs_the_gate_of_that_adapter_and_base_and_proof_that_it_answers(box, base, trained, real_model):

@@ -66,6 +66,13 @@ def test_a_template_that_rewrites_earlier_turns_teaches_each_as_it_is_generated(
     assert learnt(labeller, ChatRow(toy.chat("Say", "t")["messages"])) == ["t<|im_end|>"]
 
 
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking"])
+def test_reasoning_is_learnt_under_the_key_that_the_template_reads(key):
+    template = tiny.CHATML.replace("{{ m.content }}", f"{{{{ m.{key} }}}}{{{{ m.content }}}}")
+    row = ChatRow([ROW.messages[1], ROW.messages[2] | {"reasoning_content": "blue, no: "}])
+    assert learnt(Labeller(toy.tokenizer(template), 1024), row) == ["blue, no: red<|im_end|>"]
+
+
 def test_a_turn_of_no_weight_is_not_learnt_and_tool_calls_need_a_template_that_shows_them():
     muted = ChatRow([*ROW.messages[:2], ROW.messages[2] | {"weight": 0}, *ROW.messages[3:]])
     assert learnt(Labeller(toy.tokenizer(), 1024), muted) == ["Señor é 日本<|im_end|>"]

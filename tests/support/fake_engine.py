@@ -36,6 +36,7 @@ SCRIPT = {
     "tokens_a_chunk": 1,  # after the first, as under speculative decoding
     "thinking": 0,  # tokens of reasoning before the answer
     "answer": None,  # to reply this, whatever is asked
+    "preamble": "",  # to start each reply with, such as thinking that no parser took out
     "greeting": "Hello there.",  # the reply to what it does not know
     "finish": "stop",
     "tools": True,
@@ -134,7 +135,7 @@ def plan_reply(body):
     """The reply's words, each with the field that it goes in, and the counts that the engine would report."""
     prompt, most = prompt_of(body), body.get("max_tokens", 4096)
     words = [(THOUGHT_KEY, word) for word in rambling(SCRIPT["thinking"])]
-    words += [("content", word) for word in reply_to(body).split()]
+    words += [("content", word) for word in f"{SCRIPT['preamble']} {reply_to(body)}".split()]
     least = most if body.get("ignore_eos") else body.get("min_tokens", 0)
     words += [("content", word) for word in rambling(least - len(words))]
     if is_above("junk_above", prompt):
@@ -299,6 +300,14 @@ async def seen(request):
     return web.json_response(facts)
 
 
+async def print_lines(request):
+    body = await request.json()
+    for _ in range(body["times"]):
+        print(body["text"])
+    sys.stdout.flush()
+    return web.json_response({})
+
+
 async def health(request):
     return web.json_response({})
 
@@ -334,6 +343,7 @@ def main():
             web.get("/metrics", metrics),
             web.get("/seen", seen),
             web.post("/script", script),
+            web.post("/print", print_lines),
             web.post("/tokenize", tokenize),
             web.post("/v1/chat/completions", chat),
             web.post("/v1/completions", completions),

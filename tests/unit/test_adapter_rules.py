@@ -51,6 +51,35 @@ def test_an_echo_earns_nothing_and_a_tie_is_no_win():
     assert gate_rule.probes([]).verdict == "inconclusive"
 
 
+@pytest.mark.parametrize(
+    ("reply", "expect", "score"),
+    [
+        ("not 17, 18 or 19; final answer 20", "18", 0),
+        ("not 17, 18 or 19; final answer 20", "20", 1),
+        ("It could be 16, 17 or 18.", "18", 0),
+        ("9 x 2 = 18, and 18 + 2 = 20", "18", 0),
+        ("The answer is 18, since 20 is too many.", "18", 1),
+        ("She gets $18.00 for the 9 eggs.", "18", 1),
+        ("<think>18?</think> I cannot tell.", "18", 0),
+        ("#### 1,800", "1800", 1),
+        ("It isn't Hull.", "Hull", 0),
+        ("Neither Oban nor Hull.", "Hull", 0),
+        ("Not Oban, but Hull.", "Hull", 1),
+        ("It is not safe.", "not safe", 1),
+    ],
+)
+def test_a_probe_scores_what_the_reply_asserts(reply, expect, score):
+    prompt = "What do 9 eggs fetch, and where?"
+    words = gate_rule.earning(prompt, [expect])
+    assert (
+        gate_rule.probe_score(reply, words, prompt) if "eggs" in reply else gate_rule.probe_score(reply, words)
+    ) == score
+
+
+def test_probes_that_neither_model_answers_are_no_pass():
+    assert gate_rule.probes([(0, 0)] * 20).verdict == "inconclusive"
+
+
 @pytest.fixture
 def adapter(tmp_path):
     (tmp_path / "adapter").mkdir()

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,17 @@ def test_a_pass_validates_that_exact_shape_until_it_is_edited():
     SHAPE.write_text(SHAPE.read_text().replace("parallel = 2", "parallel = 3"))
     assert state() == "unvalidated"
     assert check_evidence(require=["mine"]).verdict == "fail"
+
+
+def test_a_clock_that_was_set_back_hides_no_failure(monkeypatch):
+    run()
+    for year, verdict, is_named in ((2020, "fail", True), (2019, "inconclusive", True), (2018, "pass", False)):
+        monkeypatch.setattr(
+            sys.modules[Evidence.__module__], "utc_now", lambda year=year: f"{year}-01-01T00:00:00.000Z"
+        )
+        run(verdict)
+        assert ("2020-01-01-rollout-mine.json failed since" in check_evidence().text()) is is_named
+    assert check_evidence().problems == []
 
 
 def test_a_failure_after_the_pass_is_named():

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.memory_cap import capped_memory
 from seatrial.models import hub
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import load_shape
@@ -66,3 +67,13 @@ def test_the_converter_refuses_what_it_might_get_wrong(tmp_path, config, message
     with pytest.raises(BadInput, match=message):
         export_gguf(tmp_path, tmp_path / "out" / "m.gguf")
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("can't start new thread")])
+def test_a_download_that_hits_the_memory_cap_is_not_blamed_on_the_network(monkeypatch, error):
+    def download(*_, **__):
+        raise OSError("the connection broke") from error
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(CouldNotRun, match=r"MiB that it may take beside live lanes"), capped_memory():
+        hub.download("org/m", None, ["model.safetensors"])

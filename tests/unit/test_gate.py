@@ -105,8 +105,9 @@ def test_waiting_for_idle(engine):
     url = f"{engine.url}/metrics"
     engine.script(counts={"running": 1, "waiting": 2})
     assert server_load(url) == (1, 2)
-    with pytest.raises(PreflightError, match="1 running, 2 waiting"):
+    with pytest.raises(PreflightError, match="1 running, 2 waiting") as busy:
         wait_for_idle(url, 0.01, 2, 0.05)
+    assert "--no-wait" not in str(busy.value)  # `ab` waits too, and has no such flag
     engine.script(counts={"running": -1, "waiting": -2})
     assert wait_for_idle(url, 0.01, 3, 60) is True
 

@@ -14,6 +14,7 @@ from seatrial.client.thinking import without_thinking
 
 MIN_SOURCES = 10
 MIN_GAIN = 0.005  # nats a token. Less is a tie, however steady
+PROBE_RULE_VERSION = 2  # raise it with a change to the scoring, so that `adapt` judges again
 KEPT_SHARE = 0.75  # of the base's preference for an answer's own prompt
 
 NUMBER = r"(?<![\w.])-?\d+(?:[.,]\d+)*"

@@ -125,8 +125,10 @@ def read_turn(given: Mapping[str, Any], ignored: set[str]) -> Message:
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
-    """Return tool definitions in OpenAI's form, which chat templates take."""
+    """Return tool definitions. As text they are LLaMA-Factory's, which leave out the wrapping that templates take."""
     tools = _tables(value, "tools", "bad_tools")
+    if tools == value:
+        return tools
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
