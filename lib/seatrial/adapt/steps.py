@@ -99,7 +99,7 @@ class AdaptSteps:
         files = {flag: path for flag, path in optional.items() if path}
         flags = [*self._model_flags, f"--adapter={self._adapter}"]
         flags += [f"--{flag}={path}" for flag, path in files.items()]
-        given = [self._hashes, flags, list(file_hashes(files.values()).values())]
+        given: list[object] = [self._hashes, flags, list(file_hashes(files.values()).values())]
         given += [gate_rule.PROBE_RULE_VERSION] if self.job.probes else []
         outputs = [self._adapter / folder.GATE]
         summary = self._stages.run("gate", given, outputs, partial(run_in_subprocess, "eval_gate", flags))
