@@ -96,8 +96,7 @@ class Driver:
             error = error and error.replace(secret, MASK)
         error = error and self._mask(" ".join(plain(error).split()))
         error = f"{error[:40]} ... {error[-300:]}" if error and len(error) > 345 else error
-        figures = {self._mask(name): value for name, value in read_figures(last_line).items()}
-        self.store.add(trial, Attempt(figures, error, worker, seconds, time.time()))
+        self.store.add(trial, Attempt(read_figures(last_line), error, worker, seconds, time.time()))
         if fault := trial.fault(trial.attempts[-1]):
             self.tell((fault[0], f"{trial.queue}, {shown(trial.params)}, attempt {len(trial.attempts)}: {fault[1]}"))
         for event in self.watch.ended(trial, time.monotonic()):

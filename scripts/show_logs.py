@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from seatrial.base import runner
-from seatrial.base.console import plain
+from seatrial.base.console import plain, say
 from seatrial.base.errors import BadInput, NeedsPerson, suggest
 from seatrial.base.masking import Mask, secrets_in
 from seatrial.base.secrets import known_values, secret
@@ -62,6 +62,11 @@ def _mask(box: Box) -> Mask:
     mask = Mask([*known_values(), *map(secret, listed)])
     for env in (*(seen.env for seen in box.observed), *(service.env for service in services)):
         mask.hide([*secrets_in(env), *(env.get(name, "") for name in listed)])
+    needed = {name for service in services for name, is_required in service.secrets.items() if is_required}
+    if unknown := sorted(
+        name for name in needed if not (secret(name) or any(seen.env.get(name) for seen in box.observed))
+    ):
+        say(f"Warning: {', '.join(unknown)} cannot be masked: it is not set here, and no lane that has it is running.")
     return mask
 
 

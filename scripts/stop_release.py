@@ -55,7 +55,8 @@ def _stop_all(state: State, yes: bool) -> list[str]:
 
 def _way_back(state: State) -> str:
     if not state.accepted:
-        return f"Neither it nor {paths.evidence()} names an accepted release. Roll out a shape."
+        stored = ", ".join(state.maybe_accepted) or "none"
+        return f"Nothing says which release was live. `seatrial rollback --release HASH` tries one of: {stored}."
     return f"`seatrial rollback` boots {state.accepted[-1]}, the newest of {len(state.accepted)} accepted releases."
 
 

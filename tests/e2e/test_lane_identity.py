@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from seatrial.base import paths
 from seatrial.client.api import is_healthy
 from tests.support.box import IMAGE, failed
 from tests.support.servers import FAKE_ENGINE, free_port, wait_until
@@ -83,9 +84,22 @@ def test_a_stranger_that_takes_the_port_during_a_boot_is_not_the_lanes_health(bo
     assert (result["verdict"], list(failed(result))) == ("fail", ["retry chat"])
 
 
-def test_a_lane_that_drops_its_environment_is_still_checked_and_stopped(box):
+def test_a_process_that_writes_among_the_logs_is_no_lane(box):
+    box.roll_out()
+    with (
+        (paths.home() / "logs" / "chat.log").open("ab") as log,
+        subprocess.Popen(["sleep", "600"], stdout=log) as other,
+    ):
+        box.run("down")
+        is_spared = other.poll() is None
+        other.kill()
+    assert is_spared
+
+
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", 'exec "$@" >own.log 2>&1', "sh"]])
+def test_a_lane_that_drops_its_environment_is_still_checked_and_stopped(box, wrapper):
     def lane(port, **script):
-        command = ["env", "-i", f"FAKE={json.dumps(script)}", sys.executable, str(FAKE_ENGINE)]
+        command = ["env", "-i", f"FAKE={json.dumps(script)}", *wrapper, sys.executable, str(FAKE_ENGINE)]
         return {"chat": box.fake_lane(port=port, command=command, boot_timeout_s=10) | {"env": {}}}
 
     good, bad = free_port(), free_port()

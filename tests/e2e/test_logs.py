@@ -35,6 +35,17 @@ def test_logs_mask_what_a_lane_printed_though_this_shell_lacks_it(either_box, mo
     assert not psutil.wait_procs(tail, timeout=30)[1]
 
 
+def test_once_the_lane_is_dead_a_known_kind_of_token_is_masked_and_logs_says_what_it_cannot_mask(box, monkeypatch):
+    monkeypatch.setenv("LISTED", token := "hf_" + "zq7" * 10)
+    box.roll_out({"chat": box.fake_lane({"log_env": "LISTED"}, secrets=["LISTED"])})
+    monkeypatch.delenv("LISTED")
+    lane = psutil.Process(box.pids()["chat"])
+    lane.kill()
+    wait_until(lambda: not lane.is_running() or lane.status() == psutil.STATUS_ZOMBIE)
+    stdout, stderr = box.start("logs").communicate()
+    assert ("LISTED=[secret]" in stdout, token in stdout, "LISTED cannot be masked" in stderr) == (True, False, True)
+
+
 def test_a_proxys_password_reaches_neither_the_terminal_nor_the_evidence(box):
     box.roll_out()
     env = {"HTTPS_PROXY": "http://me:zq7zq7-one@127.0.0.1:9", "http_proxy": "me:zq7zq7-two@127.0.0.1:9"}

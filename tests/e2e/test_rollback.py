@@ -100,17 +100,24 @@ def test_undoing_a_killed_rollout_does_not_boot_what_was_taken_down(box):
     assert (status["release"], status["drift"], status["interrupted"]) == (None, [], None)
 
 
-@pytest.mark.parametrize(("damage", "has_evidence"), [(lambda text: "", True), (lambda text: text[:-60], False)])
-def test_a_damaged_state_is_kept_and_the_way_back_is_found(box, monkeypatch, damage, has_evidence):
+@pytest.mark.parametrize("what_is_left", ["the backup", "the evidence", "its own start", "nothing"])
+def test_a_damaged_state_is_kept_and_the_way_back_is_found(box, monkeypatch, what_is_left):
     first, second = (box.roll_out({"chat": box.fake_lane(context=size)})["release"] for size in (256, 512))
     rejected = box.roll_out({"chat": box.fake_lane({"answer": "Lyon"})}, code=1)["release"]
-    paths.state_file().write_text(damaged := damage(paths.state_file().read_text()))
-    monkeypatch.setenv("SEATRIAL_EVIDENCE", str(box.evidence if has_evidence else box.folder / "elsewhere"))
+    damaged = paths.state_file().read_text()[:-60] if what_is_left == "its own start" else ""
+    paths.state_file().write_text(damaged)
+    if what_is_left != "the backup":  # as in a home of the released Seatrial
+        (paths.home() / "state.backup.json").unlink(missing_ok=True)
+    if what_is_left != "the evidence":
+        monkeypatch.setenv("SEATRIAL_EVIDENCE", str(box.folder / "elsewhere"))
     box.run("status", code=4)
     box.run("down")
     assert [copy.read_text() for copy in paths.home().glob("state.json.*")] == [damaged]
-    box.run("rollback", "--release", rejected, code=2)
-    assert [box.run("rollback")["live"] for _ in range(2)] == [second, first]
+    assert box.run("rollback", "--release", rejected, code=2 if what_is_left == "the backup" else 1)["exit_code"]
+    if what_is_left == "nothing":
+        assert box.run("rollback", "--release", second)["live"] == second
+    else:
+        assert [box.run("rollback")["live"] for _ in range(2)] == [second, first]
 
 
 def test_down_stops_everything_but_never_overwrites_a_newer_state(box):

@@ -23,6 +23,7 @@ from aiohttp import web
 SCRIPT = {
     "boot_s": 0,
     "log": None,  # a line to log in boot
+    "log_env": None,  # a variable to log in boot
     "die_in_boot": None,  # a line to log before exiting
     "die_once": None,  # a file: die in boot unless it exists, and create it
     "die_if": None,  # a file: die in boot while it exists
@@ -48,6 +49,8 @@ SCRIPT = {
     "tokenizer": True,
     "junk_above": None,  # tokens of prompt, above which every word of the reply is !!!!
     "forgets_above": None,  # tokens of prompt, above which it gives a wrong code
+    "forgets_when_warm": False,  # it gives a wrong code for a prompt that it has seen
+    "filler": "more",  # the word that it goes on with, when a reply's length is forced
     "stops_after": None,  # tokens, even when told to go on
     "hangs": False,  # it passes /health, and never answers a chat
     "model": None,  # to name in replies, instead of its own name
@@ -88,7 +91,8 @@ def reply_to(body):
         return SCRIPT["answer"]
     asked = re.search(r"secret codes?( for the \w+)?\?", prompt[-200:])
     if asked and (codes := re.findall(rf"secret code{asked[1] or ''} is (\d+)", prompt)):
-        return "1234" if is_above("forgets_above", prompt) else " ".join(codes)
+        is_warm = SCRIPT["forgets_when_warm"] and (hash(prompt), body.get("cache_salt")) in prefilled
+        return "1234" if is_warm or is_above("forgets_above", prompt) else " ".join(codes)
     return "Paris." if "France" in prompt else "42" if "17" in prompt else SCRIPT["greeting"]
 
 
@@ -127,17 +131,13 @@ async def chat(request):
         counts["running"] -= 1
 
 
-def rambling(tokens):
-    return itertools.islice(itertools.cycle(["hmm", "and", "then", "perhaps", "something", "more"]), max(tokens, 0))
-
-
 def plan_reply(body):
     """The reply's words, each with the field that it goes in, and the counts that the engine would report."""
     prompt, most = prompt_of(body), body.get("max_tokens", 4096)
-    words = [(THOUGHT_KEY, word) for word in rambling(SCRIPT["thinking"])]
+    words = [(THOUGHT_KEY, "hmm")] * SCRIPT["thinking"]
     words += [("content", word) for word in f"{SCRIPT['preamble']} {reply_to(body)}".split()]
     least = most if body.get("ignore_eos") else body.get("min_tokens", 0)
-    words += [("content", word) for word in rambling(least - len(words))]
+    words += [("content", SCRIPT["filler"])] * (least - len(words))
     if is_above("junk_above", prompt):
         words = [(field, "!!!!") for field, _ in words]
     words = words[: SCRIPT["stops_after"]]
@@ -330,6 +330,8 @@ def main():
         sys.exit(1)
     if SCRIPT["log"]:
         print(SCRIPT["log"], flush=True)
+    if SCRIPT["log_env"]:
+        print(f"{SCRIPT['log_env']}={os.environ[SCRIPT['log_env']]}", flush=True)
     if VLLM and Path(sys.argv[1]).is_dir():  # as vLLM would, it needs each file of a local checkpoint
         print(
             "read", sum(len(path.read_bytes()) for path in Path(sys.argv[1]).iterdir() if not path.is_dir()), flush=True

@@ -42,7 +42,16 @@ def parquet(rows, name="data.parquet", metadata=None):
     return Path(name)
 
 
-@pytest.mark.parametrize(("key", "yes", "no"), [("label", True, False), ("kto_tag", "True", "FALSE"), ("label", 1, 0)])
+@pytest.mark.parametrize(
+    ("key", "yes", "no"),
+    [
+        ("label", True, False),
+        ("kto_tag", "True", "FALSE"),
+        ("label", 1, 0),
+        ("label", 1, -1),
+        ("label", "chosen", "rejected"),
+    ],
+)
 def test_a_rejected_row_is_counted_and_not_exported(export, key, yes, no):
     result = export(
         [{"prompt": "Up?", "completion": "Good", key: yes}, {"prompt": "Down?", "completion": "Bad", key: no}]
@@ -80,6 +89,7 @@ def test_marks_that_say_to_learn_change_nothing(export):
     [
         ({"from": "function_call", "value": json.dumps(CALL)}, json.dumps([WIND])),
         ({"from": "function_call", "value": f"<tool_call>{json.dumps([CALL])}</tool_call>"}, [json.dumps(WIND)]),
+        ({"role": "assistant", "tool_calls": [{"name": "wind", "args": {"at": "Hull"}}]}, json.dumps([WIND])),
         ({"role": "assistant", "function_call": CALL | {"arguments": '{"at": "Hull"}'}}, json.dumps(WIND)),
         ({"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(CALL)}]}, json.dumps([WIND])),
         (
@@ -123,6 +133,13 @@ def test_reasoning_is_kept_under_any_key(export, row):
         ({"messages": [ASK, AGAIN[1]], "images": ["flag.png"]}, "not_text", "picture"),
         ({"messages": [ASK | {"content": [{"type": "image", "text": None}]}, AGAIN[1]]}, "not_text", "'image'"),
         ({"messages": [ASK | {"images": ["AAAA"]}, AGAIN[1]]}, "not_text", "picture"),
+        ({"messages": [ASK, AGAIN[1]], "scan": {"bytes": "AAAA", "path": "a.png"}}, "not_text", "picture"),
+        ({"messages": [ASK, AGAIN[1]], "image_1": "a.png"}, "not_text", "picture"),
+        (
+            {"messages": [ASK, {"role": "assistant", "tool_calls": [{"name": "f", "with": {"a": 1}}]}]},
+            "bad_tool_call",
+            "arg",
+        ),
         ({"prompt": "Up?", "chosen": "Yes", "rejected": "No"}, "dpo_pair", "DPO"),
         ({"conversations": [ASK], "chosen": {"value": "Yes"}, "rejected": {"value": "No"}}, "dpo_pair", "DPO"),
         ({"prompt": [ASK], "reward_model": {"ground_truth": "West"}}, "rl_prompt", "reinforcement"),
@@ -135,6 +152,16 @@ def test_a_refused_form_is_skipped_and_named(export, row, form, words):
     result = export([row, {"messages": AGAIN, "images": []}])
     assert (result["exported"], sum(result["skipped"].values()), result["refused"][form]["rows"]) == (1, 1, 1)
     assert words in export([row], code=2)["error"]
+
+
+def test_a_tools_own_json_is_its_text(export):
+    turns = [
+        ASK,
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "tool", "content": [{"type": "gale"}]},
+        AGAIN[1],
+    ]
+    assert export([{"messages": turns}])["rows"][0]["messages"][2]["content"] == '[{"type": "gale"}]'
 
 
 def test_a_key_that_is_not_understood_is_reported_with_its_count(export, capsys):
@@ -171,6 +198,8 @@ def test_named_columns_read_any_table(export):
 def test_beside_named_columns_a_label_that_may_reject_is_never_guessed_at(export):
     flags, rows = ("--prompt-column", "q", "--answer-column", "a"), [{"q": f"{n}?", "a": f"{n}"} for n in range(3)]
     assert learnt(export([row | {"label": row["a"] == "1"} for row in rows], *flags)) == ["1"]
+    one_refusal = [*(row | {"label": 1} for row in rows), {"q": "Why?", "a": "I cannot.", "label": 0}]
+    assert "may mark rejected" in export(one_refusal, *flags, code=2)["error"]
     assert "may mark rejected" in export([row | {"label": 0} for row in rows], *flags, code=2)["error"]
 
 

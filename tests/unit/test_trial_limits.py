@@ -70,3 +70,9 @@ def test_a_figure_named_with_half_a_character_is_no_crash():
     trial = queue("print(json.dumps(dict([('loss', 1), (chr(0xD800), float('nan'))])))")
     write_target(queue={"q": trial | {"command": [sys.executable, *trial["command"][1:]]}}, purge={"max_attempts": 1})
     assert "its ? is nan" in run_wave().text()
+
+
+def test_a_figures_name_is_no_secret(monkeypatch):
+    monkeypatch.setenv("METRIC_KEY", "val_loss")
+    write_target(queue={"q": queue("out(val_loss=1)", metric="val_loss")})
+    assert run_wave().verdict == "pass"

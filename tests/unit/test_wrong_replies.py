@@ -10,6 +10,7 @@ from threading import Thread
 import pytest
 
 from seatrial.checks import lane_checks
+from seatrial.probes.needle_cell import NeedleWork, probe_cell
 from seatrial.probes.target import Target
 from seatrial.scripts import agentic_probe
 from seatrial.scripts.accept_lanes import accept_lanes
@@ -75,6 +76,11 @@ def replying(body):
         ({"answer": "Paris.<|im_end|> <|im_start|>user Thanks"}, "template token"),
         ({"answer": "Paris.</s>"}, "template token"),
         ({"answer": "Paris. User: And of Spain? Assistant: Madrid."}, "invents a turn"),
+        ({"answer": "Paris " + "**** " * 50}, "repeats"),
+        ({"answer": "Paris. " + f"{' '.join(f'word{number}' for number in range(40))}. " * 20}, "repeats"),
+        ({"answer": "Paris. **User:** And of Spain?"}, "invents a turn"),
+        ({"answer": "Paris. Q: And of Spain? A: Madrid."}, "invents a turn"),
+        ({"answer": "Paris" + "\ufffd" * 8}, "not valid text"),
         ({"finish": "abort"}, "abort"),
         ({"finish": "error"}, "error"),
         ({"model": "another/model"}, "another/model"),
@@ -90,6 +96,8 @@ def test_the_right_word_in_junk_fails(engine, accept, script, cause):
     "answer",
     [
         "Paris!!!",
+        "Q: What is the capital of France? A: Paris",
+        "Paris " + "=" * 80,
         "| Country | Capital | |" + "-" * 60 + "|" + "-" * 60 + "| | France | Paris |",
         "Paris, which is very, very, very large. The user asked: so there it is.",
         "<|begin_of_box|>Paris<|end_of_box|>",
@@ -106,6 +114,23 @@ def test_a_forced_reply_may_ramble_but_must_say_something(engine, accept):
     assert {check.verdict for check in accept(engine.url, **needles).values()} == {"pass"}
     engine.script(junk_above=300)
     assert "garbled" in accept(engine.url, **needles)["needle.500.plain"].detail
+
+
+@pytest.mark.parametrize(("filler", "verdict"), [("more", "pass"), ("67118", "pass"), ("...", "pass"), ("!", "fail")])
+def test_after_the_code_a_forced_reply_may_loop_but_not_get_stuck(engine, accept, filler, verdict):
+    engine.script(filler=filler)
+    assert accept(engine.url, accept={"needle_tokens": [500]})["needle.500.streamed"].verdict == verdict
+
+
+@pytest.mark.parametrize(("thinking", "verdict"), [(0, "fail"), (2, "fail"), (31, "pass"), (99, "pass")])
+def test_a_repeat_that_gets_to_its_answer_must_recall_too(engine, thinking, verdict):
+    engine.script(thinking=thinking, forgets_when_warm=True)
+    assert probe_cell(Target.at(engine.url), NeedleWork(300, gen_tokens=32, repeats=1)).verdict == verdict
+
+
+def test_a_dated_name_of_the_same_model_is_no_other_model(engine, accept):
+    engine.script(model="chat-2026-08-06")
+    assert accept(engine.url)["known_answer.1"].verdict == "pass"
 
 
 @pytest.mark.parametrize(("opens", "closes"), THINKING)

@@ -76,7 +76,9 @@ class ExportedCorpus(command.Result):
 
     def skips(self) -> list[str]:
         counts = [f"Skipped {n:,} as {why}, first at {self.first_skipped[why]}" for why, n in self.skipped.items()]
-        return counts + ["Of those, {rows:,} like {first}: {because}".format(**form) for form in self.refused.values()]
+        return counts + [
+            "{rows:,} of the skipped are like {first}: {because}".format(**form) for form in self.refused.values()
+        ]
 
     def as_json(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -138,7 +140,7 @@ def export_leg_corpus(files: Sequence[Path], out: Path, options: ExportOptions |
         Elapsed("exporting"),
     ):
         split, redacted = Split(train, heldout, options.heldout_share), Counter[str]()
-        classes = forms.ClassNumbers(options.columns)
+        classes = forms.ClassLabels(options.columns)
         for name in (TRAIN, HELD_OUT) if earlier else ():
             for row in data.read_rows(out / name):
                 split.keep(row, name == HELD_OUT)
@@ -146,7 +148,7 @@ def export_leg_corpus(files: Sequence[Path], out: Path, options: ExportOptions |
             result.read += 1
             ignored: set[str] = set()
             try:
-                rows = _rows(classes.without_number(item, place, ignored), place, options, redacted, ignored)
+                rows = _rows(classes.remove_from(item, place, ignored), place, options, redacted, ignored)
             except Unusable as error:
                 result.refuse(error, place)
                 continue

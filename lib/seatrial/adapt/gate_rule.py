@@ -20,9 +20,11 @@ KEPT_SHARE = 0.75  # of the base's preference for an answer's own prompt
 NUMBER = r"(?<![\w.])-?\d+(?:[.,]\d+)*"
 OPTION = r"(?:(?:the|an?|in|at|on) )?[^\s,;]*\w"
 DENIED = re.compile(
-    rf"(?:\b(?:not|never|neither)|n['\u2019]t) (?!only|just){OPTION}(?:(?:, {OPTION}){{0,20}},? n?or {OPTION})?"
+    rf"(?:\b(?:not|never|neither|rather than|instead of)|n['\u2019]t) (?!only|just)"
+    rf"{OPTION}(?:(?:, {OPTION}){{0,20}},? n?or {OPTION})?"
 )
-GUESSES = re.compile(rf"{NUMBER}(?:, {NUMBER}){{0,20}},? or {NUMBER}")
+GUESSES = re.compile(rf"{NUMBER}(?:, {NUMBER}){{0,20}}(?:,? or {NUMBER})+")
+ASIDES = re.compile(r"(?<=\d)[^\d.!?]{0,20}?(?:\([^()]*\)|\b(?:because|since)\b[^!?\n]*?(?:\. |$))")  # after a number
 CALLED_THE_ANSWER = re.compile(
     rf"(?:\banswer(?: is)?|####|\\boxed)[\s:*${{]{{0,8}}({NUMBER})(?![.,]?\d| ?[-+*/x\u00d7=] ?\d)"
 )
@@ -92,6 +94,7 @@ def probe_score(reply: str, earning_words: Sequence[str], prompt: str = "") -> f
     """Return the share of the words that the reply asserts. A lone number must be the reply's final answer."""
     text = normalize("NFKC", without_thinking(reply)).casefold()
     text = text if {"not", "no", "never", "t"} & set(earning_words) else DENIED.sub(" ", text)
+    text = GUESSES.sub(" ", text)
     if len(earning_words) == 1 and (expected := _number(earning_words[0])) is not None:
         return float(_final_number(text, prompt) == expected)
     said = set(words_of(text))
@@ -100,10 +103,12 @@ def probe_score(reply: str, earning_words: Sequence[str], prompt: str = "") -> f
 
 def _final_number(text: str, prompt: str) -> Decimal | None:
     """Return the number that is called the answer, or else the last one that the question does not have."""
-    text, asked = GUESSES.sub(" ", text), set(map(_number, words_of(prompt)))
+    asked = set(map(_number, words_of(prompt)))
     if called := CALLED_THE_ANSWER.findall(text):
         return _number(called[-1])
-    numbers = [number for number in map(_number, words_of(text)) if number is not None and number not in asked]
+    numbers = [
+        number for number in map(_number, words_of(ASIDES.sub(" ", text))) if number is not None and number not in asked
+    ]
     return numbers[-1] if numbers else None
 
 

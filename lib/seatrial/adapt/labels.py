@@ -33,9 +33,8 @@ class Labeller:
             raise BadInput("--base: the model has no chat template. Use its instruction-tuned version.")
         self.tokenizer, self.max_tokens = tokenizer, max_tokens
         self.markers = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        self.reasoning_key = next(
-            filter(self._renders_reasoning, REASONING_KEYS), None
-        )  # the one that its template reads
+        # Templates differ in the key that they read the reasoning from.
+        self.reasoning_key = next(filter(self._renders_reasoning, REASONING_KEYS), None)
 
     def examples(self, row: ChatRow, *, last_only: bool = False) -> list[Example]:
         """Tokenize a conversation: one example, or more if it is long or the template rewrites earlier turns."""

@@ -12,12 +12,13 @@ MASK = "[secret]"
 MIN_SECRET_CHARS = 6  # masking a shorter one would garble words and figures
 SECRET_HEAD_CHARS = 10
 SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|(API)?KEY|SECRET|PASSWORD)$", re.IGNORECASE)
+KNOWN_TOKEN = re.compile(r"\b(?:(?:hf|rpa)_[A-Za-z0-9]{16,}|(?<!-)sk-[\w-]{20,})")
 URL_PASSWORD = re.compile(r"""(://[^\s:/@"']{0,200}:)([^\s/"]{1,500})@""")
 PROXY_PASSWORD = re.compile(r"[^\s:/@]*:(?!//)(.+)@")  # a proxy's address may lack its scheme
 
 
 class Mask:
-    """Hides the secrets that it was given, however they are spelt, and the password of any URL."""
+    """Hides the secrets that it was given, however they are spelt, well-known kinds of token, and passwords in URLs."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._spellings: set[str] = set()
@@ -34,7 +35,7 @@ class Mask:
             tails = [value[len(head) :] for value in self._spellings if value.startswith(head)]
             lengths = (max(len(os.path.commonprefix([rest, tail])) for tail in tails) for rest in rests)  # noqa: RUF071
             text = MASK.join([first, *(rest[length:] for rest, length in zip(rests, lengths, strict=True))])
-        return without_url_passwords(text)
+        return KNOWN_TOKEN.sub(MASK, without_url_passwords(text))
 
 
 def secrets_in(env: Mapping[str, str]) -> set[str]:
@@ -42,7 +43,8 @@ def secrets_in(env: Mapping[str, str]) -> set[str]:
     passwords = {found[2] for value in env.values() for found in URL_PASSWORD.finditer(value)}
     proxies = (value.rpartition("://")[2] for name, value in env.items() if name.lower().endswith("_proxy"))
     passwords |= {found[1] for proxy in proxies if (found := PROXY_PASSWORD.match(proxy))}
-    return {*(value for name, value in env.items() if SECRET_NAME.search(name)), *passwords, *map(unquote, passwords)}
+    named = (value for name, value in env.items() if SECRET_NAME.search(name) or name.endswith(("PASSWORD", "PASSWD")))
+    return {*named, *passwords, *map(unquote, passwords)}
 
 
 def without_url_passwords(text: str) -> str:

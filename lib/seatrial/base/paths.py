@@ -35,6 +35,11 @@ def state_file() -> Path:
     return home() / "state.json"
 
 
+def state_backup_file() -> Path:
+    """Return the copy of the state as it was when a release last went live."""
+    return home() / "state.backup.json"
+
+
 def hub() -> Path:
     """Return the folder of Hugging Face downloads, in that library's own cache layout."""
     return cache() / "hub"

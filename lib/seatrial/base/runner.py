@@ -77,7 +77,9 @@ def attempt(argv: Sequence[str | Path], timeout_s: float = 20) -> str | None:
         return None
 
 
-def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path | None, cwd: Path) -> subprocess.Popen[bytes]:
+def spawn(
+    argv: Sequence[str], env: Mapping[str, str], log: Path | None, cwd: Path, stdin: BinaryIO | None = None
+) -> subprocess.Popen[bytes]:
     """Start a process that outlives this one, with exactly this environment.
 
     It appends to its log, so the file can be truncated under it. The log is locked for as long as anything writes it.
@@ -92,7 +94,7 @@ def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path | None, cwd: Pa
             argv,
             env=env,
             cwd=cwd,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin or subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -6,7 +6,7 @@ So whenever the driver dies, the state says which release should serve and wheth
 from contextlib import suppress
 
 from seatrial.base import paths
-from seatrial.base.files import MIB, utc_now
+from seatrial.base.files import MIB, utc_now, write_whole
 from seatrial.base.secrets import secret
 from seatrial.base.waivers import Waiver
 from seatrial.box.state import Booted, JournalEntry, State, boot_id, operator
@@ -68,6 +68,10 @@ class Journal:
         for name, value in changes.items():
             setattr(self.state, name, value)
         self.run.touched = False
+        with suppress(OSError):
+            write_whole(
+                paths.state_backup_file(), self.state.model_dump_json(include={"version", "accepted", "waivers"})
+            )
 
     def begin_restore(self) -> None:
         self.evidence.must_write = False

@@ -63,7 +63,7 @@ def rollback_target(wanted: str = "") -> Release:
     """Return the named release, else the one that was live before a run that died, else the one before the live one."""
     state = load_state()
     if wanted:
-        matches = [digest for digest in state.accepted if digest.startswith(wanted)]
+        matches = [digest for digest in {*state.accepted, *state.maybe_accepted} if digest.startswith(wanted)]
         if len(matches) != 1:
             raise BadInput(f"--release: {wanted!r} is not one accepted release. {suggest(wanted, state.accepted)}")
         return load_release(matches[0])

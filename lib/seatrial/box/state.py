@@ -64,6 +64,7 @@ class State(BaseModel):
     run: JournalEntry | None = None  # if no one holds the lock, its driver died
     last_record: str | None = None
     unset_secrets: list[str] = Field(default_factory=list)  # optional ones that the live release runs without
+    maybe_accepted: list[str] = Field(default_factory=list)  # those on disk when a damaged state had no backup
 
     def save(self) -> None:
         write_whole(paths.state_file(), self.model_dump_json(indent=2))

@@ -12,18 +12,27 @@ from seatrial.base.waivers import Waiver
 from seatrial.box.journal import free_reserve
 from seatrial.box.state import State
 from seatrial.evidence.reader import order_of, read_records
+from seatrial.render.store import stored_releases
 
 
 def rebuild_state() -> State:
-    """Find the accepted releases that are still on disk: in what is left of the state, and in the evidence."""
-    records = sorted(read_records(paths.evidence())[0].values(), key=order_of)
+    """Find the accepted releases that are still on disk: in what is left of the state, the evidence and the backup."""
+    folders = dict.fromkeys([paths.home() / "evidence", paths.evidence()])
+    records = sorted((record for folder in folders for record in read_records(folder)[0].values()), key=order_of)
     passed = [record for record in records if record["kind"] in ("rollout", "rollback") and record["verdict"] == "pass"]
-    waivers = {record["release"]: [Waiver(**waiver) for waiver in record["waivers"]] for record in passed}
-    stored = [path.parent.name for path in paths.home().glob("releases/*/release.json")]
-    found = [*_still_listed(), *(record["release"] for record in passed)]
+    backup, stored = _backup(), stored_releases()
+    waivers = {
+        record["release"]: [Waiver(**waiver) for waiver in record["waivers"]] for record in passed
+    } | backup.waivers
+    found = [*_still_listed(), *(record["release"] for record in passed), *backup.accepted]
     newest_first = dict.fromkeys(digest for digest in reversed(found) if digest in stored)
     accepted = list(reversed(newest_first))
-    return State(accepted=accepted, waivers={digest: waivers.get(digest, []) for digest in accepted})
+    waivers = {digest: waivers.get(digest, []) for digest in accepted}
+    return State(
+        accepted=accepted,
+        waivers=waivers,
+        maybe_accepted=[d for d in stored if not backup.accepted and d not in accepted],
+    )
 
 
 def set_damaged_state_aside() -> Path:
@@ -42,6 +51,12 @@ def save_smaller_state(state: State) -> None:
             file.write(state.model_dump_json().encode().ljust(os.fstat(file.fileno()).st_size))
             file.flush()
             os.fsync(file.fileno())
+
+
+def _backup() -> State:
+    with suppress(OSError, ValueError):
+        return State.model_validate_json(paths.state_backup_file().read_bytes())
+    return State()
 
 
 def _still_listed() -> list[object]:

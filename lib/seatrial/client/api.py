@@ -14,6 +14,7 @@ from seatrial.base.secrets import API_KEY, api_key
 from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, is_chat
 
 CONNECT_TIMEOUT_S = 10
+VERSION_SUFFIX = re.compile(r"(-20\d\d-?\d\d-?\d\d|:latest)$")  # a server may add it to the name that was asked for
 MAX_COUNT = 2**53  # of tokens. A float holds no more exactly
 # A request gets one answer timeout, and one more for each of these. At 120 s, that is 4 tokens a second in and 1 out.
 BYTES_PER_TIMEOUT, TOKENS_PER_TIMEOUT = 2000, 128
@@ -59,7 +60,8 @@ class ServedModel:
 
     def mismatch(self, reported: str | None) -> str | None:
         """Say so if a reply names another model than this one."""
-        if not reported or reported in (self.id, self.root, *self.aliases):
+        names = {name.casefold() for name in (self.id, self.root, *self.aliases) if name}
+        if not reported or names & {reported.casefold(), VERSION_SUFFIX.sub("", reported.casefold())}:
             return None
         return f"the reply came from the model {reported!r:.80}, not from {self.id!r}"
 

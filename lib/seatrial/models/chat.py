@@ -66,10 +66,16 @@ def _history(pairs: Any, ignored: set[str]) -> list[Message]:
 
 
 def _side(value: Any, role: str, ignored: set[str]) -> list[Message]:
-    return _turns(value, role, ignored) if isinstance(value, list) else [{"role": role, "content": text_of(value)}]
+    return (
+        _turns(value, "prompt" if role == "user" else "answer", ignored)
+        if isinstance(value, list)
+        else [{"role": role, "content": text_of(value)}]
+    )
 
 
 def _turns(value: Any, key: str, ignored: set[str]) -> list[Message]:
     if not (isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
-        raise ValueError(f"`{key}` is not a list of turns")
+        raise ValueError(
+            f"`{key}` is not a list of turns" if key in TURNS else f"its {key} is a list, but not of turns"
+        )
     return [read_turn(turn, ignored) for turn in value]

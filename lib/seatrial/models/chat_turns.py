@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
@@ -20,9 +21,10 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 # When one of these is false or zero, the answer is not to be learnt.
 LEARN_KEYS = ("label", "kto_tag", "train", "training", "weight", "loss", "loss_weight", "loss_mask")
 SPAN_KEYS = ("train_detail", "training_detail")  # axolotl's lists of spans, each with such a key
-MEDIA_KEYS = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
+MEDIA_KEY = re.compile(r"(?:^|_)(?:image|img|picture|photo|video|audio)s?(?:_?\d+|_url|_path|_file)?$")
 TEXT_PARTS = ("text", "input_text", "output_text")
-YES, NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
+YES = ("true", "yes", "1", "1.0", "chosen", "good", "desirable")
+NO = ("false", "no", "0", "0.0", "-1", "-1.0", "rejected", "bad", "undesirable")
 CALL_TEXT = re.compile(r"(?s)\s*(?:<think>(.*?)</think>)?\s*(?:<tool_call>)?(.*)")
 
 
@@ -61,7 +63,7 @@ class Fields:
         return any(value in NO for value in said.values()) or not all(map(all, masks))
 
     def require_text_only(self) -> None:
-        if any(has_value(self.left.get(key)) for key in MEDIA_KEYS):
+        if any(_is_media(key, value) for key, value in self.left.items()):
             raise NotText("it has a picture, a video or a sound")
 
     def close(self) -> None:
@@ -98,66 +100,94 @@ def read_turn(given: Mapping[str, Any], ignored: set[str]) -> Message:
     if (role := ROLES.get(spoken_by)) is None:
         raise ValueError(f"a turn has the role {spoken_by!r:.40}, which is not system, user, assistant or tool")
     fields.require_text_only()
-    content, is_rejected = fields.take("content", "value"), fields.take_is_rejected()
-    if (spans := fields.take(*SPAN_KEYS)) is not None:  # only whole turns are learnt, so one such span rules it out
-        is_rejected |= any(Fields(span, set()).take_is_rejected() for span in _tables(spans, "spans", "bad_spans"))
-    thoughts = [text_of(fields.take(*REASONING_KEYS))] if role == "assistant" else []
-    calls = _tables(fields.take("tool_calls", "function_call"), "tool calls", "bad_tool_call")
-    if spoken_by in CALL_ROLES and isinstance(content, str) and (found := CALL_TEXT.match(content)):
-        thoughts.append((found[1] or "").strip())
-        content = found[2].strip().removesuffix("</tool_call>")
+    parts = _Parts(is_rejected=_take_is_rejected_turn(fields))
+    parts.thoughts += [text_of(fields.take(*REASONING_KEYS))] if role == "assistant" else []
+    parts.add_calls(fields.take("tool_calls", "function_call"), ignored)
+    content = fields.take("content", "value")
     if spoken_by in CALL_ROLES:
-        calls, content = calls + _tables(content, "tool calls", "bad_tool_call"), ""
-    elif _is_parts(content):
-        content, is_part_rejected = _read_parts(content, thoughts, calls, ignored)
-        is_rejected |= is_part_rejected
-    elif role == "tool" and isinstance(content, list | dict):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+        parts.add_call_turn(content, ignored)
+    elif role == "tool" and _is_tool_data(content):
+        parts.texts.append(json.dumps(content, ensure_ascii=False, default=str))
+    elif isinstance(content, list) and all(
+        isinstance(part, dict) and part.keys() & {"type", "text"} for part in content
+    ):
+        for part in content:
+            parts.add_part(Fields(part, ignored, "messages.content."))
+    else:
+        parts.texts.append(text_of(content))
     optional = {
-        "tool_calls": [_call(call) for call in calls],
+        "tool_calls": parts.calls,
         "tool_call_id": fields.take("tool_call_id"),
         "name": fields.take("name") if role == "tool" else None,
-        "reasoning_content": "\n".join(filter(None, thoughts)),
+        "reasoning_content": "\n".join(filter(None, parts.thoughts)),
     }
     fields.close()
-    turn = {"role": role, "content": text_of(content)} | {key: value for key, value in optional.items() if value}
-    return turn | {"weight": 0} if is_rejected and role == "assistant" else turn
+    turn = {"role": role, "content": text_of("".join(parts.texts))} | {
+        key: value for key, value in optional.items() if value
+    }
+    return turn | {"weight": 0} if parts.is_rejected and role == "assistant" else turn
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
+def read_tools(value: Any) -> list[Any]:
     """Return tool definitions. As text they are LLaMA-Factory's, which leave out the wrapping that templates take."""
+    if isinstance(value, list) and value == list(map(unpacked, value)):
+        return value
     tools = _tables(value, "tools", "bad_tools")
-    if tools == value:
-        return tools
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and part.keys() & {"type", "text"} for part in content
-    )
+@dataclass
+class _Parts:
+    """What one turn holds, gathered from wherever the data set puts it."""
 
+    is_rejected: bool
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
 
-def _read_parts(
-    parts: Iterable[dict[str, Any]], thoughts: list[str], calls: list[dict[str, Any]], ignored: set[str]
-) -> tuple[str, bool]:
-    """Return the text, and whether any part is not to be learnt. Reasoning and calls are added to their lists."""
-    texts, is_rejected = [], False
-    for part in parts:
-        fields = Fields(part, ignored, "messages.content.")
-        kind = fields.take("type") or "text"
-        fields.require_text_only()
-        is_rejected |= fields.take_is_rejected()
+    def add_calls(self, given: Any, ignored: set[str]) -> None:
+        self.calls += [_call(call, ignored) for call in _tables(given, "tool calls", "bad_tool_call")]
+
+    def add_call_turn(self, content: Any, ignored: set[str]) -> None:
+        if isinstance(content, str) and (found := CALL_TEXT.match(content)):
+            self.thoughts.append(text_of(found[1]).strip())
+            content = found[2].strip().removesuffix("</tool_call>")
+        self.add_calls(content, ignored)
+
+    def add_part(self, part: Fields) -> None:
+        kind = part.take("type") or "text"
+        part.require_text_only()
+        self.is_rejected |= part.take_is_rejected()
         if kind in TEXT_PARTS:
-            texts.append(text_of(fields.take("text", "value", "content")))
+            self.texts.append(text_of(part.take("text", "value", "content")))
         elif kind in REASONING_KEYS:
-            thoughts.append(text_of(fields.take(kind, "text", "value", "content")))
-        elif kind in CALL_ROLES:
-            calls += _tables(fields.take(kind, "value") or "a call that is missing", "tool calls", "bad_tool_call")
+            self.thoughts.append(text_of(part.take(kind, "text", "value", "content")))
+        elif kind in CALL_ROLES and (call := part.take(kind, "value")):
+            self.add_calls(call, part.ignored)
         else:
             raise NotText(f"a turn has a part of the type {kind!r:.40}")
-        fields.close()
-    return "".join(texts), is_rejected
+        part.close()
+
+
+def _take_is_rejected_turn(turn: Fields) -> bool:
+    """Only whole turns are learnt, so one span that is not to be learnt rules out its turn."""
+    spans = [Fields(span, set()) for span in _tables(turn.take(*SPAN_KEYS), "spans", "bad_spans")]
+    return turn.take_is_rejected() or any(span.take_is_rejected() for span in spans)
+
+
+def _is_media(key: str, value: Any) -> bool:
+    """Tell by the key's name, or by the value: the hub stores a picture or a sound as `bytes` and a `path`."""
+    first = value[0] if isinstance(value, list) and value else value
+    is_stored_file = isinstance(first, bytes) or (isinstance(first, dict) and bool(first.keys() & {"bytes", "array"}))
+    return is_stored_file or (bool(MEDIA_KEY.search(key)) and has_value(value) and not isinstance(value, int | float))
+
+
+def _is_tool_data(content: Any) -> bool:
+    """Tell a tool's own JSON from a list of content parts."""
+    if not isinstance(content, list):
+        return isinstance(content, dict)
+    kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in content]
+    return not any(kind in TEXT_PARTS or MEDIA_KEY.search(kind) for kind in kinds)
 
 
 def _tables(value: Any, what: str, reason: str) -> list[dict[str, Any]]:
@@ -169,12 +199,18 @@ def _tables(value: Any, what: str, reason: str) -> list[dict[str, Any]]:
     return tables
 
 
-def _call(call: dict[str, Any]) -> dict[str, Any]:
+def _call(given: dict[str, Any], ignored: set[str]) -> dict[str, Any]:
     """Return a call in OpenAI's form, but with its arguments parsed: chat templates take a table."""
-    if "function" not in call:
-        function = {"name": call.get("name"), "arguments": call.get("arguments", call.get("parameters", {}))}
-        call = {key: call[key] for key in ("id",) if key in call} | {"type": "function", "function": function}
-    function = unpacked(call["function"])
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise Unusable("a tool call has no name", "bad_tool_call")
-    return call | {"function": function | {"arguments": unpacked(function.get("arguments", {}))}}
+    call = function = Fields(given, ignored, "messages.tool_calls.")
+    if inner := _tables(call.take("function"), "tool calls", "bad_tool_call"):
+        function = Fields(inner[0], ignored, "messages.tool_calls.function.")
+    call_id, _, name = call.take("id"), call.take("type"), function.take("name")
+    arguments = function.take("arguments", "args", "parameters", "input")
+    if not isinstance(name, str) or (
+        arguments is None and any(isinstance(v, dict) and v for v in function.left.values())
+    ):
+        raise Unusable("a tool call lacks `name` or `arguments`", "bad_tool_call")
+    call.close()
+    function.close()
+    called = {"name": name, "arguments": {} if arguments is None else unpacked(arguments)}
+    return ({"id": call_id} if call_id else {}) | {"type": "function", "function": called}

@@ -87,7 +87,7 @@ async def _session(target: Target, window: CleanWindow, file_tokens: int, turn_r
         window.sent(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens)
         session.prompt_tokens, session.wall_s = reply.prompt_tokens, round(time.monotonic() - began, 3)
         calls = [] if reply.error else tool_calls({"tool_calls": reply.tool_calls})
-        if (error := reply.error or target.model.mismatch(reply.model)) or calls != [expected]:
+        if (error := reply.error or target.mismatch(reply)) or calls != [expected]:
             session.error = error or f"expected {json.dumps(expected)}, got {calls or reply.text!r:.200}"
             break
         session.turns += 1

@@ -1,16 +1,23 @@
 """Text that no working lane writes: loops, leaked template tokens and invented turns. Pure."""
 
 import re
+import zlib
 
 MAX_JUDGED_CHARS = 32_768  # twice the longest answer that a check asks for
 LOOP = re.compile(r"(.{5,200}?)\1{9,}")  # so a single character counts from 50 on
-RULE = re.compile(r"[-=_*#~|:+─━═0, ]{1,400}")  # a table's rule, an underline or a round number repeats by design
+# An underline, a round number and a table's rule repeat by design.
+RULE = re.compile(r"[-=_*#~─━═]{1,200}|[0,]{1,200}|[-:─━═ ]*[|+][-:─━═|+ ]*")
+MIN_COMPRESSED_SHARE, MIN_COMPRESSED_BYTES = 0.04, 3000  # only a loop shrinks that much
 TEMPLATE_TOKEN = re.compile(
-    r"<[|\uff5c](?!(?:begin|end)_of_box)[^\s<>]{1,40}>|<\w+\|>|</s>|\[/?INST\]|<</?SYS>>"
+    r"<[|\uff5c](?!(?:begin|end)_of_box)[^\s<>]{1,40}>|<\w+\|>|</?s>|\[(?:/?INST|TOOL_CALLS|gMASK)\]|<</?SYS>>"
     r"|<(?:(?:start|end)_of_turn|[be]os|seed:[be]os|pad|unk|unused\d+|extra_id_\d+|SPECIAL_\d+)>"
 )
-NEW_TURN = re.compile(r"(?im)(?:^|(?<=[.!?])) *(?:#+ *)?((?:user|human|assistant)(?::|$)|(?<=# )instruction:)")
-MAX_WORD_CHARS = 20
+NEW_TURN = re.compile(
+    r"(?im)(?:^|(?<=[.!?])) *(?:#+ *|\*\*)?"
+    r"((?:user|human|assistant)(?:\*{0,2}:|$)|(?<=# )instruction:|(?<=.{4}|[\s\S]{3}\n)q:(?=[^\n]{1,200}\sa:))"
+)
+# What an engine writes once its numbers have turned to NaN: one token over and over, most often `!`.
+STUCK_END = re.compile(r"([!?/\\@$%&^\ufffd])(?:\s*\1){11}\s*\Z|([^\W\d_])\2{31}\s*\Z")
 
 
 def junk_in(answer: str, asked: str = "") -> str | None:
@@ -20,16 +27,17 @@ def junk_in(answer: str, asked: str = "") -> str | None:
         if token not in asked:
             return f"it leaks the template token {token}"
     for role in NEW_TURN.findall(answer):
-        if role.lower().rstrip(":") not in asked.lower():
+        if f"{role.lower().rstrip(':*')}:" not in asked.lower():
             return f"it invents a turn ({role!r})"
     for loop in LOOP.finditer(" ".join(answer.split())):
         if not RULE.fullmatch(loop[0]) and loop[1] * 2 not in " ".join(asked.split()):
             return f"it repeats {loop[1]!r:.40} {len(loop[0]) // len(loop[1])} times"
-    return None
+    data = answer.encode(errors="replace")
+    if len(data) > MIN_COMPRESSED_BYTES and len(zlib.compress(data)) < MIN_COMPRESSED_SHARE * len(data):
+        return "it repeats a long passage"
+    return "it is not valid text" if "\ufffd" * 4 in answer else None
 
 
 def is_garbled(text: str) -> bool:
-    """Tell whether a reply of forced length says nothing at all. Once it has said something, it may ramble or loop."""
-    text = text.strip()
-    periods = range(1, min(MAX_WORD_CHARS, len(text) // 8) + 1)
-    return not any(map(str.isalnum, text)) or any(text[period:] == text[:-period] for period in periods)
+    """Tell whether a reply of forced length has no words, or ends stuck on one character. It may ramble or loop."""
+    return not any(map(str.isalnum, text)) or bool(STUCK_END.search(text[-200:]))

@@ -93,7 +93,7 @@ def measure_cell(target: Target, work: LoadWork, slo: LatencyTarget | None = Non
         traffic = _send(target, work, size)
         window.in_flight = traffic.most_in_flight
         for reply in traffic.replies:
-            reply.error = reply.error or target.model.mismatch(reply.model)
+            reply.error = reply.error or target.mismatch(reply)
             window.sent(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens)
     good = [reply for reply in traffic.replies if not reply.error]
     output_tokens = total(reply.completion_tokens for reply in good)

@@ -16,6 +16,7 @@ from seatrial.probes.sizing import Size, fit, is_off, is_shortened
 from seatrial.probes.target import Target
 
 THINKING_TOKENS = 4096  # the longest reply of a model that thinks first, window allowing
+REWORDING_CHARS = 40
 REPEAT_FAILED = "a repeat failed"
 MIN_TIMED_TOKENS = 16  # a shorter reply times the first burst of speculation, not the decoding
 
@@ -62,7 +63,7 @@ class NeedleCell:
     spec: dict[str, Any] | None
     repeats: list[Repeat] = field(default_factory=list)
     # Without an annotation these are no fields, so they are not stored.
-    has_failed_repeat = has_missed_repeat = False
+    has_failed_repeat = False
     shortest_forced_reply = math.inf  # in tokens
 
     def finding(self) -> Finding:
@@ -83,7 +84,7 @@ def probe_cell(target: Target, work: NeedleWork, *, wait: bool = False) -> Needl
         with CleanWindow(target.metrics_url, confirm=1, wait=wait) as window:
             reply = target.client.chat(body)
             window.sent(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens)
-        reply.error = reply.error or target.model.mismatch(reply.model) or _garbled(reply)
+        reply.error = reply.error or target.mismatch(reply) or _garbled(reply)
         if body.get("ignore_eos") and reply.completion_tokens is not None:
             forced_lengths.append(reply.completion_tokens)
         return reply, window
@@ -101,12 +102,19 @@ def probe_cell(target: Target, work: NeedleWork, *, wait: bool = False) -> Needl
         if again.error:
             cell.verdict, cell.detail, cell.has_failed_repeat = "fail", f"{REPEAT_FAILED}: {again.error}", True
             break
-        # A repeat has no room for thinking, so a model that thinks may never get to its answer.
-        if cell.recalled and not target.thinks and not needles.recalled(answer := without_thinking(again.text)):
-            cell.verdict, cell.has_missed_repeat = "fail", True
+        answer = without_thinking(again.text)
+        # A repeat has no room for thinking, so it may be cut before it gets as far as the first reply's code.
+        is_cut = target.thinks and len(answer) < _chars_to_recall(reply, needles) + REWORDING_CHARS
+        if cell.recalled and not is_cut and not needles.recalled(answer):
+            cell.verdict = "fail"
             cell.detail = f"{REPEAT_FAILED}: expected {', '.join(needles.codes)}, got {answer!r:.100}"
     cell.shortest_forced_reply = min(forced_lengths, default=math.inf)
     return cell
+
+
+def _chars_to_recall(reply: Reply, needles: Needles) -> int:
+    answer = without_thinking(reply.text)
+    return max(answer.find(code) + len(code) for code in needles.codes)
 
 
 def _garbled(reply: Reply) -> str | None:

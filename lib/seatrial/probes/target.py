@@ -89,6 +89,10 @@ class Target:
             return bare + (self._template_tokens or 0)
         return self._ask(prompt, 1).prompt_tokens or 0
 
+    def mismatch(self, reply: Reply) -> str | None:
+        """Say so if an engine's reply names another model. A proxy of unknown make may name the one behind it."""
+        return self.model.mismatch(reply.model) if self.engine else None
+
     def was_cold(self, replies: Sequence[Reply], window: CleanWindow) -> bool | None:
         """Tell whether no prompt came from the cache, by the replies or the server's counter. None is unknown."""
         if not replies:

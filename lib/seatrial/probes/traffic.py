@@ -23,7 +23,7 @@ class Traffic:
     most_in_flight: int = 0
     wall_s: float = 0  # from the first request written to the last byte read; at a rate, at least the span of arrivals
     cpu_share: float = 0
-    garbled: int = 0  # replies that say nothing
+    garbled: int = 0  # replies
     sample: str = ""  # the start of one reply: a garbled one, if there is one
 
 
@@ -89,10 +89,10 @@ class Sender:
     async def _read(self) -> None:
         for _ in range(self.requests):
             reply = read_reply(await self._unread.get())
-            text = (reply.reasoning + reply.text)[:SAMPLE_CHARS]
+            text = reply.reasoning + reply.text
             is_junk = not reply.error and is_garbled(text)
             self.traffic.garbled += is_junk
-            self.traffic.sample = text if is_junk or not self.traffic.replies else self.traffic.sample
+            self.traffic.sample = text[:SAMPLE_CHARS] if is_junk or not self.traffic.replies else self.traffic.sample
             reply.text = reply.reasoning = ""  # only the figures are kept, so that memory does not grow with the text
             self.traffic.replies.append(reply)
             await asyncio.sleep(0)  # one reply a turn: sockets are read in between

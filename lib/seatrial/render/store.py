@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from seatrial.base.errors import NeedsPerson
 from seatrial.base.files import make_private, write_if_different, write_whole
-from seatrial.base.paths import release_folder
+from seatrial.base.paths import home, release_folder
 from seatrial.render.renderer import copy_path
 from seatrial.runtimes import RUNTIMES
 from seatrial.spec.release import Release
@@ -30,3 +30,7 @@ def load_release(release_hash: str) -> Release:
         raise NeedsPerson(
             f"{path} is missing, damaged or from a newer Seatrial. Restore it, or run `seatrial down`."
         ) from None
+
+
+def stored_releases() -> list[str]:
+    return sorted(path.parent.name for path in home().glob("releases/*/release.json"))

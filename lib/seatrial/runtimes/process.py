@@ -33,6 +33,7 @@ from seatrial.runtimes.process_table import (
     find_services,
     hold_port,
     is_alive,
+    marks_file,
 )
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY, GatewaySpec, Shape
@@ -140,7 +141,8 @@ def start(release: Release, service: Service) -> None:
     argv, marks = [process_programs.executable(service), *service.argv[1:]], _marks(service)
     env = own | service.env | {name: secret(name) for name in service.secrets} | marks
     env["SPT_NOENV"] = "1"  # or setproctitle, which vLLM's workers call, overwrites the marks
-    _children[service.name] = runner.spawn(argv, env, process_logs.start_new_log(service.name), paths.home())
+    with marks_file(marks) as stdin:
+        _children[service.name] = runner.spawn(argv, env, process_logs.start_new_log(service.name), paths.home(), stdin)
     trimmer = process_logs.trimmer_command(service.name)
     _trimmers[service.name] = runner.spawn(trimmer, own | marks | {MARK_TRIMMER: "1"}, None, paths.home())
 
@@ -190,13 +192,17 @@ def _marks(service: Service) -> dict[str, str]:
 
 
 def _services() -> dict[str, ServiceProcesses]:
-    return find_services({child.pid: name for name, child in _children.items() if child.poll() is None})
+    # An engine that has exited may have left workers in its session, unless its pid is another process's by now.
+    ours = {
+        name: child for name, child in _children.items() if child.poll() is None or not psutil.pid_exists(child.pid)
+    }
+    return find_services({child.pid: name for name, child in ours.items()})
 
 
 def _observed(name: str, processes: ServiceProcesses) -> Observed:
     first = min(processes.members, key=lambda member: (member.create_time(), member.pid))
     env = first.environ()
-    marks = env if MARK_HASH in env else processes.marks
+    marks = processes.marks.get(first.pid, {})
     running = os.getsid(first.pid) == first.pid  # else the engine is gone, and these are its workers
     health_url = marks.get(MARK_HEALTH, "")
     return Observed(

@@ -1,7 +1,6 @@
 """The `process` runtime's logs: NAME.log, its trimmed part in NAME.log.older, and the last boot's in NAME.log.1."""
 
 import os
-import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -9,8 +8,6 @@ from pathlib import Path
 from seatrial.base import paths
 from seatrial.base.files import MIB, make_private
 from seatrial.runtimes import log_trimmer
-
-LOG_NAME = re.compile(r"(?!detached\b)([^/]+)\.log(\.1)?( \(deleted\))?")  # as /proc shows an open file
 
 
 def log_folder() -> Path:

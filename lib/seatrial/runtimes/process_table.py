@@ -1,21 +1,24 @@
 """Finding a service's processes on the box, and whether they hold its port.
 
 There are no pid files to go stale. A service's processes carry marks in their environment, and are found by them: that
-holds through a killed driver, a reboot and a reused pid. A command such as `env -i` drops the marks. Its processes are
-found by their session, or by the log that they write, and the log's trimmer carries the marks for them.
+holds through a killed driver, a reboot and a reused pid. A command such as `env -i` drops the environment. So the marks
+are also in a file that the service has as its stdin, and the rest of its session belongs to it too.
 """
 
+import json
 import os
+import tempfile
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import psutil
 
 from seatrial.base import paths
-from seatrial.runtimes.process_logs import LOG_NAME, log_folder
 
 MARK_PROJECT, MARK_NAME = "SEATRIAL_PROJECT", "SEATRIAL_SERVICE"
 MARK_HASH, MARK_HEALTH = "SEATRIAL_SERVICE_HASH", "SEATRIAL_SERVICE_HEALTH"
@@ -27,30 +30,40 @@ MARK_TRIMMER = "SEATRIAL_LOG_TRIMMER"
 class ServiceProcesses:
     members: list[psutil.Process] = field(default_factory=list)  # the engine and its workers
     trimmers: list[psutil.Process] = field(default_factory=list)
-    marks: dict[str, str] = field(default_factory=dict)  # the trimmer's
+    marks: dict[int, dict[str, str]] = field(default_factory=dict)  # by pid
+
+
+@contextmanager
+def marks_file(marks: dict[str, str]) -> Iterator[BinaryIO | None]:
+    """Yield a deleted file that holds the marks. It is open at its end, so a program that reads it finds no input."""
+    with ExitStack() as held:
+        file: BinaryIO | None = None
+        with suppress(OSError):  # on a full disk, the environment's marks must do
+            descriptor, name = tempfile.mkstemp(prefix=_marks_prefix(), dir=paths.home())
+            opened = held.enter_context(os.fdopen(descriptor, "r+b", buffering=0))
+            Path(name).unlink()
+            opened.write(json.dumps(marks).encode())
+            file = opened
+        yield file
 
 
 def find_services(leaders: dict[int, str]) -> dict[str, ServiceProcesses]:
     """Return this home's services by name. `leaders` names the processes that this driver started, by pid."""
-    project, logs, services = (
-        paths.project(),
-        log_folder().resolve(),
-        defaultdict[str, ServiceProcesses](ServiceProcesses),
-    )
+    project, prefix, services = paths.project(), _marks_prefix(), defaultdict[str, ServiceProcesses](ServiceProcesses)
     sessions, unmarked = dict(leaders), []
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):  # it is gone, or another user's
             process = psutil.Process(pid)
             env, session = process.environ(), os.getsid(pid)
-            name = env.get(MARK_NAME) if env.get(MARK_PROJECT) == project else _log_written(pid, logs)
-            if name and MARK_TRIMMER in env:
-                services[name].trimmers.append(process)
-                services[name].marks = env
-            elif name:
-                services[name].members.append(process)
-                sessions |= {session: name} if session == pid else {}
-            else:
+            marks = env if env.get(MARK_PROJECT) == project else _marks_in_stdin(pid, prefix)
+            if (name := marks.get(MARK_NAME)) is None:
                 unmarked.append((session, process))
+            elif MARK_TRIMMER in marks:
+                services[name].trimmers.append(process)
+            else:
+                services[name].members.append(process)
+                services[name].marks[pid] = marks
+                sessions |= {session: name} if session == pid else {}
     for session, process in unmarked:
         if session in sessions and is_alive(process):
             services[sessions[session]].members.append(process)
@@ -78,10 +91,13 @@ def hold_port(members: list[psutil.Process], url: str) -> bool:
     return bool(listening) and all(found.pid in pids for found in listening)
 
 
-def _log_written(pid: int, logs: Path) -> str | None:
-    for stream in (1, 2):
-        with suppress(FileNotFoundError):
-            target = Path(f"/proc/{pid}/fd/{stream}").readlink()
-            if target.parent == logs and (found := LOG_NAME.fullmatch(target.name)):
-                return found[1]
-    return None
+def _marks_prefix() -> str:
+    return f".marks-{paths.project()}-"
+
+
+def _marks_in_stdin(pid: int, prefix: str) -> dict[str, str]:
+    stdin = Path(f"/proc/{pid}/fd/0")
+    with suppress(FileNotFoundError, ValueError):
+        if stdin.readlink().name.startswith(prefix):
+            return dict(json.loads(stdin.read_bytes()))
+    return {}
