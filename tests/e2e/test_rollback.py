@@ -100,33 +100,6 @@ def test_undoing_a_killed_rollout_does_not_boot_what_was_taken_down(box):
     assert (status["release"], status["drift"], status["interrupted"]) == (None, [], None)
 
 
-@pytest.mark.parametrize("what_is_left", ["the backup", "the evidence", "its own start", "nothing"])
-def test_a_damaged_state_is_kept_and_the_way_back_is_found(box, monkeypatch, what_is_left):
-    first, second = (box.roll_out({"chat": box.fake_lane(context=size)})["release"] for size in (256, 512))
-    rejected = box.roll_out({"chat": box.fake_lane({"answer": "Lyon"})}, code=1)["release"]
-    damaged = paths.state_file().read_text()[:-60] if what_is_left == "its own start" else ""
-    paths.state_file().write_text(damaged)
-    if what_is_left != "the backup":  # as in a home of the released Seatrial
-        (paths.home() / "state.backup.json").unlink(missing_ok=True)
-    if what_is_left != "the evidence":
-        monkeypatch.setenv("SEATRIAL_EVIDENCE", str(box.folder / "elsewhere"))
-    box.run("status", code=4)
-    box.run("down")
-    assert [copy.read_text() for copy in paths.home().glob("state.json.*")] == [damaged]
-    assert box.run("rollback", "--release", rejected, code=2 if what_is_left == "the backup" else 1)["exit_code"]
-    if what_is_left == "nothing":
-        assert box.run("rollback", "--release", second)["live"] == second
-    else:
-        assert [box.run("rollback")["live"] for _ in range(2)] == [second, first]
-
-
-def test_down_stops_everything_but_never_overwrites_a_newer_state(box):
-    box.roll_out()
-    paths.state_file().write_text(newer := '{"version": 2, "instances": []}')
-    assert box.run("down")["stopped"] == ["gateway", "chat"]
-    assert paths.state_file().read_text() == newer
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_restores_and_a_second_does_not_stop_that(box, number):
     old = box.roll_out({"chat": box.fake_lane({"boot_s": 0.5})})

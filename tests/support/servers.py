@@ -1,12 +1,14 @@
 """Servers that a test or a benchmark starts on loopback, and ends by its id."""
 
+import itertools
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +17,18 @@ import requests
 from seatrial.client.api import is_healthy
 
 FAKE_ENGINE = Path(__file__).with_name("fake_engine.py")
+PORTS_A_WORKER = 680  # four workers' fit between the lanes' ports and the ephemeral ones
+FIRST_PORT = 30_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw3").removeprefix("gw")) % 4 * PORTS_A_WORKER
+PORTS = itertools.cycle(random.sample(range(FIRST_PORT, FIRST_PORT + PORTS_A_WORKER), PORTS_A_WORKER))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return a port that no other worker is given, and that no outgoing connection can take while it is unused."""
+    for port in itertools.islice(PORTS, PORTS_A_WORKER):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 def wait_until(condition, timeout_s=60):
