@@ -37,16 +37,15 @@ class Measured(command.Result):
         return {"samples": [asdict(sample) for sample in self.samples]}
 
 
-def _raise_unless_passed(check: Check) -> None:
-    if check.verdict != "pass":
-        raise (CheckFailed if check.verdict == "fail" else CouldNotRun)(f"{check.name}: {check.detail}")
+def _raise_fault(check: Check) -> None:
+    raise (CheckFailed if check.verdict == "fail" else CouldNotRun)(f"{check.name}: {check.detail}")
 
 
 @dataclass
 class TimedReplies:
     """Takes what a round finds in the replies that it times."""
 
-    on_fault: Callable[[Check], None] = _raise_unless_passed  # it returns only if the check is waived
+    on_fault: Callable[[Check], None] = _raise_fault  # it returns only if the check is waived
     texts: dict[str, str] = field(default_factory=dict)  # the start of one reply of each kind of work
 
 

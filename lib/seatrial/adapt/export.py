@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -33,7 +34,7 @@ class ExportOptions:
     prompt_column: str = ""
     answer_column: str = ""
 
-    @property
+    @cached_property
     def columns(self) -> tuple[str, str] | None:
         prompt, answer = self.prompt_column.strip().lower(), self.answer_column.strip().lower()
         if (prompt or answer) and (not prompt or not answer or prompt == answer):

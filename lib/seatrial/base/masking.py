@@ -31,6 +31,8 @@ class Mask:
     def __call__(self, text: str) -> str:
         """Mask each secret, and the start of one too, since a quoted line may have been cut in its middle."""
         for head in {value[:SECRET_HEAD_CHARS] for value in self._spellings}:
+            if head not in text:
+                continue
             first, *rests = text.split(head)
             tails = [value[len(head) :] for value in self._spellings if value.startswith(head)]
             lengths = (max(len(os.path.commonprefix([rest, tail])) for tail in tails) for rest in rests)  # noqa: RUF071

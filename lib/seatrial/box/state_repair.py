@@ -21,17 +21,14 @@ def rebuild_state() -> State:
     records = sorted((record for folder in folders for record in read_records(folder)[0].values()), key=order_of)
     passed = [record for record in records if record["kind"] in ("rollout", "rollback") and record["verdict"] == "pass"]
     backup, stored = _backup(), stored_releases()
-    waivers = {
-        record["release"]: [Waiver(**waiver) for waiver in record["waivers"]] for record in passed
-    } | backup.waivers
+    recorded_waivers = {record["release"]: [Waiver(**waiver) for waiver in record["waivers"]] for record in passed}
     found = [*_still_listed(), *(record["release"] for record in passed), *backup.accepted]
     newest_first = dict.fromkeys(digest for digest in reversed(found) if digest in stored)
-    accepted = list(reversed(newest_first))
-    waivers = {digest: waivers.get(digest, []) for digest in accepted}
+    accepted, waivers = list(reversed(newest_first)), recorded_waivers | backup.waivers
     return State(
         accepted=accepted,
-        waivers=waivers,
-        maybe_accepted=[d for d in stored if not backup.accepted and d not in accepted],
+        waivers={digest: waivers.get(digest, []) for digest in accepted},
+        maybe_accepted=[] if backup.accepted else [digest for digest in stored if digest not in accepted],
     )
 
 

@@ -141,9 +141,11 @@ def run_checks(checks: CheckList) -> Iterator[Check]:
 
 def record_box(evidence: Evidence, services: dict[str, Observed], sampler: Sampler) -> None:
     for name, seen in services.items():
-        evidence.add_facts(name, hash=seen.hash, argv=seen.argv, image=seen.image, started_at=seen.started_at)
-        evidence.add_facts(name, program=seen.program_for_evidence)
-        evidence.note(f"{name} runs on: {seen.program_for_evidence}", quiet=True)
+        program = seen.program_for_evidence
+        evidence.add_facts(
+            name, hash=seen.hash, argv=seen.argv, image=seen.image, started_at=seen.started_at, program=program
+        )
+        evidence.note(f"{name} runs on: {program}", quiet=True)
     evidence.attach(sampler.samples, "samples")
     evidence.note(str(sampler.samples))
 

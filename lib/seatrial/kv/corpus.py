@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base import rows
+from seatrial.base.console import encodable
 from seatrial.base.errors import BadInput
 from seatrial.models.causal_lm import render_chat
 from seatrial.models.chat import read_messages
@@ -101,7 +102,7 @@ class Corpus:
             raise ValueError(f"it has neither `text` nor `messages`. Its keys are {list(row)!r:.200}.")
         if not isinstance(text := "" if text is None else text, str):  # a table's empty cell is exported as null
             raise ValueError(f"its `text` is {text!r:.60}, which is not text.")
-        return text.encode(errors="replace").decode() + "\n\n"
+        return encodable(text) + "\n\n"
 
     def _packed(self, passages: Iterable[str], most_tokens: int) -> Iterator[Window]:
         room, left = self._context - len(self._opening), most_tokens

@@ -66,11 +66,9 @@ def _history(pairs: Any, ignored: set[str]) -> list[Message]:
 
 
 def _side(value: Any, role: str, ignored: set[str]) -> list[Message]:
-    return (
-        _turns(value, "prompt" if role == "user" else "answer", ignored)
-        if isinstance(value, list)
-        else [{"role": role, "content": text_of(value)}]
-    )
+    if isinstance(value, list):
+        return _turns(value, "prompt" if role == "user" else "answer", ignored)
+    return [{"role": role, "content": text_of(value)}]
 
 
 def _turns(value: Any, key: str, ignored: set[str]) -> list[Message]:

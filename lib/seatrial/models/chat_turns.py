@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from seatrial.base.console import encodable
+
 Message = dict[str, Any]
 
 ROLES = {
@@ -91,7 +93,7 @@ def text_of(content: Any) -> str:
         return "".join(text_of(part["text"]) for part in content)
     if isinstance(content, list | dict | bytes):
         raise NotText("a turn holds something other than text")
-    return "" if content is None else str(content).encode(errors="replace").decode()  # JSON allows half a character
+    return "" if content is None else encodable(str(content))
 
 
 def read_turn(given: Mapping[str, Any], ignored: set[str]) -> Message:

@@ -193,10 +193,10 @@ def _marks(service: Service) -> dict[str, str]:
 
 def _services() -> dict[str, ServiceProcesses]:
     # An engine that has exited may have left workers in its session, unless its pid is another process's by now.
-    ours = {
-        name: child for name, child in _children.items() if child.poll() is None or not psutil.pid_exists(child.pid)
+    leaders = {
+        child.pid: name for name, child in _children.items() if child.poll() is None or not psutil.pid_exists(child.pid)
     }
-    return find_services({child.pid: name for name, child in ours.items()})
+    return find_services(leaders)
 
 
 def _observed(name: str, processes: ServiceProcesses) -> Observed:
