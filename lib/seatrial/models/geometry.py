@@ -4,7 +4,7 @@ import io
 import json
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +25,14 @@ class Geometry:
     window: int = 0
     state_bytes: int = 0  # a request, over Mamba and linear-attention layers
     is_latent: bool = False
+    max_context: int | None = field(default=None, compare=False)
+
+    @property
+    def why_estimated(self) -> str:
+        return "" if self.is_plain else "engines pad and group such layers"
+
+    def on_one_gpu(self, tensor_parallel: int, pipeline_parallel: int = 1) -> "Geometry":
+        return replace(self, full_values=self.full_values // (tensor_parallel * pipeline_parallel))
 
     @property
     def is_plain(self) -> bool:
@@ -46,6 +54,17 @@ def read_geometry(model: Path) -> Geometry | None:
             return from_gguf(gguf_header(file))
     except (OSError, BadInput, ValueError, LookupError, TypeError, ArithmeticError, struct.error):
         return None
+
+
+def geometry_of(config_or_header: Mapping[str, Any]) -> Geometry | None:
+    try:
+        return (from_gguf if "general.architecture" in config_or_header else from_config)(config_or_header)
+    except (ValueError, LookupError, TypeError, ArithmeticError):
+        return None
+
+
+def max_context(config: Mapping[str, Any]) -> int | None:
+    return config.get("max_position_embeddings")
 
 
 def from_config(config: Mapping[str, Any]) -> Geometry:
