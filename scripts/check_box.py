@@ -1,4 +1,4 @@
-"""Check that this box can roll out a shape, and say how to fix what it lacks. It changes nothing.
+"""Check that this box can roll out a shape, and say how to fix what it lacks. It downloads and stops nothing.
 
 python scripts/check_box.py --shape orin-associate
 """
@@ -6,7 +6,7 @@ python scripts/check_box.py --shape orin-associate
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,10 @@ from seatrial.base.errors import CheckFailed, SeatrialError
 from seatrial.base.files import GIB
 from seatrial.base.verdict import Check, Verdict, overall
 from seatrial.box import preflight
+from seatrial.box.budget_plan import plan_budget
 from seatrial.box.live import read_box
+from seatrial.checks.board_checks import nearest_existing
+from seatrial.checks.readiness import Readiness
 from seatrial.cli import command
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile, choose_shape
@@ -32,9 +35,11 @@ class Diagnosis(command.Result):
     board: str  # as detected
     shape: str
     checks: list[Check]
+    not_judged: dict[str, str] = field(default_factory=dict)  # by check: why
 
     def text(self) -> str:
-        return "\n".join([f"Detected board: {self.board}. Checking for {self.shape}.", *map(str, self.checks)])
+        lines = [f"Detected board: {self.board}. Checking for {self.shape}.", *map(str, self.checks)]
+        return "\n".join([*lines, *(f"Not judged: {name}: {why}" for name, why in self.not_judged.items())])
 
 
 def check_box(source: ShapeFile, runtime: str = "") -> Diagnosis:
@@ -61,7 +66,19 @@ def check_box(source: ShapeFile, runtime: str = "") -> Diagnosis:
             checks.append(Check(name, "pass", test() or fine))
         except (SeatrialError, OSError) as error:
             checks.append(Check(name, "fail", " ".join(str(error).splitlines())))
-    return Diagnosis(overall(checks), detect_board(machine), release.name, checks)
+    not_judged: dict[str, str] = {}
+    if all(check.verdict == "pass" for check in checks if check.name in ("board", "runtime")):
+        readiness = Readiness.of(render_release(source, runtime, own_copies=False), release.lanes)
+        checks += [*readiness.run(), _budget(release)]
+        not_judged = readiness.not_judged
+    return Diagnosis(overall(checks), detect_board(machine), release.name, checks, not_judged)
+
+
+def _budget(release: Release) -> Check:
+    try:
+        return plan_budget(release, read_box(release.runtime).observed).finding().named("budget")
+    except SeatrialError as error:
+        return Check("budget", "inconclusive", str(error))
 
 
 def _runtime(release: Release) -> str:
@@ -69,7 +86,7 @@ def _runtime(release: Release) -> str:
 
 
 def _folder(folder: Path, variable: str) -> str:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = nearest_existing(folder)
     free_gib = shutil.disk_usage(existing).free / GIB
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise CheckFailed(f"{existing} is not a folder that you can write to. Fix that, or set {variable}.")

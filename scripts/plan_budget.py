@@ -10,7 +10,7 @@ from pathlib import Path
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import GIB, read_text
 from seatrial.box.budget import Demand
-from seatrial.box.budget_inputs import read_demands
+from seatrial.box.budget_demands import read_demands
 from seatrial.box.budget_plan import plan_budget
 from seatrial.box.live import read_box
 from seatrial.cli import command
@@ -57,12 +57,14 @@ def _cache_facts(boot: BootFacts, demand: Demand | None) -> dict[str, float]:
         return {}
     token_bytes = boot.kv_gib * GIB / boot.kv_tokens
     if demand is None or not demand.token_bytes or demand.token_bytes > token_bytes * 1.01:
-        return {"kv_bytes_per_token": round(token_bytes), "state_bytes": 0}  # exact for this context
+        # One boot cannot tell a hybrid model's fixed state from its tokens' bytes.
+        return {"kv_bytes_per_token": round(token_bytes), "state_bytes": 0, "measured_at_context": boot.context}
     state = (token_bytes - demand.token_bytes) * boot.context
     # The log rounds to 0.01 GiB and to whole blocks, which is no state.
     rounding = 0.005 / boot.kv_gib + demand.cache.block_tokens / boot.kv_tokens
     is_rounding = token_bytes - demand.token_bytes < token_bytes * rounding
-    return {"kv_bytes_per_token": demand.token_bytes, "state_bytes": 0 if is_rounding else int(round(state, -6))}
+    facts = {"kv_bytes_per_token": demand.token_bytes, "state_bytes": 0 if is_rounding else int(round(state, -6))}
+    return {**facts, **({} if is_rounding or demand.is_token_bytes_exact else {"measured_at_context": boot.context})}
 
 
 def main(argv: list[str] | None = None) -> int:

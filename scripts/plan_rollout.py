@@ -6,10 +6,12 @@ python scripts/plan_rollout.py --shape orin-associate
 from seatrial.box.live import read_box
 from seatrial.box.preflight import require_key_if_exposed
 from seatrial.checks import adapter_checks
+from seatrial.checks.readiness import Readiness
 from seatrial.cli import command
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile, choose_shape
 from seatrial.rollout.plan import Plan, plan_release
+from seatrial.spec.board import is_this_machine
 
 
 def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -> Plan:
@@ -17,6 +19,9 @@ def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -
     require_key_if_exposed(release)
     plan = plan_release(release, read_box(release.runtime))
     plan.check, plan.refusals = check, adapter_checks.refusals(release, is_fetched=False)
+    as_written = render_release(source, runtime, own_copies=False)  # the box has no copies of its files yet
+    readiness = Readiness.of_plan(as_written, plan.argv, is_on_the_board=is_this_machine(release.board))
+    plan.refusals += [check for check in readiness.run() if check.verdict != "pass"]
     plan.verdict = "fail" if plan.refusals else plan.verdict
     return plan
 

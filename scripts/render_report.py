@@ -17,7 +17,7 @@ from seatrial.base.files import read_text, write_whole
 from seatrial.base.verdict import Verdict, passes_if
 from seatrial.cli import command
 from seatrial.evidence.reader import order_of, read_records
-from seatrial.evidence.validation import audit
+from seatrial.evidence.validation import audit, own_shapes_first
 from seatrial.history import load_records
 from seatrial.probes.accuracy import load_results
 from seatrial.report import figures, panels, templates
@@ -66,7 +66,7 @@ def render_report(out: Path | None = None, *, check: bool = False) -> Report:
 
 def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str]) -> bytes:
     """Render the page, and add whatever it leaves out to `problems`."""
-    shapes, history, accuracy = audit(folder, records, problems).shapes, [], []
+    shapes, history, accuracy = own_shapes_first(audit(folder, records, problems).shapes, records), [], []
     with warnings.catch_warnings(record=True) as skipped:
         warnings.simplefilter("always")
         history = load_records(folder / "history.jsonl")[::-1]

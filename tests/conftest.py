@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 from seatrial.base import paths, runner
 from seatrial.base.errors import CouldNotRun
+from seatrial.models import hub_lookup
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import load_shape
 from seatrial.runtimes import compose
@@ -35,6 +37,9 @@ def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("SEATRIAL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("SEATRIAL_EVIDENCE", str(tmp_path / "evidence"))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        hub_lookup, "_unreachable", {os.environ.get("HF_ENDPOINT")}
+    )  # a plan asks only a test's own hub
 
 
 @pytest.fixture

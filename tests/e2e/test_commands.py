@@ -19,7 +19,8 @@ def test_a_script_runs_by_its_path():
     assert f"python scripts/{script.name}" in subprocess.check_output([sys.executable, script, "--help"], text=True)
 
 
-def test_another_board_is_refused_but_can_be_planned(box):
+def test_another_board_is_refused_but_can_be_planned(box, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     if read_machine() != Machine():
         pytest.skip("this machine may be an Orin")
     assert "seatrial plan" in box.run("rollout", "--board", "orin", code=2)["error"]

@@ -22,6 +22,7 @@ from aiohttp import web
 
 SCRIPT = {
     "boot_s": 0,
+    "devices": "Available devices:\n  CUDA0: a stand-in",  # its answer to --list-devices
     "log": None,  # a line to log in boot
     "log_env": None,  # a variable to log in boot
     "die_in_boot": None,  # a line to log before exiting
@@ -112,6 +113,7 @@ def tool_call_for(body):
 async def chat(request):
     body = await request.json()
     received.append({"headers": dict(request.headers), "bytes": request.content_length, "model": body.get("model")})
+    counts[f"template_kwargs {json.dumps(body.get('chat_template_kwargs'))}"] += 1
     counts["replayed_thoughts"] += sum(THOUGHT_KEY in message for message in body["messages"])
     if SCRIPT["fault"] == "stale" and request.transport in used_connections:
         request.transport.close()
@@ -314,6 +316,8 @@ async def health(request):
 
 def main():
     SCRIPT.update(json.loads(os.environ.get("FAKE", "{}")))
+    if sys.argv[-1].startswith(("--help", "--list-devices")):  # it lists no flags, so they are not judged
+        sys.exit(print(SCRIPT["devices"] if sys.argv[-1] == "--list-devices" else "A scripted engine."))
     if SCRIPT["die_once"] and not Path(SCRIPT["die_once"]).exists():
         Path(SCRIPT["die_once"]).touch()
         sys.exit("RuntimeError: a first boot that fails")

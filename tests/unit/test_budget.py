@@ -11,7 +11,8 @@ from seatrial.base import paths
 from seatrial.base.errors import BadInput
 from seatrial.box import budget_inputs
 from seatrial.box.budget import MemoryPool, evictions
-from seatrial.box.budget_inputs import parse_meminfo, read_demands, read_pool
+from seatrial.box.budget_demands import read_demands
+from seatrial.box.budget_inputs import parse_meminfo, read_pool
 from seatrial.box.budget_plan import plan_budget
 from seatrial.models.geometry import Geometry, from_config, read_geometry
 from seatrial.render.renderer import render_release
@@ -137,6 +138,7 @@ def test_on_the_board_the_hosts_use_leaves_out_our_lanes_and_the_cache(monkeypat
     Path("meminfo").write_text(MEMINFO)
     monkeypatch.setattr(budget_inputs, "MEMINFO", Path("meminfo"))
     monkeypatch.setattr(budget_inputs, "can_act_as", lambda *_: True)
+    monkeypatch.setattr(budget_inputs.page_cache, "try_to_drop", lambda: True)
     pool = read_pool(edited(), [Observed("associate", "compose", "", running=True, held_gib=43.34)])
     assert (round(pool.host_used_gib, 2), pool.is_exact) == (8.0, True)
 

@@ -66,7 +66,7 @@ def test_the_orin_reference():
     lane = found["associate"]
     assert (lane["runtime"], lane["ipc"], lane["restart"]) == ("nvidia", "host", "unless-stopped")
     assert lane["ulimits"] == {"memlock": -1, "stack": 67108864}
-    assert lane["healthcheck"]["start_period"] == "600s"
+    assert lane["healthcheck"]["start_period"] == "1800s"
     assert "--max-model-len 1048576 --gpu-memory-utilization 0.7 " in " ".join(lane["command"])
     drafter = json.loads(lane["command"][lane["command"].index("--speculative-config") + 1])
     assert drafter["model"] == lane["command"][0] + "-DSpark"

@@ -7,7 +7,7 @@ import pytest
 from seatrial.base import memory_cap
 from seatrial.base.errors import CouldNotRun
 from seatrial.box import sampler, sensors
-from seatrial.box.boot import drop_caches
+from seatrial.box.page_cache import drop_caches
 from seatrial.box.sampler import Sampler
 from seatrial.box.sensors import Reading, parse_nvidia_smi, parse_tegrastats
 from seatrial.checks import box_checks
@@ -23,6 +23,7 @@ ORIN = (
     "RAM 9/62841MB GR3D_FREQ 0%@[1300,1300] CV0@-256C CPU@45.5C Tj@47.25C/99C VDD_GPU_SOC 3000mW/2000mW "
     "VDD_CPU_CV 500mW/400mW VIN_SYS_5V0 4000mW/4000mW VDDQ_VDD2_1V8AO 700mW/700mW"
 )
+NANO = "RAM 2000/3964MB CPU [50%@1224] CPU@55C PMIC@100C AO@61C POM_5V_IN 7500/7000 POM_5V_GPU 3000/2400"
 
 
 @pytest.fixture
@@ -42,6 +43,11 @@ def program(tmp_path, monkeypatch):
         (THOR, Reading(63.2, 87.4)),
         (ORIN, Reading(47.25, 7.5)),
         ("GR3D_FREQ @[314,314,314] cv0@-256C VDD_IN 5000/4000", Reading(None, 5)),
+        (NANO, Reading(61, 7.5)),
+        (
+            "RAM 9/31919MB SWAP 1/15959MB IRAM 0/252kB(lfb 252kB) PMIC@100C GPU 300/20 SOC 900/900 SYS5V 1800/1400",
+            Reading(None, 3),
+        ),
         ("", Reading()),
     ],
 )

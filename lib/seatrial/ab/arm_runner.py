@@ -94,7 +94,8 @@ class ArmRunner:
 
     def _server(self, arm: str) -> Server:
         release = self.trial.releases[arm]
-        return Server(release.url, release.shape.lanes[self.trial.lane].answer_timeout_s)
+        lane = release.shape.lanes[self.trial.lane]
+        return Server(release.url, lane.answer_timeout_s, lane.accept.chat_options)
 
     def _divergence(self, arm: str) -> list[Check]:
         trial, found, most = self.trial, self.progress.arms[arm], self.trial.settings.max_kl

@@ -23,6 +23,7 @@ from seatrial.box import preflight
 from seatrial.box.live import read_box
 from seatrial.box.state import operator
 from seatrial.checks.acceptance import check_names
+from seatrial.checks.readiness import Readiness
 from seatrial.evidence.writer import Recorded
 from seatrial.probes.accuracy_tool import require_tool
 from seatrial.render.shapefile import live_or_chosen_shape
@@ -46,6 +47,9 @@ class ABRequest:
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> ABRequest:
         known = [name for release in self.trial.releases.values() for name in check_names(release)]
+        known += [
+            name for release in self.trial.releases.values() for name in Readiness.of(release, release.lanes).pending
+        ]
         known += [f"{self.trial.lane}.{name}" for name in reply_check_names(self.trial.work)]
         self.waivers = read_waivers(checks, reason, approver or operator(), ["budget", RESTORABLE, *known])
         return self

@@ -36,6 +36,10 @@ class Rejected(SeatrialError):
     """A check did not pass. It is in the evidence already."""
 
 
+class NotJudged(SeatrialError):
+    """A check before the boot cannot tell either way. That is noted, and the boot and its checks decide."""
+
+
 class BadKey(ValueError):
     """Raised by a validator to blame a key below the table that it validates."""
 

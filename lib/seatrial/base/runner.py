@@ -30,7 +30,10 @@ def run(
 ) -> str:
     """Run a command and return its output. With `progress`, a terminal shows it instead. `env` adds variables."""
     live = progress and sys.stderr.isatty()
-    streams = {"stdout": sys.stderr if live else PIPE, "stderr": subprocess.STDOUT if merge_stderr else PIPE}
+    streams: dict[str, Any] = {
+        "stdout": sys.stderr if live else PIPE,
+        "stderr": subprocess.STDOUT if merge_stderr else PIPE,
+    }
     done = outcome(argv, env=env, timeout_s=timeout_s, cwd=cwd, **streams)
     if done.returncode:
         last_lines = (done.stderr or done.stdout or "").strip().splitlines()[-2:]
@@ -43,13 +46,23 @@ class TimedOut(CouldNotRun):
 
 
 def outcome(
-    argv: Sequence[str | Path], *, env: Mapping[str, str] | None = None, timeout_s: float | None = 120, **options: Any
+    argv: Sequence[str | Path],
+    *,
+    env: Mapping[str, str] | None = None,
+    timeout_s: float | None = 120,
+    inherit: bool = True,
+    **options: Any,
 ) -> subprocess.CompletedProcess[str]:
     """Run a command, whatever its exit code. Its stderr joins its stdout unless `options` for Popen say otherwise."""
     given: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": PIPE, "stderr": subprocess.STDOUT, **options}
     try:
         process = subprocess.Popen(
-            argv, env={**os.environ, **(env or {})}, encoding="utf-8", errors="replace", start_new_session=True, **given
+            argv,
+            env={**(os.environ if inherit else {}), **(env or {})},
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+            **given,
         )
     except OSError as error:
         raise CouldNotRun(f"Cannot run {argv[0]}: {error.strerror}.") from None

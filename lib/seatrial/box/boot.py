@@ -4,18 +4,17 @@ It acts on what it observes, never on what it remembers. So the same call makes 
 a rollback, and the repair of a run that died halfway.
 """
 
-import os
 import shlex
 import signal
 import time
 
-from seatrial.base import runner
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import CheckFailed
-from seatrial.box.budget_inputs import memory_gib
+from seatrial.box.budget_inputs import memory_by_pool
 from seatrial.box.changes import plan_changes
 from seatrial.box.journal import Journal
 from seatrial.box.live import observe
+from seatrial.box.page_cache import drop_caches
 from seatrial.box.preflight import require_port
 from seatrial.client.api import is_healthy
 from seatrial.engines import ENGINES
@@ -24,10 +23,10 @@ from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
 
-LOG_LINES = 2000  # searched for the cause: vLLM prints several long tracebacks after it
+LOG_LINES = 2000  # searched for a good boot's memory figures
+WHOLE_LOG_LINES = 10**7  # each runtime bounds its logs' size
 QUOTED_LINES = 30
 POLL_S = (0.02, 2.0)  # it grows with the wait: a quick boot is seen quickly, and a long one is left in peace
-LARGE_FRACTION = 0.2
 
 
 class BootFailed(CheckFailed):
@@ -89,11 +88,11 @@ def _boot_with_one_retry(release: Release, service: Service, journal: Journal) -
 def _boot(release: Release, service: Service, journal: Journal) -> Observed:
     evidence, runtime = journal.evidence, RUNTIMES[release.runtime]
     require_port(release, service)
-    if _is_large_on_shared_memory(release, service.name):
+    if release.board.unified_memory and service.name in release.lanes:
         evidence.note(drop_caches())
     evidence.note(f"$ {shlex.join(service.argv)}", quiet=True)
     evidence.add_facts(service.name, hash=service.hash, argv=service.argv)
-    before, began = memory_gib(release.board), time.monotonic()
+    before, began = memory_by_pool(release.board), time.monotonic()
     runtime.start(release, service)
     with Elapsed(f"waiting for {service.name}"):
         while True:
@@ -109,28 +108,10 @@ def _boot(release: Release, service: Service, journal: Journal) -> Observed:
                 what += ", and a process that is not its own answers on its port" if is_answered else ""
                 raise _failure(release, service, journal, what)
             time.sleep(min(max(waited_s / 20, POLL_S[0]), POLL_S[1]))
-    after = memory_gib(release.board)
-    journal.booted(seen, round(max(after[1] - before[1], 0), 2) if before and after else None)
+    rises = [round(max(now[1] - was[1], 0), 2) for was, now in zip(before, memory_by_pool(release.board), strict=False)]
+    journal.booted(seen, max(rises, default=None), rises if len(rises) > 1 else [])
     evidence.note(f"healthy after {waited_s:.1f} s")
     return seen
-
-
-def drop_caches() -> str:
-    """Drop the page cache. On unified memory CUDA counts it as used, and would reject a boot that fits."""
-    argv = ["sysctl", "-w", "vm.drop_caches=3"]
-    if (
-        runner.attempt(["sync"], 300) is None
-        or runner.attempt(argv if os.geteuid() == 0 else ["sudo", "-n", *argv], 300) is None
-    ):
-        return f"warning: cannot drop the page cache, so this boot may be refused. Let sudo run `{shlex.join(argv)}`."
-    return "dropped the page cache"
-
-
-def _is_large_on_shared_memory(release: Release, name: str) -> bool:
-    lane = release.shape.lanes.get(name)
-    if lane is None or not release.board.unified_memory:
-        return False
-    return (ENGINES[lane.engine].cache(lane, True).fraction or 1) >= LARGE_FRACTION
 
 
 def _ending(exit_code: int | None) -> str:
@@ -140,9 +121,12 @@ def _ending(exit_code: int | None) -> str:
 
 
 def _failure(release: Release, service: Service, journal: Journal, what: str) -> BootFailed:
-    log = RUNTIMES[release.runtime].logs(service.name, LOG_LINES)
-    journal.evidence.note("\n".join(f"| {line:.400}" for line in log.splitlines()[-QUOTED_LINES:]), quiet=True)
+    log, evidence = RUNTIMES[release.runtime].logs(service.name, WHOLE_LOG_LINES), journal.evidence
+    evidence.note("\n".join(f"| {line:.400}" for line in log.splitlines()[-QUOTED_LINES:]), quiet=True)
+    kept = evidence.keep_log(service.name, log)
     lane = release.shape.lanes.get(service.name)
     line, known = diagnose(log, ENGINES[lane.engine].FAILURES if lane else [])
-    remedy = known.remedy if known else "The transcript has the end of its log."
-    return BootFailed(f"{service.name} {what}: {line:.400}\n{remedy}", would_repeat=bool(known and known.repeats))
+    remedy = [known.remedy] if known else []
+    remedy.append(f"Its whole log is {kept}" if kept else "The transcript has the end of its log.")
+    would_repeat = bool(known and known.would_repeat(release.board.unified_memory))
+    return BootFailed(f"{service.name} {what}: {line:.400}\n{' '.join(remedy)}", would_repeat)

@@ -3,8 +3,7 @@
 Pure. A shape is rejected only on measured figures. Estimates give a warning.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from seatrial.base.files import GIB
@@ -25,7 +24,7 @@ class MemoryPool:
     host_used_gib: float
     source: str = "given"
     min_left_gib: float = 0
-    is_exact: bool = True  # false for several GPUs, where one pool is only a rough picture
+    is_exact: bool = True  # false if the host's use may include our own lanes
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,20 @@ class Demand:
     token_bytes: int | None = None
     state_bytes: int = 0
     is_token_bytes_exact: bool = False
+    why_estimated: str = ""  # of token_bytes
+    why_unknown: str = ""  # of the weights
+    least_weights_gib: float = 0  # what is sure to be loaded
+    gpus: tuple[int, ...] = (0,)  # the pools that it draws on
+    is_cache_elsewhere: bool = False  # in the host's memory, beside a discrete GPU
+
+    @property
+    def is_size_known(self) -> bool:
+        return any(gib is not None for gib in (self.weights_gib, self.facts.consumed_gib, self.facts.resident_gib))
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether its engine divides it between several GPUs, in shares that are not known beforehand."""
+        return self.cache.spreads_over_gpus and len(self.gpus) > 1
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,8 @@ class LaneBudget:
     holds_gib: float | None
     kv_gib: float | None
     kv_tokens: int | None
-    fits: bool | None
+    fits: bool | None  # None: unknown
+    note: str = ""  # what is unknown, or why its cache is an estimate
 
 
 @dataclass
@@ -58,13 +72,39 @@ class Budget:
     left_gib: float | None = None
     refusals: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    left_by_gpu: list[float | None] = field(default_factory=list)  # with several GPUs. left_gib is then the least
 
     @property
     def has_room(self) -> bool:
         return not (self.refusals or self.warnings)
 
 
-def predict(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
+def predict(demands: Sequence[Demand], pool: MemoryPool, *more_gpus: MemoryPool) -> Budget:
+    """Predict the budget. With several GPUs each has its own, and a lane is shown as on the fullest of its cards."""
+    if not more_gpus:
+        return _predict_one(demands, pool)
+    whole = Budget()
+    for number, card in enumerate((pool, *more_gpus)):
+        on_card = _on_gpu(demands, number)
+        is_exact = card.is_exact and not any(demand.is_spread for demand in on_card)
+        budget = _predict_one(on_card, replace(card, is_exact=is_exact))
+        whole.refusals += [f"on GPU {number}, {problem}" for problem in budget.refusals]
+        whole.warnings += [f"on GPU {number}, {problem}" for problem in budget.warnings]
+        whole.left_by_gpu.append(budget.left_gib)
+        for name, lane in budget.lanes.items():
+            whole.lanes[name] = min(
+                lane, whole.lanes.get(name, lane), key=lambda on: (on.fits is not False, on.free_gib)
+            )
+    whole.lanes = {demand.name: whole.lanes[demand.name] for demand in demands if demand.name in whole.lanes}
+    whole.left_gib = None if None in whole.left_by_gpu else min(left or 0 for left in whole.left_by_gpu)
+    return whole
+
+
+def _on_gpu(demands: Sequence[Demand], number: int) -> list[Demand]:
+    return [demand for demand in demands if number in demand.gpus]
+
+
+def _predict_one(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
     budget = Budget()
     if pool.total_gib is None:
         return budget
@@ -79,12 +119,19 @@ def predict(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
         needs = demand.cache.fraction * pool.total_gib if demand.cache.fraction else None
         kv_gib, is_kv_measured = _kv_gib(demand, needs)
         tokens = _kv_tokens(demand, kv_gib)
-        holds, measured = _holds_gib(demand, needs, kv_gib)
+        here_gib = 0 if demand.is_cache_elsewhere else kv_gib
+        holds, measured = _holds_gib(demand, needs, here_gib)
         is_kv_sure = is_kv_measured and (demand.is_token_bytes_exact or not demand.cache.contexts)
-        sure_kv_gib = max(kv_gib or 0, 0) if is_kv_sure else 0
+        sure_kv_gib = max(here_gib or 0, 0) if is_kv_sure else 0
+        if demand.is_spread:
+            holds, sure_kv_gib, measured = holds and holds / len(demand.gpus), sure_kv_gib / len(demand.gpus), False
         if needs is not None and needs > free:
             report(f"{demand.name} needs {needs:.2f} GiB free to start, and would find {free:.2f}", needs > at_most)
-        if kv_gib is not None and kv_gib <= 0 and demand.token_bytes != 0:
+        room = needs if needs and demand.cache.pinned_gib is None else pool.total_gib
+        if not measured and demand.least_weights_gib > room:  # no use of the host's bears on this
+            weights = f"{demand.name} has {demand.weights_gib:.2f} GiB of weights"
+            budget.refusals.append(f"{weights}, and only {room:.2f} GiB to load them into")
+        elif kv_gib is not None and kv_gib <= 0 and demand.token_bytes != 0:
             report(f"{demand.name} would have no memory left for its KV cache", is_kv_measured)
         elif tokens is not None and tokens < demand.context:
             problem = (
@@ -92,23 +139,28 @@ def predict(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
             )
             report(problem, is_kv_measured and demand.is_token_bytes_exact)
         fits = problems == len(budget.refusals) + len(budget.warnings) and (holds or 0) <= free
+        is_known = demand.is_size_known and (demand.token_bytes is not None or demand.facts.resident_gib is not None)
         budget.lanes[demand.name] = LaneBudget(
             measured,
             *(round(free, 2), _rounded(needs), _rounded(holds), _rounded(kv_gib)),
             tokens,
-            fits=None if fits and holds is None else fits,
+            fits=None if fits and (holds is None or not is_known) else fits,
+            note=_note(demand, tokens),
         )
         free -= holds or sure_kv_gib
         at_most -= (holds or 0) if measured else sure_kv_gib
-    if all(lane.holds_gib is not None for lane in budget.lanes.values()):
+    if all(lane.holds_gib is not None for lane in budget.lanes.values()) and all(map(_is_hold_known, demands)):
         budget.left_gib = round(free, 2)
     if free < pool.min_left_gib:
         report(f"{free:.2f} GiB would be left, and the minimum is {pool.min_left_gib:.2f}", at_most < pool.min_left_gib)
     return budget
 
 
-def evictions(demands: Sequence[Demand], kept: set[str], pool: MemoryPool) -> list[str]:
+def evictions(demands: Sequence[Demand], kept: set[str], pool: MemoryPool, *more_gpus: MemoryPool) -> list[str]:
     """Return the unchanged lanes that must stop too, so that a lane before them in the boot order is admitted."""
+    if more_gpus:
+        by_gpu = [evictions(_on_gpu(demands, number), kept, card) for number, card in enumerate((pool, *more_gpus))]
+        return list(dict.fromkeys(name for names in by_gpu for name in names))
     staying, evicted = [demand for demand in demands if demand.name in kept], list[str]()
     order = [demand.name for demand in demands]
     while staying:
@@ -127,46 +179,19 @@ def evictions(demands: Sequence[Demand], kept: set[str], pool: MemoryPool) -> li
     return evicted
 
 
-def remedies(demands: Sequence[Demand], pool: MemoryPool) -> list[str]:
-    """Return changes that would make the shape fit. Each has been checked against the budget."""
-    if predict(demands, pool).has_room:
-        return []
-    fitting = [text for text, changed in _changes(demands, pool) if predict(changed, pool).has_room]
-    largest_first = sorted(demands, key=lambda demand: demand.cache.fraction or 0, reverse=True)
-    if largest_first != list(demands):
-        order = "boot_order = [" + ", ".join(f'"{demand.name}"' for demand in largest_first) + "]"
-        if predict(largest_first, pool).has_room:
-            return [order, *fitting]
-        if not fitting:
-            return [f"{order} and {text}" for text in remedies(largest_first, pool)]
-    return fitting
+def _is_hold_known(demand: Demand) -> bool:
+    is_cache_missing = demand.cache.contexts and demand.token_bytes is None and demand.facts.resident_gib is None
+    return demand.is_size_known and not is_cache_missing
 
 
-def _changes(demands: Sequence[Demand], pool: MemoryPool) -> Iterator[tuple[str, list[Demand]]]:
-    for index, demand in enumerate(demands):
-        key, cache = f"lanes.{demand.name}", demand.cache
-
-        def with_lane(changed: Demand, index: int = index) -> list[Demand]:
-            return [*demands[:index], changed, *demands[index + 1 :]]
-
-        def nearest(options: Sequence[tuple[str, Demand]]) -> Iterator[tuple[str, list[Demand]]]:
-            for text, changed in options:
-                if predict(lanes := with_lane(changed), pool).has_room:
-                    yield text, lanes
-                    return
-
-        if (now := cache.fraction) is not None:
-            fractions = sorted((step / 100 for step in range(1, 99)), key=lambda fraction: abs(fraction - now))
-            yield from nearest(
-                [(f"{key}.memory_fraction = {f}", replace(demand, cache=replace(cache, fraction=f))) for f in fractions]
-            )
-        contexts = [size for step in range(31, 0, -1) if (size := demand.context * step // 32 // 256 * 256)]
-        yield from nearest([(f"{key}.context = {size}", replace(demand, context=size)) for size in contexts])
-        if demand.token_bytes and cache.smaller_type:
-            setting, value_bytes = cache.smaller_type
-            token_bytes = math.ceil(demand.token_bytes * value_bytes / cache.value_bytes)
-            fact = f", with memory.kv_bytes_per_token = {token_bytes}" if demand.facts.kv_bytes_per_token else ""
-            yield f"{key}.args: {setting}{fact}", with_lane(replace(demand, token_bytes=token_bytes))
+def _note(demand: Demand, tokens: int | None) -> str:
+    if not demand.is_size_known:
+        return f"its size is unknown, since {demand.why_unknown or 'its weights were not found'}"
+    if demand.token_bytes is None and demand.facts.resident_gib is None:
+        return f"the tokens that fit are unknown, since {demand.why_unknown or demand.why_estimated}"
+    notes = ["its cache is in the host's memory"] if demand.is_cache_elsewhere else []
+    notes += [f"its cache is an estimate, since {demand.why_estimated}"] if tokens and demand.why_estimated else []
+    return "; ".join(notes)
 
 
 def _kv_gib(demand: Demand, share_gib: float | None) -> tuple[float | None, bool]:
@@ -207,7 +232,7 @@ def _holds_gib(demand: Demand, share_gib: float | None, kv_gib: float | None) ->
     if facts.consumed_gib is not None and kv_gib is not None:
         return facts.consumed_gib + (facts.activation_gib or 0) + kv_gib + (facts.cuda_graph_gib or 0), True
     if share_gib is not None and demand.cache.pinned_gib is None:
-        return share_gib + ESTIMATED_GRAPHS_GIB, False
+        return max(share_gib, demand.weights_gib or 0) + ESTIMATED_GRAPHS_GIB, False
     if demand.weights_gib is None:
         return None, False
     return demand.weights_gib + ESTIMATED_OVERHEAD_GIB[demand.engine] + (kv_gib or 0), False

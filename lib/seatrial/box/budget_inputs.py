@@ -1,4 +1,4 @@
-"""What the budget needs to know, read from the models' files and from the box."""
+"""The memory that lanes draw on, as it is measured now: the box's, or that of each discrete GPU."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,48 +7,54 @@ import psutil
 
 from seatrial.base import runner
 from seatrial.base.files import GIB
-from seatrial.box.budget import Demand, MemoryPool
-from seatrial.engines import ENGINES
-from seatrial.models import hub
-from seatrial.models.geometry import read_geometry
+from seatrial.box import page_cache
+from seatrial.box.budget import MemoryPool
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import Board, can_act_as, read_machine
 from seatrial.spec.release import Release
-from seatrial.spec.shape import LaneSpec
 
 MEMINFO = Path("/proc/meminfo")
-
-
-def read_demands(release: Release) -> list[Demand]:
-    return [_demand(release, name) for name in release.lanes]
+FROM_THE_BOARD = "the board's figures"
 
 
 def read_pool(release: Release, observed: list[Observed]) -> MemoryPool:
-    """Measure the host's memory without our services, or on another board use that board's figures."""
+    """Return the box's pool, or that of its first GPU."""
+    return read_pools(release, observed)[0]
+
+
+def read_pools(release: Release, observed: list[Observed]) -> list[MemoryPool]:
+    """Measure the box, or each discrete GPU, without our services. On another board, use that board's figures."""
     board = release.board
-    is_discrete = board.gpu_access != "none" and not board.unified_memory
-    min_left_gib = 0 if is_discrete else (release.shape.limits.min_available_mib or 0) / 1024
-    memory = memory_gib(board) if board.gpu_access == "none" or can_act_as(read_machine(), board) else None
-    if memory is None:
-        return MemoryPool(board.memory_gib, board.host_used_gib, "the board's figures", min_left_gib)
-    total, used, gpus = memory
-    if board.gpu_access == "none":
-        total = min(total, board.memory_gib or total)
-    held = [_held_gib(seen, board) for seen in observed if seen.running]
-    ours = sum(gib or 0 for gib in held)
-    return MemoryPool(total, max(used - ours, 0), "measured now", min_left_gib, is_exact=gpus <= 1 and None not in held)
+    min_left_gib = 0 if board.has_discrete_gpus else (release.shape.limits.min_available_mib or 0) / 1024
+    is_here = board.gpu_access == "none" or can_act_as(read_machine(), board)
+    is_clean = not (is_here and board.unified_memory) or page_cache.try_to_drop()
+    if not (readings := memory_by_pool(board) if is_here else []):
+        return [MemoryPool(board.memory_gib, board.host_used_gib, FROM_THE_BOARD, min_left_gib)]
+    source, pools = "measured now" if is_clean else "measured now, but the caches could not be dropped", []
+    for gpu, (total, used) in enumerate(readings):
+        if board.gpu_access == "none":
+            total = min(total, board.memory_gib or total)
+        held = [_held_gib(seen, board, gpu, len(readings)) for seen in observed if seen.running]
+        ours = sum(gib or 0 for gib in held)
+        pools.append(MemoryPool(total, max(used - ours, 0), source, min_left_gib, is_clean and None not in held))
+    return pools
+
+
+def memory_by_pool(board: Board) -> list[tuple[float, float]]:
+    """Return the total and the use, in GiB, of the box or of each discrete GPU. Return none if they are unknown."""
+    if not board.has_discrete_gpus:
+        return [parse_meminfo(MEMINFO.read_text())]
+    report = runner.attempt(["nvidia-smi", "--query-gpu=memory.total,memory.used", "--format=csv,noheader,nounits"])
+    with suppress(ValueError):  # "[N/A]"
+        rows = [line.split(",") for line in (report or "").splitlines() if line.strip()]
+        return [(float(total) / 1024, float(used) / 1024) for total, used in rows]
+    return []
 
 
 def memory_gib(board: Board) -> tuple[float, float, int] | None:
-    """Return the total and the use of the memory that lanes draw on, and the number of discrete GPUs."""
-    if board.gpu_access == "none" or board.unified_memory:
-        return (*parse_meminfo(MEMINFO.read_text()), 0)
-    report = runner.attempt(["nvidia-smi", "--query-gpu=memory.total,memory.used", "--format=csv,noheader,nounits"])
-    with suppress(ValueError, IndexError):  # "[N/A]", or no answer
-        gpus = (report or "").splitlines()
-        total_mib, used_mib = map(float, gpus[0].split(","))
-        return total_mib / 1024, used_mib / 1024, len(gpus)
-    return None
+    """Return the total and the use of the box or of its first GPU, and the number of discrete GPUs."""
+    readings = memory_by_pool(board)
+    return (*readings[0], len(readings) if board.has_discrete_gpus else 0) if readings else None
 
 
 def parse_meminfo(text: str) -> tuple[float, float]:
@@ -67,41 +73,9 @@ def resident_gib(pid: int | None, *, with_files: bool) -> float | None:
     return None
 
 
-def _held_gib(seen: Observed, board: Board) -> float | None:
-    # No process is charged for its GPU memory on a Jetson, so there the rise during its boot stands for it.
-    return resident_gib(seen.pid, with_files=False) if board.gpu_access == "none" else seen.held_gib
-
-
-def _demand(release: Release, name: str) -> Demand:
-    lane = release.shape.lanes[name]
-    cache, facts = ENGINES[lane.engine].cache(lane, release.board.gpu_access != "none"), lane.memory
-    model = model_on_box(lane, release.models[name])
-    geometry = read_geometry(model) if model else None
-    token_bytes, state_bytes = (
-        geometry.request_bytes(cache.value_bytes, lane.context, cache.batch_tokens) if geometry else (None, 0)
-    )
-    return Demand(
-        name=name,
-        engine=lane.engine,
-        context=lane.context,
-        cache=cache,
-        facts=facts,
-        weights_gib=_weights_gib(model) if model else None,
-        token_bytes=facts.kv_bytes_per_token or token_bytes,
-        state_bytes=state_bytes if facts.state_bytes is None else facts.state_bytes,
-        is_token_bytes_exact=bool(facts.kv_bytes_per_token or (geometry and geometry.is_plain and cache.is_type_set)),
-    )
-
-
-def model_on_box(lane: LaneSpec, model: str) -> Path | None:
-    path = Path(model) if model.startswith("/") else hub.fetched_snapshot(model, lane.revision)
-    return path if path and path.exists() else None
-
-
-def _weights_gib(model: Path) -> float | None:
-    if model.is_dir():
-        files = list(model.glob("*.safetensors")) or list(model.glob("*.bin"))
-    else:
-        stem = hub.SPLIT_PART.sub("", model.name)
-        files = [file for file in model.parent.glob("*.gguf") if hub.SPLIT_PART.sub("", file.name) == stem]
-    return sum(file.stat().st_size for file in files) / GIB or None
+def _held_gib(seen: Observed, board: Board, gpu: int, gpus: int) -> float | None:
+    """Return what a service holds of one pool, if that is known."""
+    if board.gpu_access == "none":
+        return resident_gib(seen.pid, with_files=False)
+    # No process is charged for its GPU memory on a Jetson, so the rise during its boot stands for it.
+    return seen.held_gib if gpus == 1 else seen.held_by_gpu[gpu] if len(seen.held_by_gpu) == gpus else None

@@ -1,15 +1,18 @@
 """The memory budget of a release on this box, as it is shown and recorded."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from seatrial.base.verdict import Finding, Verdict
-from seatrial.box.budget import LaneBudget, predict, remedies
-from seatrial.box.budget_inputs import read_demands, read_pool
+from seatrial.box.budget import Demand, LaneBudget, predict
+from seatrial.box.budget_demands import chosen_gpus, read_demands, summarize_lane
+from seatrial.box.budget_inputs import FROM_THE_BOARD, read_pools
+from seatrial.box.budget_remedies import remedies
 from seatrial.cli import command
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 
-NO_REMEDY = "No change to one lane makes it fit. Drop a lane, or free memory."
+NO_REMEDY = "No change to one lane makes it fit. Choose a smaller model, drop a lane, or free memory."
 
 
 @dataclass
@@ -24,15 +27,25 @@ class BudgetPlan(command.Result):
     refusals: list[str]
     warnings: list[str]
     remedies: list[str] = field(default_factory=list)
+    left_by_gpu: list[float | None] = field(
+        default_factory=list
+    )  # with several GPUs. The other figures are the first's
+    mismatches: list[str] = field(default_factory=list)  # the warnings that are not about memory
 
     def text(self) -> str:
+        mismatches = [f"Warning: {warning}." for warning in self.mismatches]
         if self.total_gib is None:
-            return "Memory: unknown from here, since this board has no fixed size. plan_budget takes --total-gib."
-        lines = [f"Memory: {self.total_gib:.2f} GiB, of which the host uses {self.host_used_gib:.2f} ({self.source})"]
+            unknown = "Memory: unknown from here, since this board has no fixed size. plan_budget takes --total-gib."
+            return "\n".join([unknown, *mismatches])
+        where = f" on the first of {len(self.left_by_gpu)} GPUs" if self.left_by_gpu else ""
+        used = f"of which the host uses {self.host_used_gib:.2f} ({self.source})"
+        lines = [f"Memory: {self.total_gib:.2f} GiB{where}, {used}"]
         lines += [f"  {name}: {_described(lane)}" for name, lane in self.lanes.items()]
-        lines += [] if self.left_gib is None else [f"  left: {self.left_gib:.2f} GiB"]
+        lefts = {f"left on GPU {gpu}": left for gpu, left in enumerate(self.left_by_gpu)} or {"left": self.left_gib}
+        lines += [f"  {label}: {'unknown' if left is None else f'{left:.2f} GiB'}" for label, left in lefts.items()]
         lines += [f"Does not fit: {refusal}." for refusal in self.refusals]
-        lines += [f"Warning, from an estimate: {warning}." for warning in self.warnings]
+        lines += [f"Warning, from an estimate: {text}." for text in self.warnings if text not in self.mismatches]
+        lines += mismatches
         lines += [f"It would fit with {remedy}" for remedy in self.remedies]
         return "\n".join([*lines, NO_REMEDY] if self.refusals and not self.remedies else lines)
 
@@ -41,8 +54,10 @@ class BudgetPlan(command.Result):
             sizes = [lane.holds_gib for lane in self.lanes.values()]
             needs = f"needs {sum(filter(None, sizes)):.1f} GiB{' (estimated)' if self.estimated else ''}"
             free = "unknown" if self.total_gib is None else f"{self.total_gib - self.host_used_gib:.1f} GiB"
-            detail = f"{needs if sizes and None not in sizes else 'its size is unknown'}, {free} free"
-            return Finding("pass", f"{detail}. Warning: it may not fit" if self.warnings else detail)
+            detail = f"{'its size is unknown' if self.left_gib is None else needs}, {free} free"
+            if self.left_by_gpu and self.left_gib is not None:
+                detail = f"{self.left_gib:.1f} GiB left on the fullest GPU{' (estimated)' if self.estimated else ''}"
+            return Finding("pass", f"{detail}. Warning: it may not fit" if self.warnings != self.mismatches else detail)
         remedy = f"It would fit with {'; or '.join(self.remedies)}" if self.remedies else NO_REMEDY
         return Finding("fail", f"{'; '.join(self.refusals)}.\n{remedy}")
 
@@ -50,27 +65,53 @@ class BudgetPlan(command.Result):
 def plan_budget(
     release: Release, observed: list[Observed], host_used_gib: float | None = None, total_gib: float | None = None
 ) -> BudgetPlan:
-    pool, demands = read_pool(release, observed), read_demands(release)
+    pools = read_pools(release, observed)
+    demands, is_counted = read_demands(release, len(pools)), pools[0].source != FROM_THE_BOARD
+    gpus = len(pools) if is_counted or not release.board.has_discrete_gpus else None
+    if gpus is None:  # the box is taken to have the cards that its lanes use, all alike
+        pools *= 1 + max(gpu for demand in demands for gpu in demand.gpus)
     if host_used_gib is not None:
-        pool = replace(pool, host_used_gib=host_used_gib, source="given")
-    pool = replace(pool, total_gib=total_gib or pool.total_gib)
-    budget = predict(demands, pool)
+        pools = [replace(pool, host_used_gib=host_used_gib, source="given") for pool in pools]
+    pools = [replace(pool, total_gib=total_gib or pool.total_gib) for pool in pools]
+    pool, budget = pools[0], predict(demands, *pools)
+    mismatches = [text for demand in demands for text in _mismatches(release, demand, gpus)]
+    budget.warnings += mismatches
     return BudgetPlan(
         verdict="inconclusive" if pool.total_gib is None else "fail" if budget.refusals else "pass",
         total_gib=pool.total_gib and round(pool.total_gib, 2),
         host_used_gib=round(pool.host_used_gib, 2),
         source=pool.source,
-        estimated=not (pool.is_exact and budget.lanes and all(lane.measured for lane in budget.lanes.values())),
-        remedies=remedies(demands, pool),
+        estimated=not (
+            all(pool.is_exact for pool in pools)
+            and budget.lanes
+            and all(lane.measured for lane in budget.lanes.values())
+        ),
+        remedies=remedies(demands, *pools),
+        mismatches=mismatches,
         **vars(budget),
     )
 
 
+def _mismatches(release: Release, demand: Demand, gpus: int | None) -> Iterator[str]:
+    """Yield what a lane asks for that its model or the box does not have. `gpus` is None if they were not counted."""
+    name, cache, lane = demand.name, demand.cache, release.shape.lanes[demand.name]
+    window = summarize_lane(release, name).max_context
+    if window and demand.context > window and not cache.extends_context:
+        past = f"{name}'s context of {demand.context:,} is past its model's own of {window:,}"
+        yield f"{past}. The engine may refuse it, and answers beyond that may be poor"
+    if release.board.gpu_access == "none":
+        return
+    chosen = chosen_gpus(lane)
+    if gpus and (absent := [gpu for gpu in chosen if gpu >= gpus]):
+        yield f"{name} names GPU {absent[0]}, and the box has {gpus}, numbered from 0"
+    if (at_hand := len(chosen) or gpus) and cache.gpu_count > at_hand:
+        yield f"{name}'s tensor, pipeline and data parallelism take {cache.gpu_count} GPUs, and it has {at_hand}"
+
+
 def _described(lane: LaneBudget) -> str:
     parts = [] if lane.needs_gib is None else [f"needs {lane.needs_gib:.2f} of the {lane.free_gib:.2f} GiB free"]
-    parts += [
-        "its size is unknown until it is fetched" if lane.holds_gib is None else f"holds {lane.holds_gib:.2f} GiB"
-    ]
-    parts += [] if lane.kv_gib is None else [f"KV {lane.kv_gib:.2f} GiB"]
+    parts += [] if lane.holds_gib is None else [f"holds {lane.holds_gib:.2f} GiB"]
+    parts += [] if lane.kv_gib is None else [f"KV {max(lane.kv_gib, 0):.2f} GiB"]
     parts += [] if lane.kv_tokens is None else [f"{lane.kv_tokens:,} tokens"]
-    return ", ".join(parts) + ("" if lane.measured or lane.holds_gib is None else " (an estimate)")
+    figures = ", ".join(parts) + ("" if lane.measured or lane.holds_gib is None else " (an estimate)")
+    return "; ".join(filter(None, [figures, lane.note]))

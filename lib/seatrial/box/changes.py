@@ -6,7 +6,8 @@ from typing import Literal
 
 from seatrial.base.secrets import secret
 from seatrial.box.budget import evictions
-from seatrial.box.budget_inputs import read_demands, read_pool
+from seatrial.box.budget_demands import read_demands
+from seatrial.box.budget_inputs import read_pools
 from seatrial.box.differences import service_differences
 from seatrial.render.shapefile import file_fingerprint
 from seatrial.runtimes import RUNTIMES
@@ -51,7 +52,8 @@ def plan_changes(
     kept = {change.service for change in changes if change.action == "keep"} & set(release.lanes)
     if not kept or kept == set(release.lanes):
         return changes
-    evicted = evictions(read_demands(release), kept, read_pool(release, observed))
+    pools = read_pools(release, observed)
+    evicted = evictions(read_demands(release, len(pools)), kept, *pools)
     in_the_way = ["it is unchanged, but an earlier lane needs its memory to start"]
     return [
         Change(c.service, "restart", in_the_way) if c.action == "keep" and c.service in evicted else c for c in changes

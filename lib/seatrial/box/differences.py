@@ -9,7 +9,7 @@ from seatrial.base.files import content_hash
 from seatrial.base.masking import Mask, secrets_in, without_url_passwords
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
-from seatrial.spec.shape import GATEWAY
+from seatrial.spec.shape import BOOT_TIMEOUT_S, GATEWAY
 
 MAX_VALUE_CHARS = 80  # a longer value is not shown. Of a path half as long, only the parts that differ are
 FLAG = re.compile(r"--?[A-Za-z]")
@@ -27,6 +27,7 @@ def service_differences(old: Service | Observed, new: Service) -> list[str]:
         found += [f"secret {name} changed" for name, _ in sorted(set(old.secrets.items()) ^ set(new.secrets.items()))]
         found += sorted(f"mount {mount.target} changed" for mount in set(old.mounts) ^ set(new.mounts))
         found += [_flag_change(key, getattr(old, key), getattr(new, key)) for key in ("gpu_access", "publish_on")]
+        found.append(_flag_change("gpus", *(",".join(map(str, service.gpus)) or None for service in (old, new))))
         found += [] if new.name == GATEWAY else [_flag_change("command", " ".join(old.command), " ".join(new.command))]
         found.append(_flag_change("model", *(_flag_values(service.arguments)[""] for service in (old, new))))
     if new.name != GATEWAY:
@@ -68,8 +69,12 @@ def shape_differences(old: Release, new: Release) -> list[str]:
 
 
 def _comparable(release: Release) -> dict[str, Any]:
-    board = f"{release.shape.board} ({content_hash(release.board.model_dump(exclude_defaults=True))})"
-    return release.shape.written() | {"runtime": release.runtime, "boot_order": release.lanes, "board": board}
+    board = f"{release.shape.board} ({content_hash(release.board.identity(release.shape.board))})"
+    written = release.shape.written()
+    for lane in written["lanes"].values():  # a stored release has every key, written or not
+        if lane.get("boot_timeout_s") == BOOT_TIMEOUT_S:
+            del lane["boot_timeout_s"]
+    return written | {"runtime": release.runtime, "boot_order": release.lanes, "board": board}
 
 
 def differences(before: dict[str, Any], after: dict[str, Any], prefix: str = "") -> Iterator[str]:

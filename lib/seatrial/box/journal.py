@@ -3,6 +3,7 @@
 So whenever the driver dies, the state says which release should serve and whether the box may differ from it.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from seatrial.base import paths
@@ -51,8 +52,10 @@ class Journal:
         self.state.runtimes = list(dict.fromkeys([*self.state.runtimes, release.runtime]))
         self._save()
 
-    def booted(self, seen: Observed, held_gib: float | None) -> None:
-        self.state.booted[seen.name] = Booted(pid=seen.pid, boot_id=boot_id(), held_gib=held_gib)
+    def booted(self, seen: Observed, held_gib: float | None, held_by_gpu: Sequence[float] = ()) -> None:
+        self.state.booted[seen.name] = Booted(
+            pid=seen.pid, boot_id=boot_id(), held_gib=held_gib, held_by_gpu=[*held_by_gpu]
+        )
         self._save()
 
     def commit(self, release: Release, waivers: list[Waiver]) -> None:

@@ -49,7 +49,8 @@ def observe(state: State, *also: RuntimeName) -> list[Observed]:
     for seen in observe_all(state.runtimes, if_present=also):
         booted = state.booted.get(seen.name)
         is_same = booted is not None and (booted.pid, booted.boot_id) == (seen.pid, boot_id())
-        marked.append(replace(seen, is_as_booted=is_same, held_gib=booted.held_gib if booted and is_same else None))
+        held_gib, held_by_gpu = (booted.held_gib, booted.held_by_gpu) if booted and is_same else (None, [])
+        marked.append(replace(seen, is_as_booted=is_same, held_gib=held_gib, held_by_gpu=held_by_gpu))
     return marked
 
 

@@ -2,19 +2,27 @@
 
 import errno
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
+from seatrial.base import paths
 from seatrial.base.errors import BadInput, CheckFailed
 from seatrial.base.secrets import API_KEY, api_key, secret, secrets_file
 from seatrial.box.changes import changed_files
 from seatrial.box.live import Box
 from seatrial.engines import ENGINES
+from seatrial.models.checkpoint import missing_shard
+from seatrial.models.hub import gguf_parts
 from seatrial.runtimes import RUNTIMES
-from seatrial.runtimes.common import path_on_box
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import can_act_as, read_machine
+from seatrial.spec.lane_paths import path_on_box
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY
+
+RELATIVE_HINT = (
+    " A flag's text reaches the engine unchanged, so give a file beside the shape in `mounts`, and name its target."
+)
 
 
 def require_all(release: Release, copied_files: dict[str, bytes], box: Box) -> None:
@@ -69,13 +77,44 @@ def require_files(release: Release, copied_files: dict[str, bytes]) -> None:
             raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {lane.kv_scales} does not exist. Fix the path.")
         if lane.adapter and not any(Path(folder).exists() for folder in (lane.adapter, release.adapters[name].folder)):
             needed.append(("adapter", lane.adapter))
-        companions = [path_on_box(lane.mounts, model) for model, _ in ENGINES[lane.engine].companions(lane)]
-        needed += [("args", model) for model in companions if model.startswith("/")]
+        needed += [("mmproj", lane.mmproj)] if lane.local_mmproj else []
+        needed += [(f"args.{key}", path) for key, path in _files_on_box(release, name)]
         for key, path in needed:
-            if not Path(path).exists():
-                raise BadInput(f"{release.source}: lanes.{name}.{key}: {path} does not exist. Fix the path.")
+            for file in [*gguf_parts(Path(path)), *missing_shard(Path(path))]:
+                if not file.exists():
+                    hint = RELATIVE_HINT if key.startswith("args.") and file.is_relative_to(paths.home()) else ""
+                    raise BadInput(f"{release.source}: lanes.{name}.{key}: {file} does not exist. Fix the path.{hint}")
+        if lane.is_local and (first := gguf_parts(Path(lane.model))[0]) != Path(lane.model):
+            raise BadInput(f"{release.source}: lanes.{name}.model: name the first part of a split model, {first.name}.")
+        if lane.quantization and lane.is_local and Path(lane.model).is_file():
+            raise BadInput(
+                f"{release.source}: lanes.{name}.quantization: a GGUF file is served as it is. Remove this key."
+            )
     if changed := changed_files(release):
         raise BadInput(f"{changed[0]}. Roll out its shape instead.")
+
+
+def files_in_image(release: Release, name: str) -> list[tuple[str, str]]:
+    """Return the keys of `args` that name a file outside the container's mounts, each with its path."""
+    service = release.services[name]
+    named = ENGINES[release.shape.lanes[name].engine].named_files(release.shape.lanes[name])
+    return [(key, path) for key, path in named if service.image and not _is_mounted(service, path)]
+
+
+def _files_on_box(release: Release, name: str) -> Iterator[tuple[str, str]]:
+    """Yield the keys of `args` that name a file of the box, each with its path there."""
+    lane, service = release.shape.lanes[name], release.services[name]
+    engine = ENGINES[lane.engine]
+    drafters = [model for model, _ in engine.companions(lane)]  # no image holds one
+    for key, path in engine.named_files(lane):
+        on_box = paths.home() / path_on_box(service.mounts, path)  # a process starts in the home
+        is_still_to_come = any(map(on_box.is_relative_to, (paths.cache(), paths.home() / "files")))
+        if not is_still_to_come and (path in drafters or not service.image or _is_mounted(service, path)):
+            yield key, str(on_box)
+
+
+def _is_mounted(service: Service, path: str) -> bool:
+    return any(Path(path).is_relative_to(mount.target) for mount in service.mounts)
 
 
 def require_ports(release: Release, observed: list[Observed]) -> None:

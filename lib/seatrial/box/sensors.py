@@ -8,7 +8,8 @@ from pathlib import Path
 from seatrial.base import runner
 
 SYS = Path("/sys/class")
-TOTAL_RAILS = ("VIN", "VDD_IN")  # the Thor's and the Orin Nano's. The AGX Orin has none
+TOTAL_RAILS = ("VIN", "VDD_IN", "POM_5V_IN")  # the Thor's, the Orin Nano's and the Nano's. The AGX Orin has none
+PMIC = "PMIC"  # this sensor always reads 100 C
 NO_SENSOR_C = -200  # -256 marks a sensor that is off
 
 
@@ -20,8 +21,10 @@ class Reading:
 
 def parse_tegrastats(line: str) -> Reading:
     """Parse one line. Any field may be missing, and of several values the first is the current one."""
-    temps = [float(value) for value in re.findall(r"\w@(-?\d+(?:\.\d+)?)C", line, re.IGNORECASE)]
-    rails = {name: int(mw) for name, mw in re.findall(r"\b(V[A-Z]{2}\w*) (\d+)(?:mW|/)", line)}
+    sensors = re.findall(r"(\w+)@(-?\d+(?:\.\d+)?)C", line, re.IGNORECASE)
+    temps = [float(value) for name, value in sensors if not name.upper().startswith(PMIC)]
+    # Older releases print milliwatts as NOW/AVERAGE. Memory looks the same, but ends in its unit.
+    rails = {name: int(mw) for name, mw in re.findall(r"\b([A-Z]\w*) (\d+)(?:mW|/\d+(?:mW)?\b)", line)}
     totals = [rails[name] for name in TOTAL_RAILS if name in rails]
     # The memory's rail is part of the 5 V one.
     parts = [mw for name, mw in rails.items() if not name.startswith("VDDQ")]
@@ -49,7 +52,9 @@ def _read_all(pattern: str) -> list[float]:
     texts = []
     for path in SYS.glob(pattern):
         with suppress(OSError, TypeError):  # a zone that is powered off
-            texts.append(path.read_text())
+            kind = path.with_name("type")
+            if not (kind.exists() and kind.read_text().upper().startswith(PMIC)):
+                texts.append(path.read_text())
     return _numbers(texts)
 
 

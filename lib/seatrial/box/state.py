@@ -51,6 +51,7 @@ class Booted(BaseModel):
     pid: int | None
     boot_id: str  # pids start again after a reboot
     held_gib: float | None  # by how much the memory in use rose
+    held_by_gpu: list[float] = Field(default_factory=list)  # the same for each, where there are several
 
 
 class State(BaseModel):

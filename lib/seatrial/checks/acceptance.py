@@ -153,7 +153,7 @@ def record_box(evidence: Evidence, services: dict[str, Observed], sampler: Sampl
 def subjects_of_shape(server: Server, shape: Shape) -> list[Subject]:
     return [
         Subject(
-            Server(server.root, lane.answer_timeout_s),
+            Server(server.root, lane.answer_timeout_s, lane.accept.chat_options),
             [name, lane.model_id],
             lane.task,
             lane.context,

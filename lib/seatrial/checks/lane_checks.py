@@ -108,7 +108,8 @@ def states(reply: str, expect: str) -> bool:
 
 
 def _complete(server: Server, model: ServedModel, body: dict[str, Any], decode_s: float = 0) -> Reply:
-    reply = read_completion(server.ask("/v1/chat/completions", {"model": model.id, "temperature": 0, **body}, decode_s))
+    body = {"model": model.id, "temperature": 0, **server.chat_options, **body}
+    reply = read_completion(server.ask("/v1/chat/completions", body, decode_s))
     if problem := reply.error or model.mismatch(reply.model):
         raise BadReply(problem)
     return reply

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from seatrial.base.errors import BadInput
 from seatrial.base.verdict import Finding
-from seatrial.box.budget_inputs import model_on_box
+from seatrial.box.budget_demands import model_on_box
 from seatrial.engines import ENGINES
 from seatrial.models.checkpoint import Checkpoint
 from seatrial.models.overlay import doubt, verify_overlay

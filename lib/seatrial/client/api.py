@@ -67,8 +67,11 @@ class ServedModel:
 
 
 class Server:
-    def __init__(self, url: str, answer_timeout_s: float = ANSWER_TIMEOUT_S) -> None:
+    def __init__(
+        self, url: str, answer_timeout_s: float = ANSWER_TIMEOUT_S, chat_options: dict[str, Any] | None = None
+    ) -> None:
         self.root, self.answer_timeout_s = root_url(url), answer_timeout_s
+        self.chat_options = chat_options or {}  # for the body of each chat request
 
     def get(self, path: str, timeout_s: float = 30) -> Any:
         return self._json(send("GET", self.root + path, None, timeout_s))

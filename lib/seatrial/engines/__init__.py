@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,7 +10,9 @@ from seatrial.base.errors import BadKey
 from seatrial.engines import llamacpp, vllm
 
 if TYPE_CHECKING:
-    from seatrial.engines.common import BootFacts, CacheSettings, Failure
+    from seatrial.engines.common import BootFacts, CacheSettings, Failure, KnownImage
+    from seatrial.engines.flag_list import CommandLine
+    from seatrial.models.summary import ModelSummary
     from seatrial.spec.release import Adapter, Overlay
     from seatrial.spec.shape import LaneSpec
 
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 class Engine(Protocol):
     COMMAND: list[str]  # on the box
     CONTAINER_COMMAND: list[str]  # in the engine's own image
+    COMMAND_LINE: CommandLine
+    COMPILE_CACHES: dict[str, str]  # the variables that say where it keeps what it compiles, and a folder for each
+    KNOWN_IMAGES: list[KnownImage]  # the first that matches counts
     FAILURES: list[Failure]
     OVERHEAD_GIB: float  # an estimate of what a lane holds besides its weights and its cache
     METRICS: dict[str, str]  # Prometheus names, and what Seatrial calls them
@@ -36,6 +41,12 @@ class Engine(Protocol):
 
     def fetch_model(self, lane: LaneSpec, model: str) -> list[str]:
         """Download or convert the lane's models, and return the origin of each."""
+
+    def summarize_model(self, lane: LaneSpec, model: str) -> ModelSummary:
+        """Return the sizes of the lane's models, from the box or else from the hub. This downloads no weights."""
+
+    def named_files(self, lane: LaneSpec) -> list[tuple[str, str]]:
+        """Return each key of `args` that names a file to read, with its path as the engine sees it."""
 
     def model_mounts(self, lane: LaneSpec, model: str, overlay: Overlay | None) -> tuple[str, list[tuple[str, str]]]:
         """Return the model as a container sees it, and the source and target of each mount that it needs."""
@@ -56,6 +67,12 @@ class Engine(Protocol):
         self, name: str, lane: LaneSpec, model: str, host: str, port: int, adapter: Adapter | None = None
     ) -> list[str]:
         """Return the argv after the command. `model` is as the engine's process sees it."""
+
+    def render_args(self, args: Mapping[str, Any]) -> list[str]:
+        """Return the flags for a lane's `args`."""
+
+    def gpu_probe(self, command: list[str]) -> list[str]:
+        """Return a command for the engine's image that prints `CUDA0: NAME` if the engine can use a GPU."""
 
     def companions(self, lane: LaneSpec) -> list[tuple[str, str | None]]:
         """Return the other models that the lane's flags name, such as a drafter, each with its revision."""

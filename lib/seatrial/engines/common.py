@@ -1,18 +1,27 @@
 """What the engines share: how `args` become flags, and how a log gives up the cause of a failed boot."""
 
+from __future__ import annotations
+
 import json
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seatrial.base.console import plain
 from seatrial.base.errors import BadKey, raise_together
+from seatrial.models.hub import gguf_parts
 from seatrial.spec.flags import flag_name
+
+if TYPE_CHECKING:
+    from seatrial.spec.shape import Mount
 
 CONTAINER_HUB = "/models/hub"
 CONTAINER_MODEL = "/models/lane"
+# A line that its logger calls harmless: vLLM's, Python's and llama.cpp's.
+HARMLESS = re.compile(r"(\([^)]*\) )*(WARNING|INFO|DEBUG)\b|\S+: \w*Warning: |([\d.]+ )?[WID] |warn(ing)?: ")
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,20 @@ class Failure:
     pattern: str
     remedy: str
     repeats: bool = True  # a refusal that a second boot would only repeat
+    is_of_free_memory: bool = False  # it follows from a reading of free memory, which is noisy on unified memory
+
+    def would_repeat(self, unified_memory: bool) -> bool:
+        return self.repeats and not (unified_memory and self.is_of_free_memory)
+
+
+@dataclass(frozen=True)
+class KnownImage:
+    """What is known of a published image before it is pulled."""
+
+    pattern: str  # of its name
+    cuda_major: int | None = None
+    disk_gib: float | None = None  # roughly, once unpacked
+    command: list[str] | None = None  # if the engine is not where its own image has it
 
 
 @dataclass(frozen=True)
@@ -34,6 +57,14 @@ class CacheSettings:
     smaller_type: tuple[str, float] | None = None  # a setting to suggest, and its bytes a value
     block_tokens: int = 1
     batch_tokens: int = 0
+    why_estimated: str = ""  # a flag that changes the cache in a way that Seatrial does not follow
+    is_in_host_memory: bool = False  # and not on a discrete GPU
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    gpu_count: int = 1  # of this box's
+    spreads_over_gpus: bool = False  # it takes every GPU that it sees, in shares that it chooses
+    least_weights: float = 0  # the share of the files' size that is sure to be loaded
+    extends_context: bool = False  # its flags stretch the model's own window
 
 
 @dataclass(frozen=True)
@@ -50,10 +81,11 @@ def last_numbers(pattern: str, log: str) -> list[float]:
     return [float(group.replace(",", "")) for group in matches[-1].groups()] if matches else []
 
 
-def flags(args: Mapping[str, Any]) -> list[str]:
+def flags(args: Mapping[str, Any], short: re.Pattern[str] | None = None) -> list[str]:
+    """Render `args`. A key that matches `short` gets one dash."""
     argv = []
     for key, value in args.items():
-        flag = key if key.startswith("-") else f"--{key}"
+        flag = key if key.startswith("-") else f"-{key}" if short and short.fullmatch(key) else f"--{key}"
         if value is True:
             argv.append(flag)
         elif value is False:
@@ -75,11 +107,36 @@ def refuse_managed_flags(args: Mapping[str, Any], managed: Mapping[str, str]) ->
     raise_together(managed_flag_mistakes(args, managed))
 
 
-def mount_local_model(model: Path) -> tuple[str, list[tuple[str, str]]]:
-    """Return a local model's path in a container, and the mount that puts it there."""
+def mount_local_model(model: Path, own: Sequence[Mount] = ()) -> tuple[str, list[tuple[str, str]]]:
+    """Return a local model's path in a container, and the mounts that put it there. `own` are the lane's mounts."""
     target = f"{CONTAINER_MODEL}/{model.name}"
-    is_split = "-00001-of-" in model.name  # the other parts of a split GGUF lie beside the first
-    return target, [(str(model.parent), CONTAINER_MODEL) if is_split else (str(model), target)]
+    if "-00001-of-" in model.name:  # the other parts of a split GGUF lie beside the first
+        return target, mount_with_links(model.parent, CONTAINER_MODEL, gguf_parts(model), own)
+    return target, mount_with_links(model, target, model.rglob("*") if model.is_dir() else [], own)
+
+
+def mount_with_links(folder: Path, target: str, files: Iterable[Path], own: Sequence[Mount]) -> list[tuple[str, str]]:
+    """Return a folder's mount, and one for each link that leads out of it, as those of a hub snapshot do."""
+    mounts, mounted = {target: str(folder)}, [target, *(mount.target for mount in own)]
+    for link in sorted(file for file in files if file.is_symlink() and file.exists()):
+        inside = os.path.normpath(Path(target, link.parent.relative_to(folder), link.readlink()))
+        if not any(map(Path(inside).is_relative_to, mounted)):
+            mounts[inside] = str(link.resolve())
+    return [(source, inside) for inside, source in mounts.items()]
+
+
+def files_named_by(args: Mapping[str, Any], file_flags: Container[str]) -> list[tuple[str, str]]:
+    """Return the key and the path for each of these flags that `args` sets to text."""
+    return [(key, value) for key, value in args.items() if flag_name(key) in file_flags and isinstance(value, str)]
+
+
+def count_of(value: object) -> int:
+    """Read a flag's whole number, which may be in quotes. Return zero if it is unset or anything else."""
+    return int(str(value)) if re.fullmatch(r"[0-9]{1,12}", str(value)) else 0
+
+
+def known_image(image: str, known: Sequence[KnownImage]) -> KnownImage:
+    return next((entry for entry in known if re.search(entry.pattern, image)), KnownImage(""))
 
 
 def python_health_command(url: str) -> list[str]:
@@ -90,6 +147,7 @@ def python_health_command(url: str) -> list[str]:
 def diagnose(log: str, failures: Sequence[Failure]) -> tuple[str, Failure | None]:
     """Return the line of the log that best explains a failed boot, and the known failure that it shows."""
     lines = [line.strip() for line in plain(log).splitlines() if line.strip()]
+    last, lines = lines[-1:], [line for line in lines if not HARMLESS.match(line)]
     for failure in failures:
         pattern = re.compile(failure.pattern)
         # From the end: a traceback shows the source of a `raise` before the message that it made.
@@ -99,7 +157,7 @@ def diagnose(log: str, failures: Sequence[Failure]) -> tuple[str, Failure | None
     for pattern in (re.compile(r"\w(Error|Exception): "), re.compile(r"(?i)\b(error|fatal|failed)\b")):
         if found := next((line for line in lines if pattern.search(line)), None):
             return found, None
-    return (lines[-1] if lines else "(its log is empty)"), None
+    return (last[0] if last else "(its log is empty)"), None
 
 
 def _json(value: Any) -> str:

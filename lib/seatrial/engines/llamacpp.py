@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +13,27 @@ from seatrial.engines.common import (
     BootFacts,
     CacheSettings,
     Failure,
+    KnownImage,
+    count_of,
+    files_named_by,
     flags,
     last_numbers,
     managed_flag_mistakes,
     mount_local_model,
 )
-from seatrial.engines.llamacpp_models import adapter_to_gguf, fetch_gguf, gguf_path
+from seatrial.engines.flag_list import CommandLine
+from seatrial.engines.llamacpp_models import (
+    adapter_to_gguf,
+    fetch_gguf,
+    fetch_mmproj,
+    gguf_path,
+    mmproj_path,
+    summarize_gguf,
+    summarize_mmproj,
+)
+from seatrial.models import summary
+from seatrial.spec.flags import flag_name
+from seatrial.spec.lane_paths import path_on_box
 
 if TYPE_CHECKING:
     from seatrial.spec.release import Adapter, Overlay
@@ -26,6 +41,34 @@ if TYPE_CHECKING:
 
 COMMAND = ["llama-server"]
 CONTAINER_COMMAND = ["/app/llama-server"]
+
+COMMAND_LINE = CommandLine(
+    help_flag="--help",
+    always_listed="--ctx-size",
+    exit_flag="--version",
+    parse_error=r"error: invalid argument|error while handling argument|error: unknown argument",
+    acts_while_parsing=("--log-file", "--rpc"),
+)
+SHORT_FLAGS = re.compile(
+    "b|bs|C|cb|Cb|Cbd|Cd|cmoe|cmoed|cpent|Cr|cram|Crb|Crd|ctk|ctkd|ctv|ctvd|ctxcp|dev|devd|dio|dt|e|fa|fitc|fitt|j|jf"
+    "|kvo|kvu|l|lcd|lcs|lv|md|mg|mm|mv|n|ncmoe|ncmoed|ndio|ngl|ngld|nkvo|no-kvu|nocb|np|nr|ot|otd|r|rea|s|sm|sp|sps"
+    "|t|tb|tbd|td|to|ts|ub|v"
+)
+# A short flag has no `--no-` form, so `false` needs the long one.
+LONG_SWITCHES = {"cb": "cont-batching", "dio": "direct-io", "e": "escape", "kvo": "kv-offload", "kvu": "kv-unified"}
+DRAFTER_FLAGS = ("spec-draft-model", "model-draft", "md")
+MMPROJ_FLAGS = dict.fromkeys(["mmproj", "mm", "mmproj-url", "mmu"], "`mmproj`")
+FILE_FLAGS = (
+    *(*DRAFTER_FLAGS, "mmproj", "mm", "model-vocoder", "mv", "chat-template-file", "grammar-file", "json-schema-file"),
+    *("jf", "lookup-cache-static", "lcs", "api-key-file", "ssl-key-file", "ssl-cert-file", "slot-save-path"),
+    *("media-path", "webui-config-file", "ui-config-file"),
+)
+COMPILE_CACHES: dict[str, str] = {}
+KNOWN_IMAGES = [
+    KnownImage(r"ggml-org/llama\.cpp:\w+-cuda13", 13, 5),
+    KnownImage(r"ggml-org/llama\.cpp:\w+-cuda", 12, 5),
+    KnownImage(r"nvidia-ai-iot/llama_cpp", command=["llama-server"]),  # its tags move between CUDA versions
+]
 
 OVERHEAD_GIB = 0.2
 CONTEXT_STEP = 256  # llama.cpp rounds each slot's window up to this
@@ -37,6 +80,8 @@ QUANTIZATIONS = [
 
 # Bytes a value. A quantized block holds 32 of them and a scale.
 CACHE_TYPES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32}
+CACHE_TYPES["iq4_nl"] = CACHE_TYPES["q4_0"]
+ALL_LAYERS = 99  # what people write for all of them
 
 MANAGED_FLAGS = {
     **dict.fromkeys(["model", "m", "hf-repo", "hf", "model-url"], "`model`"),
@@ -62,7 +107,7 @@ TOKENIZE_KEY = "content"
 
 FAILURES = [
     Failure(
-        r"error: invalid argument|error while handling argument|error: unknown argument",
+        COMMAND_LINE.parse_error,
         "Fix the flag in the lane's args: `llama-server --help` lists them.",
     ),
     Failure(r"couldn't bind HTTP server socket", "Free the port, or set another `port` for the lane."),
@@ -81,6 +126,7 @@ FAILURES = [
 
 def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
     yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS | (ADAPTER_FLAGS if lane.adapter else {}))
+    yield from managed_flag_mistakes(lane.args, MMPROJ_FLAGS if lane.mmproj else {})
     if lane.memory_fraction is not None:
         yield BadKey("memory_fraction", "llama.cpp takes no fraction. Give `memory.resident_gib` instead.")
     if lane.kv_scales:
@@ -106,11 +152,27 @@ def model_path(lane: LaneSpec, fingerprint: str) -> str:
 
 
 def fetch_model(lane: LaneSpec, model: str) -> list[str]:
-    return [fetch_gguf(lane, Path(model))]
+    return [fetch_gguf(lane, Path(model)), *([fetch_mmproj(lane)] if lane.mmproj else [])]
+
+
+def summarize_model(lane: LaneSpec, model: str) -> summary.ModelSummary:
+    loaded = files_named_by(lane.args, (*DRAFTER_FLAGS, "mmproj", "mm"))
+    others = [summary.of_gguf(Path(path_on_box(lane.mounts, path))) for _, path in loaded]
+    others += [summary.or_unknown(lambda: summarize_mmproj(lane))] if lane.mmproj else []
+    return summary.or_unknown(lambda: summarize_gguf(lane, Path(model))).including(others)
+
+
+def named_files(lane: LaneSpec) -> list[tuple[str, str]]:
+    lists = files_named_by(lane.args, ("lora", "control-vector"))
+    scaled = files_named_by(lane.args, ("lora-scaled", "control-vector-scaled"))  # each is FILE:SCALE
+    files = [(key, path) for key, text in lists for path in text.split(",")]
+    files += [(key, path.rpartition(":")[0]) for key, text in scaled for path in text.split(",") if ":" in path]
+    return [*files_named_by(lane.args, FILE_FLAGS), *files]
 
 
 def model_mounts(lane: LaneSpec, model: str, overlay: Overlay | None) -> tuple[str, list[tuple[str, str]]]:
-    return mount_local_model(Path(model))
+    inside, mounts = mount_local_model(Path(model), lane.mounts)
+    return inside, [*mounts, *([(str(mmproj_path(lane)),) * 2] if lane.mmproj else [])]
 
 
 def adapter_path(folder: Path, model: str) -> Path:
@@ -144,6 +206,7 @@ def arguments(name: str, lane: LaneSpec, model: str, host: str, port: int, adapt
         "port": port,
         "ctx-size": cache_tokens(lane),
         "metrics": True,
+        "mmproj": str(mmproj_path(lane)) if lane.mmproj else None,
         "lora": adapter and adapter.served,
         **lane.kind.flags.get("llamacpp", {}),
     }
@@ -151,11 +214,21 @@ def arguments(name: str, lane: LaneSpec, model: str, host: str, port: int, adapt
         # A pooled input must fit one batch, or the lane would refuse part of the context that it reports.
         for names in (("batch-size", "b"), ("ubatch-size", "ub")):
             managed[names[0]] = lane.context if lane.arg(*names) is None else None
-    return [*flags(managed), *flags(lane.args)]
+    return [*flags(managed), *render_args(lane.args)]
+
+
+def render_args(args: Mapping[str, Any]) -> list[str]:
+    argv = []
+    for key, value in args.items():
+        if key == "fa" and isinstance(value, bool):
+            argv += ["-fa", "on" if value else "off"]
+        else:
+            argv += flags({LONG_SWITCHES.get(key, key) if value is False else key: value}, SHORT_FLAGS)
+    return argv
 
 
 def companions(lane: LaneSpec) -> list[tuple[str, str | None]]:
-    drafter = lane.arg("spec-draft-model", "model-draft", "md")
+    drafter = lane.arg(*DRAFTER_FLAGS)
     return [(str(drafter), None)] if drafter else []
 
 
@@ -163,8 +236,25 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
     types = (lane.arg("cache-type-k", "ctk"), lane.arg("cache-type-v", "ctv"))
     value_bytes = sum(CACHE_TYPES.get(str(name), 2) for name in types) / 2
     smaller = ('cache-type-k = "q8_0", cache-type-v = "q8_0"', CACHE_TYPES["q8_0"]) if value_bytes >= 2 else None
-    contexts = cache_tokens(lane) // lane.context
-    return CacheSettings(contexts=contexts, value_bytes=value_bytes, smaller_type=smaller, batch_tokens=512)
+    layers = lane.arg("n-gpu-layers", "gpu-layers", "ngl")
+    is_kept_off = lane.arg("kv-offload", "kvo") is False or lane.arg("no-kv-offload", "nkvo") is True
+    is_kept_off |= str(layers) == "0" or lane.arg("device", "dev") == "none"
+    unfollowed = [f"the flag {flag_name(key)}" for key in lane.args if flag_name(key) in ("override-kv", "rpc")]
+    unfollowed += [f"the variable {name}" for name in lane.env if name.startswith("LLAMA_ARG_")]
+    unfollowed += [f"the cache type {name}" for name in types if str(name) not in (*CACHE_TYPES, "f16", "bf16", "None")]
+    unfollowed += ["which layers are on the GPU"] if on_gpu and 0 < count_of(layers) < ALL_LAYERS else []
+    # A sliding window's cache also holds the batch in progress. With swa-full it holds the whole context.
+    batch_tokens = min(count_of(lane.arg("ubatch-size", "ub")) or 512, count_of(lane.arg("batch-size", "b")) or 2048)
+    return CacheSettings(
+        contexts=cache_tokens(lane) // lane.context,
+        value_bytes=value_bytes,
+        smaller_type=smaller,
+        batch_tokens=lane.context if lane.arg("swa-full") else batch_tokens,
+        why_estimated=f"Seatrial does not follow {unfollowed[0]}" if unfollowed else "",
+        is_in_host_memory=is_kept_off,
+        spreads_over_gpus=True,
+        extends_context=any(flag_name(key).startswith(("rope-", "yarn-", "override-kv")) for key in lane.args),
+    )
 
 
 def read_boot(log: str, lane: LaneSpec | None = None) -> BootFacts:
@@ -176,6 +266,10 @@ def read_boot(log: str, lane: LaneSpec | None = None) -> BootFacts:
     is_shared = re.search(r"kv_unified\s*= '?true", log) or (lane and lane.arg("kv-unified", "kvu"))
     tokens = round(window[0] * (1 if is_shared else slots[0])) if slots and window else None
     return BootFacts({"resident_gib": round(mib / 1024, 2)} if mib else {}, kv_tokens=tokens)
+
+
+def gpu_probe(command: list[str]) -> list[str]:
+    return [*command, "--list-devices"]
 
 
 def environment(hub: str) -> dict[str, str]:

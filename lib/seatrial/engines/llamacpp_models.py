@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import json
+import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from seatrial.base import paths, runner
 from seatrial.base.console import say
+from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import content_hash, replacing, write_json
-from seatrial.models import hub
+from seatrial.models import hub, summary
+from seatrial.models.gguf_support import CheckpointFiles, require_convertible
+from seatrial.models.hub_lookup import look_up
+from seatrial.models.summary import ModelSummary
 
 if TYPE_CHECKING:
     from seatrial.spec.shape import LaneSpec
@@ -20,7 +27,7 @@ def fetch_gguf(lane: LaneSpec, gguf: Path) -> str:
     if str(gguf) == lane.model:
         return lane.model
     receipt = gguf.with_name("origin.json")  # written last
-    if not (receipt.exists() and gguf.exists()):
+    if not (receipt.exists() and all(part.exists() for part in hub.gguf_parts(gguf))):
         origin = _convert(lane, Path(lane.model), gguf) if lane.is_local else _from_repository(lane, gguf)
         write_json(receipt, {"version": 1, "origin": origin})
     return str(json.loads(receipt.read_text())["origin"])
@@ -31,16 +38,73 @@ def _from_repository(lane: LaneSpec, gguf: Path) -> str:
         return _convert(lane, folder, gguf)
     names = hub.list_files(lane.model, lane.revision)
     if not any(name.endswith(".gguf") for name in names):
-        from seatrial.models.gguf_writer import check_convertible
-
-        check_convertible(hub.download(lane.model, lane.revision, ["config.json"]))
+        require_convertible(CheckpointFiles(lane.model, names, partial(_download_json, lane)))
         return _convert(lane, hub.fetch_snapshot(lane.model, lane.revision), gguf)
     parts = hub.gguf_files(lane.model, names, lane.quantization, lane.gguf_file)
     folder = hub.download(lane.model, lane.revision, parts)
     for part in parts:
-        with replacing(gguf if part == parts[0] else gguf.with_name(Path(part).name)) as draft:
-            draft.hardlink_to((folder / part).resolve())  # a symbolic link would dangle in a container
+        _link(folder / part, gguf if part == parts[0] else gguf.with_name(Path(part).name))
     return f"{lane.model}@{folder.name} {parts[0]}"
+
+
+def _download_json(lane: LaneSpec, name: str) -> Any:
+    return CheckpointFiles.in_folder(hub.download(lane.model, lane.revision, [name])).read_json(name)
+
+
+def _link(downloaded: Path, path: Path) -> None:
+    with replacing(path) as draft:
+        draft.hardlink_to(downloaded.resolve())  # a symbolic link would dangle in a container
+
+
+def mmproj_path(lane: LaneSpec) -> Path:
+    """Return where the lane's multimodal projector is once fetched."""
+    if lane.local_mmproj:
+        return Path(lane.mmproj)
+    folder = f"{lane.model.replace('/', '--')}-{content_hash([lane.model, lane.revision, lane.mmproj])}"
+    return paths.cache() / "gguf" / folder / PurePosixPath(lane.mmproj).name
+
+
+def fetch_mmproj(lane: LaneSpec) -> str:
+    if not (lane.local_mmproj or mmproj_path(lane).exists()):
+        _require_mmproj(lane, hub.list_files(lane.model, lane.revision))
+        _link(hub.download(lane.model, lane.revision, [lane.mmproj]) / lane.mmproj, mmproj_path(lane))
+    return lane.mmproj if lane.local_mmproj else f"{lane.model} {lane.mmproj}"
+
+
+def summarize_mmproj(lane: LaneSpec) -> ModelSummary:
+    if lane.local_mmproj or mmproj_path(lane).exists():
+        return summary.of_gguf(mmproj_path(lane))
+    repository = look_up(lane.model, lane.revision)
+    _require_mmproj(lane, list(repository.sizes))
+    return summary.of_remote_gguf(repository, [lane.mmproj])
+
+
+def _require_mmproj(lane: LaneSpec, names: list[str]) -> None:
+    if lane.mmproj not in names:
+        projectors = [name for name in names if "mmproj" in name.lower()]
+        raise BadInput(f"mmproj: {lane.model} has no file {lane.mmproj!r}. {suggest(lane.mmproj, projectors)}")
+
+
+def summarize_gguf(lane: LaneSpec, gguf: Path) -> ModelSummary:
+    """Summarize the lane's model. Raise BadInput if it must be converted, and would be converted wrongly."""
+    if gguf.exists() or (lane.is_local and not Path(lane.model).is_dir()):
+        return summary.of_gguf(gguf)
+    folder = Path(lane.model) if lane.is_local else hub.fetched_snapshot(lane.model, lane.revision)
+    if folder:
+        files = CheckpointFiles.in_folder(folder)
+    else:
+        repository = look_up(lane.model, lane.revision)
+        if any(name.endswith(".gguf") for name in repository.sizes):
+            parts = hub.gguf_files(lane.model, list(repository.sizes), lane.quantization, lane.gguf_file)
+            return summary.of_remote_gguf(repository, parts)
+        files = CheckpointFiles(lane.model, repository.sizes, repository.read_json)
+    require_convertible(files)
+    found = summary.of_checkpoint(lane.model, lane.revision)
+    f16_gib = (found.weights_gib or 0) / (2 if found.may_be_float32 else 1)
+    bits = int(re.findall(r"\d+", lane.quantization or UNQUANTIZED)[0])
+    weights_gib = f16_gib * (bits if bits >= 16 else bits + 1) / 16  # the scales of its blocks take under one bit
+    scratch_gib = 0 if (lane.quantization or UNQUANTIZED).lower() == UNQUANTIZED else f16_gib
+    return replace(found, weights_gib=weights_gib or None, fetch_gib=(found.fetch_gib or 0) + scratch_gib + weights_gib)
 
 
 def _convert(lane: LaneSpec, folder: Path, gguf: Path) -> str:
@@ -52,7 +116,9 @@ def _convert(lane: LaneSpec, folder: Path, gguf: Path) -> str:
 
 def gguf_path(lane: LaneSpec, fingerprint: str = "") -> Path:
     """Return where a llama.cpp lane's model is once fetched. `fingerprint` tells a local folder's versions apart."""
-    if lane.model.lower().endswith(".gguf"):
+    if lane.model.lower().endswith(".gguf") or (
+        lane.is_local and Path(lane.model).is_file()
+    ):  # Ollama's have no ending
         return Path(lane.model)
     quantization = (lane.quantization or "default").lower()
     variant = content_hash([lane.model, lane.revision, quantization, lane.gguf_file, fingerprint])

@@ -2,37 +2,56 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seatrial.base import paths
 from seatrial.base.errors import BadKey, raise_together
-from seatrial.base.files import GIB
 from seatrial.engines.common import (
-    CONTAINER_HUB,
-    BootFacts,
-    CacheSettings,
     Failure,
+    KnownImage,
     flags,
-    last_numbers,
     managed_flag_mistakes,
-    mount_local_model,
     python_health_command,
 )
-from seatrial.models import hub
+from seatrial.engines.flag_list import CommandLine
+from seatrial.engines.vllm_memory import cache as cache
+from seatrial.engines.vllm_memory import kv_cache_type, memory_fraction
+from seatrial.engines.vllm_memory import read_boot as read_boot
+from seatrial.engines.vllm_models import companions as companions
+from seatrial.engines.vllm_models import fetch_model as fetch_model
+from seatrial.engines.vllm_models import model_mounts as model_mounts
+from seatrial.engines.vllm_models import model_path as model_path
+from seatrial.engines.vllm_models import named_files as named_files
+from seatrial.engines.vllm_models import summarize_model as summarize_model
 
 if TYPE_CHECKING:
-    from seatrial.spec.release import Adapter, Overlay
+    from seatrial.spec.release import Adapter
     from seatrial.spec.shape import LaneSpec
 
 COMMAND = CONTAINER_COMMAND = ["vllm", "serve"]
 
-# Always rendered, because some versions read an unset fraction as the whole board.
-DEFAULT_MEMORY_FRACTION = 0.8
 OVERHEAD_GIB = 2.0
+COMMAND_LINE = CommandLine(
+    help_flag="--help=all",
+    always_listed="--max-model-len",
+    exit_flag="--help=all",
+    parse_error=r"error: (unrecognized arguments|argument |ambiguous option)",
+    is_argparse=True,
+    needs_gib=1.5,
+)
+SHORT_FLAGS = re.compile(r"(ac|cc|dc|sc)(\..*)?|asc|dcp|dp[abehlmnpr]?|ep|n|pcp|pp|q|r|tp|O[0-3]?")
+COMPILE_CACHES = {"VLLM_CACHE_ROOT": "vllm", "FLASHINFER_WORKSPACE_BASE": "flashinfer", "TRITON_CACHE_DIR": "triton"}
+KNOWN_IMAGES = [
+    KnownImage(r"vllm/vllm-openai:.*cu12", 12, 25),
+    KnownImage(r"vllm/vllm-openai:.*cu13", 13, 25),
+    KnownImage(r"vllm/vllm-openai:v0\.1?\d\.", 12, 25),
+    KnownImage(r"vllm/vllm-openai(:(v|latest|nightly)|$|@sha256:(8bd082c2|3fb023cc))", 13, 25),
+    KnownImage(r"vllm/vllm-openai[:@]", None, 25),
+]
+# It runs a kernel, since an image can see a GPU that it has no code for.
+GPU_PROBE = "import torch; torch.ones(8, device='cuda').sum().item(); print('CUDA0:', torch.cuda.get_device_name(0))"
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 DETAILS_FLAG = "enable-prompt-tokens-details"
@@ -77,16 +96,24 @@ FAILURES = [
     Failure(
         r"Free memory on device .* is less than (desired|the engine's budget)",
         "Boot this lane earlier, lower its memory_fraction, or free memory on the box.",
+        is_of_free_memory=True,
     ),
     Failure(r"Available memory on node .* is less than", "Lower memory_fraction or VLLM_CPU_KVCACHE_SPACE."),
-    Failure(r"No available memory for the cache blocks", "The weights fill the lane. Raise memory_fraction."),
+    Failure(
+        r"No available memory for the cache blocks",
+        "The weights fill the lane. Raise memory_fraction.",
+        is_of_free_memory=True,
+    ),
     Failure(
         r"To serve at least one request",
         "The KV pool is smaller than one context. Lower context, raise memory_fraction or use an fp8 cache.",
+        is_of_free_memory=True,
     ),
-    Failure(r"exceeds available Mamba cache blocks", "Lower max-num-seqs, or raise memory_fraction."),
     Failure(
-        r"is greater than the derived",
+        r"exceeds available Mamba cache blocks", "Lower max-num-seqs, or raise memory_fraction.", is_of_free_memory=True
+    ),
+    Failure(
+        r"is greater than the derived(?!.*json\)\. VLLM_ALLOW_LONG)",  # not the warning of a boot that allows it
         'Lower context to the model\'s window, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN = "1" in its env.',
     ),
     Failure(
@@ -94,7 +121,7 @@ FAILURES = [
         "Another process changed its memory use during the boot. Set kv-cache-memory-bytes to skip profiling.",
         repeats=False,
     ),
-    Failure(r"error: (unrecognized arguments|argument )", "Fix the flag in the lane's args."),
+    Failure(COMMAND_LINE.parse_error, "Fix the flag in the lane's args."),
     Failure(r"CUDA out of memory|OutOfMemoryError", "Lower memory_fraction, or free memory.", repeats=False),
     Failure(r"Address already in use", "Free the port, or set another `port` for the lane."),
 ]
@@ -102,8 +129,7 @@ FAILURES = [
 
 def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
     yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS | (ADAPTER_FLAGS if lane.adapter else {}))
-    if lane.quantization or lane.gguf_file:
-        key = "quantization" if lane.quantization else "gguf_file"
+    for key in [key for key in ("quantization", "gguf_file", "mmproj") if getattr(lane, key)]:
         yield BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
     if lane.kv_scales and kv_cache_type(lane) not in SCALED_CACHES:
         yield BadKey("args.kv-cache-dtype", 'kv_scales are for an "fp8" cache. Set that, or leave it out.')
@@ -123,26 +149,6 @@ def validate(lane: LaneSpec) -> None:
     raise_together(mistakes(lane))
 
 
-def model_path(lane: LaneSpec, fingerprint: str) -> str:
-    return lane.model
-
-
-def fetch_model(lane: LaneSpec, model: str) -> list[str]:
-    return [
-        repo if repo.startswith("/") else f"{repo}@{hub.fetch_snapshot(repo, revision).name}"
-        for repo, revision in [(model, lane.revision), *companions(lane)]
-    ]
-
-
-def model_mounts(lane: LaneSpec, model: str, overlay: Overlay | None) -> tuple[str, list[tuple[str, str]]]:
-    mounts = [(str(paths.hub()), CONTAINER_HUB)]
-    if overlay:  # its links are absolute, so what they lead to is mounted where the box has it
-        linked = model if lane.is_local else str(paths.hub())
-        return overlay.folder, [*mounts, (linked, linked), (overlay.folder, overlay.folder)]
-    inside, local = mount_local_model(Path(model)) if lane.is_local else (model, [])
-    return inside, [*mounts, *local]
-
-
 def adapter_path(folder: Path, model: str) -> Path:
     return folder
 
@@ -157,14 +163,6 @@ def needs_scales(lane: LaneSpec) -> bool:
 
 def scales_warning(log: str) -> str | None:
     return match[0] if (match := SCALES_NOT_LOADED.search(log)) else None
-
-
-def memory_fraction(lane: LaneSpec) -> float:
-    return lane.memory_fraction or DEFAULT_MEMORY_FRACTION
-
-
-def kv_cache_type(lane: LaneSpec) -> str:
-    return str(lane.arg("kv-cache-dtype") or ("fp8" if lane.kv_scales else "auto"))
 
 
 def arguments(name: str, lane: LaneSpec, model: str, host: str, port: int, adapter: Adapter | None = None) -> list[str]:
@@ -188,69 +186,20 @@ def arguments(name: str, lane: LaneSpec, model: str, host: str, port: int, adapt
             "lora-modules": [f"{alias}={adapter.served}" for alias in names],
             "max-lora-rank": next((rank for rank in LORA_RANKS if rank >= adapter.rank), adapter.rank),
         }
-    argv = [model, *flags(managed)]
-    for key, value in lane.args.items():
-        rendered = flags({key: value})
+    return [model, *flags(managed), *render_args(lane.args)]
+
+
+def render_args(args: Mapping[str, Any]) -> list[str]:
+    argv = []
+    for key, value in args.items():
+        rendered = flags({"enable-expert-parallel" if key == "ep" and value is False else key: value}, SHORT_FLAGS)
         # argparse would read a separate value that starts with a dash as the next flag.
         argv += ["=".join(rendered)] if isinstance(value, str) and value.startswith("-") else rendered
     return argv
 
 
-def companions(lane: LaneSpec) -> list[tuple[str, str | None]]:
-    drafter = lane.arg("speculative-config", "sc") or {
-        "model": lane.arg("speculative-config.model"),
-        "revision": lane.arg("speculative-config.revision"),
-    }
-    drafter = json.loads(drafter) if isinstance(drafter, str) else drafter
-    named = [(drafter.get("model"), drafter.get("revision")), (lane.arg("tokenizer"), lane.arg("tokenizer-revision"))]
-    return [(model, revision) for model, revision in named if model and "/" in model]  # "ngram" is no model
-
-
-def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
-    pinned = _size(lane.arg("kv-cache-memory-bytes", "kv-cache-memory"))
-    if not on_gpu:
-        pinned = _size(lane.env.get("VLLM_CPU_KVCACHE_SPACE")) * GIB or pinned
-    kv_type, model_type = kv_cache_type(lane), str(lane.arg("dtype") or "auto")
-    chosen = model_type if kv_type == "auto" else kv_type
-    is_quantized = re.match("fp8|int[48]|nvfp4|turboquant|ultraquant", chosen)  # those of four bits take less still
-    value_bytes = 1 if is_quantized else 4 if chosen in ("float32", "float") else 2
-    return CacheSettings(
-        fraction=memory_fraction(lane) if on_gpu or not pinned else None,
-        pinned_gib=pinned / GIB or None,
-        value_bytes=value_bytes,
-        is_type_set=kv_type in ("bfloat16", "float16") or value_bytes != 2,  # a checkpoint may ask for fp8 by itself
-        smaller_type=('kv-cache-dtype = "fp8"', 1) if value_bytes > 1 else None,
-        block_tokens=int(_size(lane.arg("block-size"))) or (16 if on_gpu else 128),
-        batch_tokens=int(_size(lane.arg("max-num-batched-tokens"))) or 2048,
-    )
-
-
-def _size(value: object) -> float:
-    """Read a size as vLLM does: 8k is 8,000 and 8K is 8,192. Return zero if it is unset or invalid."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", str(value))
-    if match is None:
-        return 0
-    base = 1024 if match[2].isupper() else 1000
-    return float(float(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0))
-
-
-def read_boot(log: str, lane: LaneSpec | None = None) -> BootFacts:
-    memory, kv_gib = {}, None
-    if older := last_numbers("is # GiB for weight, # GiB for peak activation, # GiB for non-torch memory", log):
-        memory = {"consumed_gib": round(older[0] + older[2], 2), "activation_gib": older[1]}
-    if usage := last_numbers(r"is # GiB for consumed memory [^,]*, # GiB for peak activation", log):
-        memory = {"consumed_gib": usage[0], "activation_gib": usage[1]}
-    if graphs := last_numbers("and # GiB for CUDAGraph memory", log):
-        memory["cuda_graph_gib"] = graphs[0]
-    if (share := last_numbers(r"utilization is \(#, # GiB\)", log)) and "consumed_gib" in memory:
-        kv_gib = round(share[1] - memory["consumed_gib"] - memory["activation_gib"], 2)
-    stated = last_numbers("Available KV cache memory: # GiB", log) or last_numbers(r"\(#/#\) GiB for KV cache", log)
-    tokens, context = next(iter(last_numbers("PU KV cache size: # tokens", log)), None), None
-    if concurrency := last_numbers("concurrency for # tokens per request: #x", log):
-        context, requests = concurrency
-        # The first figure is finer, but some versions print it far too low for a hybrid model.
-        tokens = tokens if tokens and abs(tokens / context - requests) < 0.011 else context * requests
-    return BootFacts(memory, stated[0] if stated else kv_gib, round(tokens or 0) or None, round(context or 0) or None)
+def gpu_probe(command: list[str]) -> list[str]:
+    return ["python3", "-c", GPU_PROBE]
 
 
 def environment(hub: str) -> dict[str, str]:

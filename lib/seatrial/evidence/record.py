@@ -78,13 +78,14 @@ class RunRecord:
     checks: list[Check] = field(default_factory=list)
     # These are stored only once they are set.
     recovers: str | None = None  # the record of the run that died before this one
+    not_judged: dict[str, str] | None = None  # by check: why
     restore: Restore | None = None
     outcome: str | None = None
     exit_code: int | None = None
     transcript_sha256: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        optional = ("sorts_as", "recovers", "restore", "outcome", "exit_code", "transcript_sha256")
+        optional = ("sorts_as", "recovers", "not_judged", "restore", "outcome", "exit_code", "transcript_sha256")
         stored = {key: value for key, value in asdict(self).items() if value is not None or key not in optional}
         return stored | {"steps": [step.as_json() for step in self.steps]}
 

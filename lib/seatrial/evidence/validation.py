@@ -1,15 +1,18 @@
 """Which shapes the evidence validates: those with a passing record of their exact hash."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from seatrial.base.errors import BadInput, suggest
+from seatrial.base import paths
+from seatrial.base.errors import BadInput, SeatrialError, suggest
 from seatrial.base.verdict import Verdict, passes_if
 from seatrial.cli import command
 from seatrial.evidence.reader import order_of
 from seatrial.render.shapefile import known_shapes, load_shape
+from seatrial.render.store import load_release
 
 VALIDATING_KINDS = ("rollout", "rollback", "accept")
 
@@ -59,6 +62,23 @@ def audit(folder: Path, records: dict[str, dict[str, Any]], problems: list[str],
             problems.append(f"{name} is {shapes[name].state}. Roll it out, and keep the evidence.")
     unfinished = [name for name, record in records.items() if record["verdict"] is None]
     return Audit(passes_if(not problems), len(records), unfinished, problems, shapes)
+
+
+def own_shapes_first(shapes: dict[str, Validation], records: dict[str, dict[str, Any]]) -> dict[str, Validation]:
+    """Add the shapes that were rolled out by their path, and put all of the user's before the built-in ones."""
+    built_in, own = known_shapes(paths.packaged("shapes")), {}
+    for record in sorted(records.values(), key=order_of):  # the newest of each name counts
+        if record["kind"] in VALIDATING_KINDS and record["shape_hash"]:
+            own[":".join(filter(None, (record["shape"], record["arm"])))] = record
+    rolled_out = {name: validation(_hash_now(record), records) for name, record in own.items() if name not in shapes}
+    return dict(sorted((rolled_out | shapes).items(), key=lambda item: item[0].partition(":")[0] in built_in))
+
+
+def _hash_now(record: dict[str, Any]) -> str:
+    """Return the hash of the record's shape as its file is now, if this box knows the file. Else the record's own."""
+    with suppress(SeatrialError):
+        return load_shape(load_release(str(record.get("release"))).source, record["arm"] or "").hash
+    return str(record["shape_hash"])
 
 
 def validation(shape_hash: str, records: dict[str, dict[str, Any]]) -> Validation:

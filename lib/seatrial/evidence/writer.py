@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from seatrial.base import paths, secrets
 from seatrial.base.console import plain, say
 from seatrial.base.errors import Rejected
-from seatrial.base.files import utc_now, write_json
+from seatrial.base.files import open_private, replacing, utc_now, write_json
 from seatrial.base.verdict import EXIT_CODES, Check, Verdict, overall
 from seatrial.base.waivers import Waiver
 from seatrial.cli.command import Result
@@ -146,6 +146,17 @@ class Evidence:
     def add_facts(self, service: str, **facts: Unpack[ServiceFacts]) -> None:
         (self.run.restore or self.run).services.setdefault(service, {}).update(facts)
 
+    def keep_log(self, service: str, log: str) -> Path | None:
+        """Store a log beside the transcript, masked as the transcript is. Return None if the disk has no room."""
+        names = (self.transcript.with_suffix(f".{service}.{number}.log") for number in itertools.count(1))
+        path = next(name for name in names if not name.exists())
+        try:
+            with replacing(path) as draft, open_private(draft) as file:  # it may hold a secret that nothing marks
+                file.write(self._scrubber.text(plain(log)).encode(errors="replace"))
+        except OSError:
+            return None
+        return path
+
     def attach(self, section: DataclassInstance, key: str = "", *, without: str = "") -> None:
         """Record a dataclass as it is now: under `key`, or else each field that is set at the top level."""
         fields = {name: value for name, value in asdict(section).items() if name != without}
@@ -161,6 +172,11 @@ class Evidence:
         self.checks.append(check)
         self.note(str(check))
         return check
+
+    def add_not_judged(self, name: str, why: str) -> None:
+        """Record that a check before the boot could not tell either way. It does not bear on the verdict."""
+        self.run.not_judged = (self.run.not_judged or {}) | {name: why}
+        self.note(f"Not judged: {name}: {why}")
 
     def require(self, check: Check) -> None:
         """Record the check, and raise Rejected unless it passed or was waived."""

@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -94,6 +95,16 @@ class Checkpoint:
             ):
                 return name
         return None
+
+
+def missing_shard(folder: Path) -> list[Path]:
+    """Return the first shard that a checkpoint's index lists and its folder lacks, if there is one."""
+    if any(folder.glob("consolidated*.safetensors")):  # Mistral's own format needs none of them
+        return []
+    with suppress(BadInput, AttributeError, TypeError):
+        shards = sorted(set(read_json(folder / INDEX, 256).get("weight_map", {}).values()))
+        return [folder / name for name in shards if not (folder / name).exists()][:1]
+    return []
 
 
 def read_header(path: Path) -> dict[str, Tensor]:

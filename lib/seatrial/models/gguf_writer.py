@@ -1,8 +1,4 @@
-"""Safetensors checkpoints as GGUF, one tensor in memory at a time.
-
-llama.cpp loads a wrong conversion without complaint and then answers a little worse. So whatever this module
-does not know for certain, an architecture, a RoPE scaling or a tokenizer, it refuses.
-"""
+"""Safetensors checkpoints as GGUF, one tensor in memory at a time. gguf_support.py says which it takes."""
 
 from pathlib import Path
 from typing import Any
@@ -15,25 +11,20 @@ from safetensors import SafetensorError, safe_open
 
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_json
+from seatrial.models import gguf_support
+from seatrial.models.gguf_support import REMEDY, CheckpointFiles
 
 ARCHITECTURES = {"LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA, "BertModel": gguf.MODEL_ARCH.BERT}
 UNUSED_TENSORS = ("embeddings.position_ids", "pooler.dense.weight", "pooler.dense.bias", "rotary_emb.inv_freq")
-REMEDY = "Name a GGUF repository or a .gguf file as the lane's model instead."
 
 
 def check_convertible(folder: Path) -> gguf.MODEL_ARCH:
-    """Check from config.json alone that the model can be converted, before its weights are downloaded."""
-    config = _json(folder / "config.json")
-    name = (config.get("architectures") or ["an unnamed architecture"])[0]
-    if name not in ARCHITECTURES:
-        raise BadInput(f"Seatrial converts {' and '.join(ARCHITECTURES)} to GGUF, not {name}. {REMEDY}")
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default" or "quantization_config" in config:
-        raise BadInput(f"Seatrial does not convert a model with scaled RoPE or quantized weights. {REMEDY}")
-    return ARCHITECTURES[name]
+    """Return the architecture, or raise BadInput if config.json alone shows that the model cannot be converted."""
+    return ARCHITECTURES[gguf_support.architecture(_json(folder / "config.json"))]
 
 
 def write_gguf(folder: Path, out: Path) -> None:
+    gguf_support.require_convertible(CheckpointFiles.in_folder(folder))
     arch, config = check_convertible(folder), _json(folder / "config.json")
     writer = gguf.GGUFWriter(out, gguf.MODEL_ARCH_NAMES[arch], use_temp_file=False)
     try:
@@ -63,13 +54,10 @@ def _describe_llama(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
     writer.add_rope_dimension_count(head_dim)
-    writer.add_rope_freq_base((config.get("rope_parameters") or config).get("rope_theta", 10000.0))
+    writer.add_rope_freq_base(gguf_support.rope_theta(config))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
     tokenizer = _json(folder / "tokenizer.json")
-    steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    if [step["type"] for step in steps] != ["Digits", "ByteLevel"] or tokenizer.get("normalizer"):
-        raise BadInput(f"Seatrial converts the SmolLM tokenizer, and this model has another. {REMEDY}")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     tokens, kinds = _vocabulary(tokenizer, config["vocab_size"])
@@ -84,15 +72,10 @@ def _describe_bert(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
     writer.add_layer_norm_eps(config["layer_norm_eps"])
     writer.add_causal_attention(False)
     writer.add_token_type_count(config["type_vocab_size"])
-    pooling = _json(folder / "1_Pooling" / "config.json")
-    by_mean = pooling.get("pooling_mode_mean_tokens")
-    tokenizer = _json(folder / "tokenizer.json")
-    lowercase = (tokenizer.get("normalizer") or {}).get("lowercase")  # llama.cpp's WordPiece always does so
-    if not (lowercase and (by_mean or pooling.get("pooling_mode_cls_token"))):
-        raise BadInput(f"Seatrial converts uncased BERT embedders with mean or CLS pooling. {REMEDY}")
+    by_mean = gguf_support.pooling(CheckpointFiles.in_folder(folder)) == "mean"
     writer.add_pooling_type(gguf.PoolingType.MEAN if by_mean else gguf.PoolingType.CLS)
 
-    tokens, kinds = _vocabulary(tokenizer, config["vocab_size"])
+    tokens, kinds = _vocabulary(_json(folder / "tokenizer.json"), config["vocab_size"])
     writer.add_tokenizer_model("bert")
     # WordPiece marks where a word goes on, and llama.cpp where one starts.
     writer.add_token_list(
@@ -119,8 +102,8 @@ def _write_tensors(writer: gguf.GGUFWriter, folder: Path, arch: gguf.MODEL_ARCH,
     names = gguf.get_tensor_name_map(arch, config["num_hidden_layers"])
     heads = config["num_attention_heads"]
     rotary_heads = {"q_proj": heads, "k_proj": config.get("num_key_value_heads") or heads}
-    tensors = []
-    for shard in sorted(folder.glob("model*.safetensors")):
+    tensors, targets = [], set()
+    for shard in (folder / name for name in gguf_support.weight_files(CheckpointFiles.in_folder(folder))):
         file: Any = safe_open(shard, framework="numpy")
         for name in file.keys():  # noqa: SIM118  (not a dict)
             if name.endswith(UNUSED_TENSORS):
@@ -134,8 +117,8 @@ def _write_tensors(writer: gguf.GGUFWriter, folder: Path, arch: gguf.MODEL_ARCH,
             dtype = np.dtype(np.float32 if exact else np.float16)
             writer.add_tensor_info(target, shape, dtype, int(np.prod(shape)) * dtype.itemsize)
             tensors.append((file, name, dtype))
-    if not tensors:
-        raise BadInput(f"{folder}: holds no model*.safetensors file. {REMEDY}")
+            targets.add(target)
+    _require_every_tensor(folder, targets, config)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -143,6 +126,16 @@ def _write_tensors(writer: gguf.GGUFWriter, folder: Path, arch: gguf.MODEL_ARCH,
         tensor = file.get_tensor(name).astype(dtype)
         count = rotary_heads.get(name.split(".")[-2])
         writer.write_tensor_data(interleave_rotary(tensor, count) if count else tensor)
+
+
+def _require_every_tensor(folder: Path, targets: set[str], config: dict[str, Any]) -> None:
+    """Require the same tensors in each layer, and an output layer unless it is tied. llama.cpp would tie it itself."""
+    kinds = {target.split(".", 2)[2] for target in targets if target.startswith("blk.")} or {"attn_q.weight"}
+    needed = {f"blk.{layer}.{kind}" for layer in range(config["num_hidden_layers"]) for kind in kinds}
+    if config["architectures"][0] == gguf_support.LLAMA and not config.get("tie_word_embeddings"):
+        needed.add("output.weight")
+    if missing := sorted(needed - targets):
+        raise BadInput(f"{folder}: not a whole checkpoint, since it has no tensor for {missing[0]}.")
 
 
 def _json(path: Path) -> dict[str, Any]:

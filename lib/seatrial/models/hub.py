@@ -16,26 +16,32 @@ from seatrial.base.secrets import secret
 OTHER_FORMATS = (".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".gguf")
 OTHER_FOLDERS = ("onnx", "openvino", "coreml", "original", "metal")
 PICKLED_WEIGHTS = re.compile(r"(pytorch_model|consolidated|training_args).*\.(bin|pth?)")
+CONSOLIDATED = re.compile(r"consolidated[^/]*\.safetensors(\.index\.json)?")
+SHARDS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 SPLIT_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
-def fetched_snapshot(repo: str, revision: str | None) -> Path | None:
+def fetched_snapshot(repo: str, revision: str | None, *, consolidated: bool = False) -> Path | None:
     """Return the checkpoint's folder, if all of it is here. This makes no request and loads no hub library."""
-    with suppress(OSError, ValueError, KeyError):
-        receipt = json.loads(_receipt(repo, revision).read_text())
-        folder: Path = paths.hub() / receipt["folder"]
-        if all((folder / name).exists() for name in receipt["files"]):
-            return folder
-    return None
+    folder, names = _read_receipt(repo, revision)
+    needed = checkpoint_files(names, consolidated=consolidated)
+    return folder if folder and all((folder / name).exists() for name in needed) else None
 
 
-def fetch_snapshot(repo: str, revision: str | None) -> Path:
-    if folder := fetched_snapshot(repo, revision):
+def fetch_snapshot(repo: str, revision: str | None, *, consolidated: bool = False) -> Path:
+    if folder := fetched_snapshot(repo, revision, consolidated=consolidated):
         return folder
-    names = checkpoint_files(list_files(repo, revision))
-    folder = download(repo, revision, names)
-    write_json(_receipt(repo, revision), {"version": 1, "folder": folder.relative_to(paths.hub()), "files": names})
+    earlier, _ = _read_receipt(repo, revision)
+    commit = earlier.name if earlier and earlier.exists() else revision  # the other copy of the same weights
+    names = list_files(repo, commit)
+    folder = download(repo, commit, checkpoint_files(names, consolidated=consolidated))
+    both = dict.fromkeys([*checkpoint_files(names), *checkpoint_files(names, consolidated=True)])
+    write_json(_receipt(repo, revision), {"version": 1, "folder": folder.relative_to(paths.hub()), "files": [*both]})
     return folder
+
+
+def snapshot_folder(repo: str, commit: str) -> Path:
+    return paths.hub() / f"models--{repo.replace('/', '--')}" / "snapshots" / commit
 
 
 def list_files(repo: str, revision: str | None) -> list[str]:
@@ -64,13 +70,19 @@ def download(repo: str, revision: str | None, names: list[str]) -> Path:
     return paths.hub() / Path(folder).relative_to(paths.hub().resolve())
 
 
-def checkpoint_files(names: list[str]) -> list[str]:
-    """Return a repository's files, without the copies of its weights in formats that no engine loads."""
+def checkpoint_files(names: list[str], *, consolidated: bool = False) -> list[str]:
+    """Return a repository's files with one copy of its weights.
+
+    Mistral publishes its own format beside the usual shards. `consolidated` chooses that one.
+    """
     has_safetensors = any(name.endswith(".safetensors") for name in names)
+    own, shards = ([name for name in names if form.fullmatch(name)] for form in (CONSOLIDATED, SHARDS))
+    left_out = set(shards if consolidated and "params.json" in names else own) if own and shards else set()
     return [
         name
         for name in names
-        if not name.endswith(OTHER_FORMATS)
+        if name not in left_out
+        and not name.endswith(OTHER_FORMATS)
         and PurePosixPath(name).parts[0] not in OTHER_FOLDERS
         and not (has_safetensors and PICKLED_WEIGHTS.fullmatch(name))
     ]
@@ -89,8 +101,25 @@ def gguf_files(repo: str, names: list[str], quantization: str | None, named: str
         chosen = [name for name in firsts if not SPLIT_PART.search(name)] if len(firsts) == 1 else []
     if len(chosen) != 1:
         raise BadInput(f"Set the lane's `gguf_file` to one of the models in {repo}: {', '.join(firsts[:30])}.")
-    stem = SPLIT_PART.sub("", chosen[0])
-    return sorted(name for name in models if SPLIT_PART.sub("", name) == stem)
+    parts = [str(part) for part in gguf_parts(Path(chosen[0]))]
+    if missing := [part for part in parts if part not in models]:
+        raise BadInput(f"{repo} lacks {missing[0]}, which is a part of {chosen[0]}. Choose another `gguf_file`.")
+    return parts
+
+
+def gguf_parts(first: Path) -> list[Path]:
+    """Return every part that a GGUF file's name calls for, whether or not it exists."""
+    if not (split := SPLIT_PART.search(first.name)):
+        return [first]
+    stem, count = first.name[: split.start()], int(split[0][-10:-5])
+    return [first.with_name(f"{stem}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
+
+
+def _read_receipt(repo: str, revision: str | None) -> tuple[Path | None, list[str]]:
+    with suppress(OSError, ValueError, KeyError):
+        receipt = json.loads(_receipt(repo, revision).read_text())
+        return paths.hub() / receipt["folder"], receipt["files"]
+    return None, []
 
 
 def _receipt(repo: str, revision: str | None) -> Path:

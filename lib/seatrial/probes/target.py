@@ -44,6 +44,7 @@ class Target:
     ) -> dict[str, Any]:
         """Build a cold request. With `warm`, and the `salt` of an earlier one, it may reuse that one's prefill."""
         body = {"model": self.model.id, "temperature": 0, "stream": stream, "max_tokens": at_most}
+        body |= self.server.chat_options
         body |= {"ignore_eos": True} if at_least == at_most > 1 else {}
         if self.engine:
             body |= self.engine.request_options(at_least, salt or secrets.token_hex(16), warm)

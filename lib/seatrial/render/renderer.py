@@ -82,7 +82,7 @@ def _lane_service(source: ShapeFile, inputs: LaneInputs, runtime: Runtime, own_c
         else mount
         for mount in inputs.mounts
     ]
-    files = [inputs.lane.model, *(mount.source for mount in inputs.mounts)]
+    files = [inputs.lane.model, *(mount.source for mount in inputs.mounts), *filter(None, [inputs.lane.mmproj])]
     fingerprints = [source.file_fingerprints.get(file) for file in files]
     hashed = _hashed(runtime.lane_service(replace(inputs, mounts=copies)), fingerprints)
     return hashed if own_copies else runtime.lane_service(inputs).model_copy(update={"hash": hashed.hash})

@@ -65,7 +65,7 @@ def load_shape(name_or_path: str | Path, arm: str = "", beside: Path = Path()) -
     identity = [
         shape.written(),
         list(shape.lanes),  # their order breaks ties in the boot order
-        board.model_dump(exclude_defaults=True),
+        board.identity(shape.board),
         [content_hash(content) for content in copied_files.values()] + [adapter.hash for adapter in adapters.values()],
     ]
     resolved = shape.model_copy(update={"lanes": lanes})
@@ -93,7 +93,9 @@ def _with_absolute_paths(lane: LaneSpec, folder: Path) -> LaneSpec:
     scales = lane.kv_scales and absolute(lane.kv_scales)
     scales = str(Path(scales) / kv_scales.FILE) if scales and not scales.lower().endswith(".json") else scales
     adapter = lane.adapter and absolute(lane.adapter)
-    return lane.model_copy(update={"mounts": mounts, "model": model, "kv_scales": scales, "adapter": adapter})
+    mmproj = absolute(lane.mmproj) if lane.local_mmproj else lane.mmproj
+    files = {"mounts": mounts, "model": model, "kv_scales": scales, "adapter": adapter, "mmproj": mmproj}
+    return lane.model_copy(update=files)
 
 
 def _read_inputs(lanes: list[LaneSpec]) -> tuple[dict[str, bytes], dict[str, str]]:
@@ -101,6 +103,8 @@ def _read_inputs(lanes: list[LaneSpec]) -> tuple[dict[str, bytes], dict[str, str
     for lane in lanes:
         if lane.is_local:
             file_fingerprints[lane.model] = file_fingerprint(Path(lane.model))
+        if lane.local_mmproj:
+            file_fingerprints[lane.mmproj] = file_fingerprint(Path(lane.mmproj))
         if lane.kv_scales and Path(lane.kv_scales).is_file():
             kv_scales.read_scales(Path(lane.kv_scales))
             copied_files[lane.kv_scales] = Path(lane.kv_scales).read_bytes()

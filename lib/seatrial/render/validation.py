@@ -32,7 +32,9 @@ def load_as_written(path: Path, arm: str = "") -> Shape:
     data = read_toml(path)
     shape, mistakes = _check(data, path)
     try:
-        load_board(shape.board, path.parent)
+        if load_board(shape.board, path.parent).gpu_access == "none":
+            with_gpus = [name for name, lane in shape.lanes.items() if lane.gpus]
+            mistakes += [f"lanes.{name}.gpus: the board {shape.board!r} has no GPU. Remove it." for name in with_gpus]
     except BadInput as error:
         mistakes += [f"board: {line}" for line in str(error).splitlines()]
     variations, known = {}, set(mistakes)

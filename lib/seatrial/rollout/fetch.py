@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base import paths
-from seatrial.base.errors import BadInput, SeatrialError
+from seatrial.base.errors import BadInput, Rejected, SeatrialError
 from seatrial.base.files import replacing
 from seatrial.base.memory_cap import capped_memory
 from seatrial.base.verdict import Check, Finding
 from seatrial.box import preflight
-from seatrial.box.budget_inputs import model_on_box
+from seatrial.box.budget_demands import model_on_box
 from seatrial.box.journal import Journal
 from seatrial.box.live import Box
 from seatrial.checks import adapter_checks
+from seatrial.checks.readiness import Readiness
 from seatrial.cli import command
 from seatrial.engines import ENGINES
+from seatrial.evidence.writer import Evidence
 from seatrial.models.adapter_folder import CONFIG, GATE, WEIGHTS, AdapterFolder
 from seatrial.models.checkpoint import Checkpoint
 from seatrial.models.overlay import verify_overlay, write_overlay
@@ -99,7 +101,12 @@ def preflight_and_fetch(
         preflight.require_ports(release, box.observed)
         journal.keep_reserve()
         store_release(release, copied_files)
+        readiness = Readiness.of(release, plan.argv)
+        _require_ready(readiness, evidence)
     with evidence.step("fetch"):
+        if readiness.pending:  # the programs come first, so that what they show is known before the models' download
+            RUNTIMES[release.runtime].prepare(release)
+            _require_ready(readiness, evidence)
         fetched = fetch_release(release, box.observed)
         evidence.note(fetched.text())
         for name, program in fetched.programs.items():
@@ -112,6 +119,17 @@ def preflight_and_fetch(
             except SeatrialError as error:
                 detail = f"the live release could not be restored: {error}\nTo go on without that, waive {RESTORABLE}."
                 evidence.require(Check(RESTORABLE, "fail", detail))
+
+
+def _require_ready(readiness: Readiness, evidence: Evidence) -> None:
+    """Record the checks that can run now. All are reported before any stops the run, so that one run shows each fix."""
+    due = list(readiness.pending)
+    checks = [evidence.add_check(check) for check in readiness.run()]
+    for name in due:
+        if name in readiness.not_judged and name not in readiness.pending:
+            evidence.add_not_judged(name, readiness.not_judged[name])
+    if failed := [check.name for check in checks if check.verdict != "pass" and not check.waived]:
+        raise Rejected(", ".join(failed))
 
 
 def prepare_trial(release: Release, copied_files: dict[str, bytes], box: Box, journal: Journal) -> Finding:

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from seatrial.base.masking import without_url_passwords
@@ -13,6 +14,7 @@ from seatrial.box.live import Box
 from seatrial.box.state import lock_holder
 from seatrial.checks.scales_checks import unscaled_caches
 from seatrial.cli import command
+from seatrial.render.shapefile import known_shapes
 from seatrial.spec.release import Release
 
 
@@ -35,13 +37,15 @@ class Plan(command.Result):
     check: bool = False
     warnings: list[str] = field(default_factory=list)
     refusals: list[Check] = field(default_factory=list)  # besides the budget's
+    replaces: str | None = None  # if another shape is live: that it is, and how to name it
 
     @property
     def stops_something(self) -> bool:
         return any(change.action in ("stop", "restart") for change in self.changes)
 
     def summary(self) -> str:
-        lines = [f"{self.shape} ({self.release}) on board {self.board}, runtime {self.runtime}, at {self.url}"]
+        lines = [self.replaces] if self.replaces else []
+        lines += [f"{self.shape} ({self.release}) on board {self.board}, runtime {self.runtime}, at {self.url}"]
         if self.differences:
             lines += [f"Differences from the live release ({self.live}):", *(f"  {d}" for d in self.differences)]
         lines += ["In this order:" if self.has_changes else "It is live already:"]
@@ -84,4 +88,13 @@ def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan
             if name in starting
         },
         warnings=list(unscaled_caches(release)),
+        replaces=_replacement(box.live, release),
     )
+
+
+def _replacement(live: Release | None, release: Release) -> str | None:
+    if live is None or live.name == release.name:
+        return None
+    is_named = str(known_shapes().get(live.name, Path()).absolute()) == live.source
+    flags = ["--shape", live.name if is_named else live.source, *(["--arm", live.arm] if live.arm else [])]
+    return f"{release.name} replaces the live shape, {live.name}. To mean that one, pass {shlex.join(flags)}"

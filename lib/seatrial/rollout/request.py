@@ -15,6 +15,7 @@ from seatrial.base.waivers import Waiver, read_waivers
 from seatrial.box.live import rollback_target
 from seatrial.box.state import load_state, operator
 from seatrial.checks.acceptance import check_names
+from seatrial.checks.readiness import Readiness
 from seatrial.evidence.writer import Recorded
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile
@@ -43,7 +44,12 @@ class RolloutRequest:
         return cls(target, "rollback", waivers=waivers, kept_waivers=waivers)
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> RolloutRequest:
-        known = ["budget", RESTORABLE, *check_names(self.release)]
+        known = [
+            "budget",
+            RESTORABLE,
+            *Readiness.of(self.release, self.release.lanes).pending,
+            *check_names(self.release),
+        ]
         self.waivers = [*self.waivers, *read_waivers(checks, reason, approver or operator(), known)]
         return self
 

@@ -1,13 +1,15 @@
 """All that differs by runtime, behind `Runtime`. No other package compares a runtime's name."""
 
 from collections.abc import Iterable
+from subprocess import CompletedProcess
 from typing import Protocol
 
 from seatrial.base.errors import CouldNotRun
+from seatrial.engines.common import KnownImage
 from seatrial.runtimes import compose, process
-from seatrial.runtimes.common import LaneInputs
+from seatrial.runtimes.common import ImageNeeds, LaneInputs
 from seatrial.runtimes.observed import Observed
-from seatrial.spec.board import RuntimeName
+from seatrial.spec.board import Board, RuntimeName
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GatewaySpec, Shape
 
@@ -35,6 +37,18 @@ class Runtime(Protocol):
 
     def versions(self, release: Release) -> dict[str, str]:
         """Return the versions of the runtime's own parts. Raise CouldNotRun, with the fix, if one is missing."""
+
+    def gpu_access(self, board: Board) -> str | None:
+        """Say how services get the GPU, if that needs a toolkit. Raise CheckFailed, with the fix, if they cannot."""
+
+    def image_needs(self, service: Service, known: KnownImage) -> ImageNeeds | None:
+        """Return what the service's image needs of the box, if it has one. This pulls nothing."""
+
+    def program_id(self, service: Service) -> str | None:
+        """Identify the service's program. Return None if it is not on the box."""
+
+    def run_once(self, service: Service, argv: list[str], timeout_s: float) -> CompletedProcess[str]:
+        """Run a command with the service's program, variables, files and GPUs, but without its secrets."""
 
     def prepare(self, release: Release) -> dict[str, str]:
         """Fetch or build each service's program, and say what it is. Nothing that runs is touched."""

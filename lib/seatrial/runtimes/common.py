@@ -1,4 +1,4 @@
-"""What the runtimes share: the inputs that a lane is rendered from, and paths under its mounts."""
+"""What the runtimes share: the inputs that a lane is rendered from, and the gateway's service."""
 
 import json
 from dataclasses import dataclass
@@ -23,13 +23,11 @@ class LaneInputs:
     mounts: list[Mount]
 
 
-def path_on_box(mounts: list[Mount], text: str) -> str:
-    """Return a path under a mount's target, as the path under its source. Any other text stays as it is."""
-    for mount in sorted(mounts, key=lambda mount: len(mount.target), reverse=True):
-        target = mount.target.rstrip("/")
-        if text == target or text.startswith(f"{target}/"):
-            return mount.source + text.removeprefix(target)
-    return text
+@dataclass(frozen=True)
+class ImageNeeds:
+    cuda_major: int | None
+    pull_gib: float | None  # of disk. 0 if it is on the box, and None if that is unknown
+    folder: Path  # where it is pulled to
 
 
 def render_gateway(shape: Shape, lane_urls: dict[str, str], bind: str, flags: list[str], **fields: Any) -> Service:

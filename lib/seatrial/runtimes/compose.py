@@ -13,9 +13,14 @@ from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.paths import release_folder
 from seatrial.base.secrets import secret
 from seatrial.engines import ENGINES
-from seatrial.engines.common import CONTAINER_HUB, python_health_command
+from seatrial.engines.common import CONTAINER_HUB, known_image, python_health_command
 from seatrial.runtimes.common import LaneInputs, render_gateway
 from seatrial.runtimes.compose_file import COMPOSE_FILE, HASH_LABEL, STOP_GRACE_S, write_compose_folder
+from seatrial.runtimes.compose_images import docker_info, image_id
+from seatrial.runtimes.compose_images import gpu_access as gpu_access
+from seatrial.runtimes.compose_images import image_needs as image_needs
+from seatrial.runtimes.compose_images import program_id as program_id
+from seatrial.runtimes.compose_images import run_once as run_once
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY, GatewaySpec, Mount, Shape
@@ -44,7 +49,7 @@ def lane_service(inputs: LaneInputs) -> Service:
     return Service(
         name=name,
         image=image,
-        command=lane.command or engine.CONTAINER_COMMAND,
+        command=lane.command or known_image(image, engine.KNOWN_IMAGES).command or engine.CONTAINER_COMMAND,
         arguments=engine.arguments(name, lane, model, "0.0.0.0", port, adapter),
         port=port,
         env=engine.environment(CONTAINER_HUB) | lane.env,
@@ -52,6 +57,7 @@ def lane_service(inputs: LaneInputs) -> Service:
         # Read-only, so that no container leaves root-owned lock files for a later download to trip on.
         mounts=[*(Mount(source=source, target=target) for source, target in needed), *inputs.mounts],
         gpu_access=inputs.board.gpu_access,
+        gpus=lane.gpus,
         health_url=health_url,
         health_command=engine.health_command(health_url),
         boot_timeout_s=lane.boot_timeout_s,
@@ -99,15 +105,7 @@ def compose_command() -> tuple[tuple[str, ...], str]:
 
 
 def versions(release: Release) -> dict[str, str]:
-    try:
-        info = json.loads(runner.run(["docker", "info", "--format", "{{json .}}"], timeout_s=30))
-    except CouldNotRun as error:
-        info = {"ServerErrors": [str(error)]}
-    if info.get("ServerErrors"):
-        raise CouldNotRun(f"{info['ServerErrors'][0]}\nStart Docker and join its group, or pass --runtime process.")
-    if release.board.gpu_access == "runtime" and "nvidia" not in info["Runtimes"]:
-        raise CouldNotRun("Docker has no `nvidia` runtime. Run `sudo nvidia-ctk runtime configure`, then restart it.")
-    return {"docker": info["ServerVersion"], "compose": compose_command()[1]}
+    return {"docker": docker_info()["ServerVersion"], "compose": compose_command()[1]}
 
 
 def prepare(release: Release) -> dict[str, str]:
@@ -129,11 +127,6 @@ def program_change(service: Service, seen: Observed) -> str | None:
     found = image_id(str(service.image))
     is_same = found is None or seen.program in (None, f"{service.image} {found}")
     return None if is_same else f"its image, {service.image}, was replaced since it started"
-
-
-def image_id(image: str) -> str | None:
-    found = runner.attempt(["docker", "image", "inspect", "--format", "{{.Id}}", image])
-    return found.strip() if found else None
 
 
 def observe(name: str | None = None) -> dict[str, Observed]:

@@ -10,6 +10,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from seatrial.base import paths
 from seatrial.base.files import write_whole
+from seatrial.engines import ENGINES
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY
 
@@ -17,6 +18,8 @@ HASH_LABEL = "seatrial.hash"
 STOP_GRACE_S = 30
 STACK_BYTES = 64 * 2**20
 COMPOSE_FILE = "compose.yaml"
+# A new volume takes the mode of the image's folder, and this is one that every user may write to.
+COMPILE_CACHE = "/var/tmp"
 
 
 def compose_yaml(release: Release, project: str) -> str:
@@ -29,13 +32,28 @@ def compose_yaml(release: Release, project: str) -> str:
 
 def compose_document(release: Release, project: str) -> dict[str, Any]:
     services: dict[str, Any] = {}
+    volumes: dict[str, Any] = {}
     before = None
     for name, service in release.services.items():
         services[name] = _service(service)
+        if caches := _compile_caches(release, service):
+            volumes[f"{name}-compiled"] = {}
+            services[name]["environment"] = caches | services[name]["environment"]
+            services[name]["volumes"].insert(
+                0, {"type": "volume", "source": f"{name}-compiled", "target": COMPILE_CACHE}
+            )
         if before:  # a chain, so that each boots alone, and a plain `up` boots as a rollout does
             services[name]["depends_on"] = {before: {"condition": "service_healthy"}}
         before = name
-    return {"name": project, "services": services}
+    return {"name": project, "services": services} | ({"volumes": volumes} if volumes else {})
+
+
+def _compile_caches(release: Release, service: Service) -> dict[str, str]:
+    """Return the variables that keep what a lane compiles. They change no answer, so its hash leaves them out."""
+    lane = release.shape.lanes.get(service.name)
+    if lane is None or any(mount.target.rstrip("/") in ("/var", COMPILE_CACHE) for mount in service.mounts):
+        return {}
+    return {variable: f"{COMPILE_CACHE}/{folder}" for variable, folder in ENGINES[lane.engine].COMPILE_CACHES.items()}
 
 
 def _service(service: Service) -> dict[str, Any]:
@@ -76,8 +94,10 @@ def _service(service: Service) -> dict[str, Any]:
         entry |= {"ipc": "host", "ulimits": {"memlock": -1, "stack": STACK_BYTES}}
     if service.gpu_access == "runtime":
         entry["runtime"] = "nvidia"
+        entry["environment"] |= {"NVIDIA_VISIBLE_DEVICES": ",".join(map(str, service.gpus))} if service.gpus else {}
     if service.gpu_access == "reservation":
-        gpus = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
+        which = {"device_ids": [str(gpu) for gpu in service.gpus]} if service.gpus else {"count": "all"}
+        gpus = {"driver": "nvidia", **which, "capabilities": ["gpu"]}
         entry["deploy"] = {"resources": {"reservations": {"devices": [gpus]}}}
     return {key: value for key, value in entry.items() if value}
 

@@ -26,6 +26,7 @@ class Observed:
     # As it was when the service started. An earlier Seatrial did not record a process's program.
     program: str | None = None
     program_files: str = ""  # their fingerprint
+    held_by_gpu: list[float] = field(default_factory=list)  # from the box's state, as held_gib is
 
     @property
     def program_for_evidence(self) -> str:

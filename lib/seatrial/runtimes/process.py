@@ -17,8 +17,9 @@ from seatrial.base.files import content_hash, write_if_different
 from seatrial.base.secrets import secret
 from seatrial.client.api import is_healthy
 from seatrial.engines import ENGINES, llamacpp_programs
+from seatrial.engines.common import KnownImage
 from seatrial.runtimes import process_logs, process_programs
-from seatrial.runtimes.common import LaneInputs, path_on_box, render_gateway
+from seatrial.runtimes.common import ImageNeeds, LaneInputs, render_gateway
 from seatrial.runtimes.compose_file import STOP_GRACE_S
 from seatrial.runtimes.observed import Observed
 from seatrial.runtimes.process_table import (
@@ -35,6 +36,8 @@ from seatrial.runtimes.process_table import (
     is_alive,
     marks_file,
 )
+from seatrial.spec.board import Board
+from seatrial.spec.lane_paths import path_on_box
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY, GatewaySpec, Shape
 
@@ -56,12 +59,15 @@ def lane_service(inputs: LaneInputs) -> Service:
     model = inputs.overlay.folder if inputs.overlay else inputs.model
     program, *leading = lane.command or engine.COMMAND
     program = str(inputs.shape_path.parent / paths.expand(program)) if "/" in program else program
+    env = engine.environment(str(paths.hub())) | {key: on_box(value) for key, value in lane.env.items()}
+    if lane.gpus:  # CUDA numbers the fastest card first, unless it is told to follow nvidia-smi
+        env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, lane.gpus))}
     return Service(
         name=name,
         command=[on_box(word) for word in (program, *leading)],
         arguments=[on_box(word) for word in engine.arguments(name, lane, model, "127.0.0.1", port, inputs.adapter)],
         port=port,
-        env=engine.environment(str(paths.hub())) | {key: on_box(value) for key, value in lane.env.items()},
+        env=env,
         secrets=dict.fromkeys(lane.secrets, True),
         mounts=inputs.mounts,
         health_url=f"http://127.0.0.1:{port}/health",
@@ -105,6 +111,26 @@ def versions(release: Release) -> dict[str, str]:
     return {}
 
 
+def gpu_access(board: Board) -> str | None:
+    return None
+
+
+def image_needs(service: Service, known: KnownImage) -> ImageNeeds | None:
+    return None
+
+
+def program_id(service: Service) -> str | None:
+    with suppress(CouldNotRun):
+        return None if process_programs.needs_fetching(service) else process_programs.files_fingerprint(service)
+    return None
+
+
+def run_once(service: Service, argv: list[str], timeout_s: float) -> subprocess.CompletedProcess[str]:
+    argv = [process_programs.executable(service) if argv[0] == service.command[0] else argv[0], *argv[1:]]
+    env, folder = _inherited(INHERITED) | service.env, paths.home() if paths.home().exists() else None
+    return runner.outcome(argv, env=env, timeout_s=timeout_s, inherit=False, cwd=folder)
+
+
 def prepare(release: Release) -> dict[str, str]:
     return {name: process_programs.describe(release.services[name]) for name in (GATEWAY, *release.lanes)}
 
@@ -136,8 +162,7 @@ def observe(name: str | None = None) -> dict[str, Observed]:
 
 
 def start(release: Release, service: Service) -> None:
-    inherited = (*INHERITED, "PYTHONPATH") if service.name == GATEWAY else INHERITED  # it runs on our own Python
-    own = {name: os.environ[name] for name in inherited if name in os.environ}
+    own = _inherited((*INHERITED, "PYTHONPATH") if service.name == GATEWAY else INHERITED)  # it runs on our own Python
     argv, marks = [process_programs.executable(service), *service.argv[1:]], _marks(service)
     env = own | service.env | {name: secret(name) for name in service.secrets} | marks
     env["SPT_NOENV"] = "1"  # or setproctitle, which vLLM's workers call, overwrites the marks
@@ -175,6 +200,10 @@ def logs(name: str, lines: int) -> str:
 
 def follow_command(name: str, lines: int) -> list[str]:
     return ["tail", "-n", str(lines), "-F", str(process_logs.log_file(name))]
+
+
+def _inherited(names: tuple[str, ...]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def _marks(service: Service) -> dict[str, str]:

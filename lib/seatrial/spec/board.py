@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -30,6 +30,18 @@ class Board(Table):
     device_tree: str | None = None  # recognized when the device tree's model contains this
     gpu_name: str | None = None  # or when a GPU's name in nvidia-smi does
     images: dict[EngineName, str] = Field(default_factory=dict)
+    power_mode: str | None = None  # the nvpmodel mode that a very long context needs
+
+    @property
+    def has_discrete_gpus(self) -> bool:
+        return self.gpu_access != "none" and not self.unified_memory
+
+    def identity(self, name: str) -> dict[str, Any]:
+        """Return what of the board goes into a shape's hash. What the built-in boards gained later stays out."""
+        data = self.model_dump(exclude_defaults=True, exclude={"power_mode"})
+        if name.lower() in ("orin", "thor", "spark"):
+            data.get("images", {}).pop("llamacpp", None)  # a lane's own hash covers its image
+        return data
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,10 @@ def read_machine() -> Machine:
     model = DEVICE_TREE_MODEL.read_text().strip("\0\n") if DEVICE_TREE_MODEL.exists() else ""
     names = runner.attempt(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]) or ""
     return Machine(model, tuple(name.strip() for name in names.splitlines() if name.strip()))
+
+
+def is_this_machine(board: Board) -> bool:
+    return board.gpu_access == "none" or can_act_as(read_machine(), board)
 
 
 def can_act_as(machine: Machine, board: Board) -> bool:

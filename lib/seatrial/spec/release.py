@@ -23,6 +23,7 @@ class Service(BaseModel):
     secrets: dict[str, bool] = Field(default_factory=dict)  # by name: whether it must be set
     mounts: list[Mount] = Field(default_factory=list)
     gpu_access: GpuAccess = "none"
+    gpus: list[int] = Field(default_factory=list)  # empty: all
     publish_on: str | None = None  # an address of the box
     health_url: str
     health_command: list[str] = Field(default_factory=list)

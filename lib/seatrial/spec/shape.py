@@ -14,6 +14,7 @@ from seatrial.base.secrets import API_KEY, SECRET_VALUE
 from seatrial.base.tomlfile import Table
 from seatrial.spec.board import EngineName, RuntimeName
 from seatrial.spec.flags import flag_name
+from seatrial.spec.lane_paths import PATH_STARTS
 from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, TASK_KINDS, Task, TaskKind, is_chat
 
 Metric = Literal["decode_tps", "ttft_s", "output_tps", "agentic_wall_s"]
@@ -21,6 +22,8 @@ GATEWAY = "gateway"
 MAX_LANES = 64
 MAX_AB_ROUNDS = 100
 MAX_AB_HOURS = 1000
+BOOT_TIMEOUT_S = 1800  # cold boots of 559 s have been published for a Thor
+HASHED_BOOT_TIMEOUT_S = 600  # the default that shapes' hashes were first made with
 
 
 def _matching(pattern: str, rule: str) -> AfterValidator:
@@ -94,6 +97,7 @@ class Memory(Table):
     resident_gib: Amount | None = None
     kv_bytes_per_token: Count | None = None
     state_bytes: Annotated[int, Field(ge=0)] | None = None
+    measured_at_context: Count | None = None  # the two above are exact only at this context
 
 
 class KnownAnswer(Table):
@@ -109,6 +113,13 @@ class Accept(Table):
     reply_tokens: int = Field(default=64, ge=16)
     tool_calls: bool = False
     agentic_sessions: int = Field(default=2, ge=0, le=1000)  # with tool_calls
+    thinking: bool | None = None  # None: as the model's template has it
+
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        """What each chat request of a check carries. Templates name the switch in one of two ways."""
+        switches = dict.fromkeys(["enable_thinking", "thinking"], self.thinking)
+        return {} if self.thinking is None else {"chat_template_kwargs": switches}
 
     def default_needles(self, task: str | None, context: int | None) -> list[int]:
         tokens = min(1000, (context or 2**31) - self.reply_tokens)
@@ -122,14 +133,16 @@ class LaneSpec(Table):
     revision: Word | None = None
     quantization: str | None = None
     gguf_file: Annotated[str, _matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
+    mmproj: str = ""  # a file of the model's repository, or a path
     kv_scales: str = ""  # an arm sets it to "" to go without
     adapter: str = ""  # the same
     context: Count
     memory_fraction: float | None = Field(default=None, gt=0, le=1)
+    gpus: list[Annotated[int, Field(ge=0, lt=64)]] = Field(default_factory=list)  # as nvidia-smi numbers them
     image: Word | None = None
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     port: Port | None = None
-    boot_timeout_s: Count = 600
+    boot_timeout_s: Count = BOOT_TIMEOUT_S
     answer_timeout_s: int = Field(default=ANSWER_TIMEOUT_S, gt=0, le=86_400)
     args: dict[Flag, Annotated[Any, AfterValidator(_argument)]] = Field(default_factory=dict)
     env: dict[Variable, Setting] = Field(default_factory=dict)
@@ -145,7 +158,12 @@ class LaneSpec(Table):
     @property
     def is_local(self) -> bool:
         """Whether `model` is a path on the box, as against a Hugging Face repository."""
-        return self.model.startswith(("/", "./", "../", "~")) or self.model.lower().endswith(".gguf")
+        return self.model.startswith(PATH_STARTS) or self.model.lower().endswith(".gguf")
+
+    @property
+    def local_mmproj(self) -> str:
+        """`mmproj` if it is a path on the box, and else empty."""
+        return self.mmproj if self.is_local or self.mmproj.startswith(PATH_STARTS) else ""
 
     @property
     def model_id(self) -> str:
@@ -175,9 +193,12 @@ class LaneSpec(Table):
         for values, key in (
             ([flag_name(key) for key in self.args], "args"),
             ([mount.target for mount in self.mounts], "mounts"),
+            ([str(gpu) for gpu in self.gpus], "gpus"),
         ):
             if twice := _repeated(values):
                 yield BadKey(key, f"{twice!r} is given twice. Keep one.")
+        for variable in {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"} & set(self.env) if self.gpus else ():
+            yield BadKey(f"env.{variable}", "`gpus` chooses the lane's cards. Remove this variable.")
         if not self.kind.is_chat and self.accept != Accept():
             yield BadKey("accept", f"these checks are for chat lanes, and this task is {self.task!r}.")
         if self.adapter and not self.kind.is_chat:
@@ -221,7 +242,12 @@ class Shape(Table):
 
     def written(self) -> dict[str, Any]:
         """Return the shape as plain data without defaults, so that a key that a later version adds changes no hash."""
-        return self.model_dump(by_alias=True, exclude_defaults=True)
+        data = self.model_dump(by_alias=True, exclude_defaults=True)
+        for name, lane in self.lanes.items():
+            data["lanes"][name].pop("boot_timeout_s", None)
+            if "boot_timeout_s" in lane.model_fields_set and lane.boot_timeout_s != HASHED_BOOT_TIMEOUT_S:
+                data["lanes"][name]["boot_timeout_s"] = lane.boot_timeout_s
+        return data
 
     def mistakes(self) -> Iterator[BadKey]:
         if GATEWAY in self.lanes:

@@ -1,0 +1,68 @@
+"""Readiness: the checks that a release gets before anything stops. Each runs as early as it can."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+
+from seatrial.base.errors import BadInput, NotJudged
+from seatrial.base.verdict import Check, Finding
+from seatrial.box.budget_demands import summarize_lane
+from seatrial.checks import board_checks, engine_checks
+from seatrial.models.hub_lookup import HubRefused
+from seatrial.spec.release import Release
+
+ReadinessCheck = Callable[[], Finding | None]  # None: it does not apply
+
+
+class Readiness:
+    """Call `run` before any download, and again once the programs are fetched, for the checks that needed them."""
+
+    def __init__(self, checks: dict[str, ReadinessCheck]) -> None:
+        self.pending = checks
+        self.not_judged: dict[str, str] = {}  # by check: why. Such a check neither passes nor stops the run
+
+    @classmethod
+    def of(cls, release: Release, starting: Iterable[str]) -> "Readiness":
+        """Check the board, and each of the lanes that would start."""
+        images = cache(partial(board_checks.images_of, release))
+        checks: dict[str, ReadinessCheck] = {}
+        if release.board.gpu_access != "none":
+            checks["driver"] = lambda: board_checks.driver(release, images())
+            for check in (board_checks.toolkit, board_checks.gpus, board_checks.power_mode, board_checks.drop_caches):
+                checks[check.__name__] = partial(check, release)
+        checks["disk"] = lambda: board_checks.disk(release, images())
+        for name in starting:
+            checks[f"{name}.model"] = partial(_model, release, name)
+            for lane_check in (engine_checks.gpu, engine_checks.image_files, engine_checks.flags):
+                checks[f"{name}.{lane_check.__name__}"] = partial(lane_check, release, name)
+        return cls(checks)
+
+    @classmethod
+    def of_plan(cls, release: Release, starting: Iterable[str], *, is_on_the_board: bool) -> "Readiness":
+        """Check only the shape's own mistakes, as far as they show from this machine."""
+        checks: dict[str, ReadinessCheck] = {}
+        for name in starting:
+            checks[f"{name}.model"] = partial(_model, release, name, may_lack_access=True)
+            if is_on_the_board:
+                checks[f"{name}.flags"] = partial(engine_checks.flags, release, name, parse=False)
+        return cls(checks)
+
+    def run(self) -> list[Check]:
+        checks = []
+        for name, check in list(self.pending.items()):
+            self.not_judged.pop(name, None)
+            try:
+                checks += [finding.named(name)] if (finding := check()) else []
+            except NotJudged as why:
+                self.not_judged[name] = str(why)
+                if isinstance(why, engine_checks.NotFetched):
+                    continue
+            del self.pending[name]
+        return checks
+
+
+def _model(release: Release, name: str, *, may_lack_access: bool = False) -> Finding | None:
+    """Report a model that cannot be served, or that the hub will not give out."""
+    error = summarize_lane(release, name).error
+    if isinstance(error, BadInput):
+        return Finding("fail", str(error))
+    return Finding("inconclusive", str(error)) if isinstance(error, HubRefused) and not may_lack_access else None

@@ -1,0 +1,126 @@
+"""Reading a Hugging Face repository's file sizes and small files, without downloading its weights."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import requests
+
+from seatrial.base.errors import CouldNotRun
+from seatrial.base.files import MIB
+from seatrial.base.secrets import secret
+
+TIMEOUT_S = 10
+MAX_JSON_BYTES = 64 * MIB
+REFUSED = "Check its name and its revision. A gated or private model needs HF_TOKEN."
+
+_unreachable: set[str | None] = set()  # endpoints, so that a dead network costs one timeout and not one for each model
+
+
+class HubRefused(CouldNotRun):
+    """The hub answered that the repository does not exist, or is not open to this token."""
+
+
+@dataclass(frozen=True, eq=False)
+class HubRepository:
+    name: str
+    commit: str | None
+    sizes: dict[str, int | None]  # by file. A mirror may list none
+    endpoint: str | None
+
+    def total_bytes(self, names: Iterable[str]) -> int:
+        with ThreadPoolExecutor(8) as pool:
+            return sum(pool.map(self._size, names))
+
+    def read(self, name: str, most: int) -> bytes:
+        """Return the start of a file."""
+        return _read_start(self._url(name), self.name, most)
+
+    def read_json(self, name: str) -> dict[str, Any] | list[Any]:
+        try:
+            value = json.loads(self.read(name, MAX_JSON_BYTES))
+        except (ValueError, RecursionError):
+            value = None
+        if not isinstance(value, dict | list):
+            raise CouldNotRun(f"{name} of {self.name} is not valid JSON")
+        return value
+
+    def _size(self, name: str) -> int:
+        if self.sizes[name] is None:
+            with _request("HEAD", self._url(name), self.name) as response:
+                self.sizes[name] = (
+                    int(length) if (length := response.headers.get("Content-Length", "")).isdigit() else None
+                )
+        if (size := self.sizes[name]) is None:
+            raise CouldNotRun(f"the hub gives no size for {name}")
+        return size
+
+    def _url(self, name: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.name, name, revision=self.commit, endpoint=self.endpoint)
+
+
+def look_up(repo: str, revision: str | None) -> HubRepository:
+    """List a repository. Raise CouldNotRun with a few words on why not, or HubRefused if a download would fail too."""
+    if (endpoint := os.environ.get("HF_ENDPOINT")) in _unreachable:
+        raise CouldNotRun("the hub cannot be reached")
+    found = _look_up(repo, revision, endpoint)
+    if isinstance(found, CouldNotRun):
+        raise found
+    return found
+
+
+@functools.cache
+def _look_up(repo: str, revision: str | None, endpoint: str | None) -> HubRepository | CouldNotRun:
+    from huggingface_hub import HfApi, errors
+
+    try:
+        api = HfApi(endpoint, token=secret("HF_TOKEN") or None)
+        info = api.model_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT_S)
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        return HubRefused(f"the hub does not give out {repo}. {REFUSED}")
+    except errors.HfHubHTTPError as error:
+        return CouldNotRun(f"the hub answered {error.response.status_code}")
+    except Exception:  # the hub's errors come from several libraries, which change between its versions
+        _unreachable.add(endpoint)
+        return CouldNotRun("the hub cannot be reached")
+    return HubRepository(
+        repo, info.sha or revision, {file.rfilename: file.size for file in info.siblings or []}, endpoint
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _read_start(url: str, repo: str, most: int) -> bytes:
+    data = bytearray()
+    with _request("GET", url, repo, Range=f"bytes=0-{most - 1}") as response:
+        try:
+            for block in response.iter_content(MIB):
+                data += block
+                if len(data) >= most:  # a mirror may ignore the range
+                    break
+        except requests.RequestException:
+            raise CouldNotRun("the hub's answer broke off") from None
+    return bytes(data[:most])
+
+
+def _request(method: str, url: str, repo: str, **headers: str) -> requests.Response:
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    headers |= {**build_hf_headers(token=secret("HF_TOKEN") or None), "Accept-Encoding": "identity"}
+    try:
+        response = requests.request(method, url, headers=headers, timeout=TIMEOUT_S, stream=True, allow_redirects=True)
+    except requests.RequestException:
+        raise CouldNotRun("the hub cannot be reached") from None
+    if not response.ok:
+        response.close()
+        if response.headers.get("X-Error-Code") == "GatedRepo":
+            raise HubRefused(f"{repo} is gated. Accept its terms on the hub, and set HF_TOKEN.")
+        raise CouldNotRun(f"the hub answered {response.status_code}")
+    return response
