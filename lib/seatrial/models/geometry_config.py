@@ -5,8 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from seatrial.models.geometry_doubts import doubts, is_window_off
-from seatrial.models.geometry_families import DEFAULTS, ENCODERS, IMPLIED_PERIODS
-from seatrial.models.geometry_sizes import MAX_LAYERS, STATE_BYTES, Geometry, Layer, count, figure, of_decoder, quoted
+from seatrial.models.geometry_families import DEFAULTS, ENCODERS, IMPLIED_PERIODS, PLAIN_TYPES
+from seatrial.models.geometry_sizes import (
+    MAX_LAYERS,
+    STATE_BYTES,
+    Geometry,
+    LayerCache,
+    count,
+    figure,
+    of_decoder,
+    quoted,
+)
 
 Config = Mapping[str, Any]
 
@@ -15,7 +24,8 @@ HEADS = ("num_attention_heads", "n_head", "n_heads", "decoder_attention_heads", 
 KV_HEADS = ("n_head_kv", "num_kv_heads", "num_key_value_heads", "multi_query_group_num", "num_attention_groups")
 LAYERS = ("decoder_layers", "num_decoder_layers", "num_hidden_layers", "n_layer", "n_layers", "num_layers")
 CONTEXTS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
-CONTEXTS_OF_OTHERS = ("max_sequence_length", "max_seq_length", "seq_len")
+RARE_CONTEXTS = ("max_sequence_length", "max_seq_length", "seq_len")
+SWA_KEYS = ("num_key_value_heads", "head_dim", "v_head_dim")
 PRESCALED_ROPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 KINDS = {
     name: kind
@@ -34,15 +44,19 @@ def from_config(config: Config) -> Geometry:
     text, context = _language_model(config), max_context(config)
     if _is_encoder(config, text):
         return Geometry(max_context=context)
+    if text.get("compress_ratios") or text.get("compress_rates"):
+        raise ValueError("layers that compress their tokens")
     names = _layer_types(text)
     if not isinstance(names, str | list) or len(names) > MAX_LAYERS:
         raise ValueError("not a list of layer types")
     overrides = {int(index): keys for index, keys in (text.get("per_layer_config") or {}).items()}
     own_caches = len(names) - figure(text, "num_kv_shared_layers", limit=len(names))
     layers = [
-        _layer({**text, **overrides.get(i, {})}, KINDS.get(name, "full"), i) if i < own_caches else Layer()
+        _layer({**text, **overrides.get(i, {})}, KINDS.get(name, "full"), i) if i < own_caches else LayerCache()
         for i, name in enumerate(names)
     ]
+    if config.get("is_encoder_decoder"):
+        layers = [replace(layer, head_values=2 * layer.head_values) for layer in layers]
     window = figure(text, "sliding_window", "attention_chunk_size")
     geometry = of_decoder(layers, window, bool(text.get("kv_lora_rank")), context)
     reasons = [f"Seatrial does not know the layer type {quoted(name)}" for name in names if name not in KINDS]
@@ -61,7 +75,7 @@ def max_context(config: Config) -> int | None:
         if "general.architecture" in config:
             return figure(config, f"{config['general.architecture']}.context_length") or None
         text = _language_model(config)
-        stated = [figure(text, key) for key in (*CONTEXTS, *CONTEXTS_OF_OTHERS)]
+        stated = [figure(text, key) for key in (*CONTEXTS, *RARE_CONTEXTS)]
         longest = figure(text, "model_max_length") or min(filter(None, stated), default=0)
         factor = 1 if "gemma3" in str(config.get("model_type")) else _rope_factor(config)
         return max(count(int(longest * factor)), figure(config, "model_max_length")) or None
@@ -112,31 +126,39 @@ def _layer_types(text: Config) -> Any:
         return full_where((i in indices for i in layers), "mamba")
     if numbers := (text.get("linear_attn_config") or {}).get("full_attn_layers"):
         return full_where((i + 1 in numbers for i in layers), "mamba")
+    if slides := text.get("hybrid_layer_pattern"):
+        return full_where((not slides[i] for i in layers), "sliding_attention")
     if not figure(text, "sliding_window", "attention_chunk_size") or is_window_off(text):
         return ["attention"] * len(layers)
     if text.get("use_sliding_window"):
         return full_where((i < figure(text, "max_window_layers") for i in layers), "sliding_attention")
     pattern = text.get("sliding_window_pattern")  # EXAONE spells out its period, as "LLLG"
     period = len(pattern) if isinstance(pattern, str) else count(pattern or IMPLIED_PERIODS.get(family, 0))
+    if not period and family and family not in PLAIN_TYPES:  # some layers may keep every token, so assume that all do
+        return ["attention"] * len(layers)
     return full_where((period and (i + 1) % period == 0 for i in layers), "sliding_attention")
 
 
-def _layer(text: Config, kind: str, index: int) -> Layer:
+def _layer(text: Config, kind: str, index: int) -> LayerCache:
     state_bytes = _state_values(text) * STATE_BYTES if kind in ("recurrent", "both") else 0
     if kind in ("recurrent", "nothing"):
-        return Layer(state_bytes=state_bytes)
+        return LayerCache(state_bytes=state_bytes)
     window = figure(text, "sliding_window", "attention_chunk_size") if kind == "sliding" else 0
     if kind == "sliding" and not window:
         raise ValueError("a sliding layer without a window")
+    if kind == "sliding":  # MiMo gives its sliding layers figures of their own
+        text = {**text, **{key: text[f"swa_{key}"] for key in SWA_KEYS if f"swa_{key}" in text}}
+    if text.get("model_type") == "minicpm3":  # vLLM expands its latent vectors before it keeps them
+        return LayerCache(figure(text, *HEADS), 2 * (count(text["qk_nope_head_dim"]) + count(text["qk_rope_head_dim"])))
     if rank := figure(text, "kv_lora_rank"):  # MLA keeps one latent vector, shared by K, V and all heads
-        return Layer(1, rank + count(text["qk_rope_head_dim"]) + _indexer_values(text, index), window, state_bytes)
+        return LayerCache(1, rank + count(text["qk_rope_head_dim"]) + _indexer_values(text, index), window, state_bytes)
     heads = figure(text, *HEADS)
     size = figure(text, "head_dim", "attention_head_dim", "kv_channels", "d_kv") or figure(text, *HIDDEN) // heads
     if kind == "full":
         size = figure(text, "global_head_dim") or size
     if not (heads and size):
         raise ValueError("attention without heads")
-    return Layer(_kv_heads(text, kind, index), size + (figure(text, "v_head_dim") or size), window, state_bytes)
+    return LayerCache(_kv_heads(text, kind, index), size + (figure(text, "v_head_dim") or size), window, state_bytes)
 
 
 def _kv_heads(text: Config, kind: str, index: int) -> int:

@@ -26,8 +26,8 @@ def doubts(whole: Mapping[str, Any], text: Mapping[str, Any]) -> Iterator[str]:
             yield "the checkpoint sets its own type for the cache"
     if text.get("sliding_window") and not is_window_off(text):
         yield "the config has a sliding window that no layer seems to use"
-    if not text.get("num_key_value_heads") and family not in families.MULTI_HEAD:
-        yield "the config does not give the number of KV heads"
+    if _are_kv_heads_unsure(text, family):
+        yield "the config leaves the number of KV heads in doubt"
     if _is_head_size_unsure(text, family):
         yield "the config leaves the size of a head in doubt"
 
@@ -59,6 +59,17 @@ def _sets_cache_type(quantization: Any) -> bool:
         return False
     keys = {**quantization, **(quantization.get("quantization") or {})}
     return any(value for key, value in keys.items() if key.startswith("kv_"))
+
+
+def _are_kv_heads_unsure(text: Mapping[str, Any], family: str | None) -> bool:
+    stated, heads = figure(text, "num_key_value_heads"), figure(text, "num_attention_heads", "n_head")
+    if family not in families.BEFORE_GQA:
+        return not stated and family not in families.MULTI_HEAD
+    if text.get("new_decoder_architecture"):
+        return bool(stated) or family != "falcon"
+    if text.get("multi_query"):
+        return stated > 1
+    return bool({stated, figure(text, "num_kv_heads")} - {0, heads})
 
 
 def _is_head_size_unsure(text: Mapping[str, Any], family: str | None) -> bool:

@@ -18,8 +18,10 @@ STATED_HEAD = _names("""
 """)  # head_dim
 EITHER_HEAD = _names("arcee ernie4_5_moe llama mistral mixtral qwen3_moe")  # head_dim if there is one
 PLAIN_TYPES = DERIVED_HEAD | STATED_HEAD | EITHER_HEAD
-# These have a KV head for each query head when the config gives no count. Others fall back on one model's count.
-MULTI_HEAD = _names("bloom falcon gpt2 gpt_bigcode gpt_neox gptj llama opt phi phi3")
+# These predate num_key_value_heads. They have a KV head for each query head, or one in all with multi_query.
+BEFORE_GQA = _names("bloom falcon gpt2 gpt_bigcode gpt_neox gptj opt")
+# Without that key, other types fall back on one particular model's count.
+MULTI_HEAD = BEFORE_GQA | _names("llama phi phi3")
 # Multimodal models that add no cache to their language model's.
 WRAPPERS = _names("glm4v_moe idefics3 llava mistral3 qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe")
 ARCHITECTURE_ENDS = re.compile(r"(ForCausalLM|LMHeadModel|Model|ForSequenceClassification|ForConditionalGeneration)$")
@@ -46,7 +48,7 @@ IMPLIED_PERIODS |= dict.fromkeys(("afmoe", "exaone4", "exaone-moe", "llama4", "l
 # A key with one of these words may bear on the cache, unless it is one of those below.
 CACHE_WORDS = re.compile(
     "kv|key_value|head|window|sliding|swa|attn|attention|layer|block|mamba|ssm|linear|conv|state|cache|latent|index"
-    "|sparse|compress|chunk|loop|recur|causal|cross|query|cla_|yoco"
+    "|sparse|compress|chunk|loop|recur|causal|cross|query|hybrid|pattern|cla_|yoco"
 )
 PLAIN_KEYS = _names("""
     num_hidden_layers n_layer num_attention_heads n_head num_key_value_heads head_dim layer_types
@@ -56,7 +58,8 @@ FALCON_KEYS = _names("multi_query num_kv_heads parallel_attn num_ln_in_parallel_
 HARMLESS_KEYS = re.compile(
     r".*(drop|dropout|bias|norm|norm_eps|norm_epsilon|token_index|_multiplier|softmax_in_fp32)|(no_rope|moe|mtp)_.*"
     r"|use_cache|mlp_only_layers|decoder_sparse_step|num_nextn_predict_layers|num_mtp_.*|scale_attn_.*"
-    r"|do_layer_norm_before|layer_norm_elementwise_affine|_attn_implementation.*|output_(attentions|hidden_states)"
+    r"|do_layer_norm_before|layer_norm_elementwise_affine|_attn_implementation.*|_flash_attn_2_enabled"
+    r"|vision_feature_layer|output_(attentions|hidden_states)"
 )
 
 # GGUF architectures for which llama.cpp keeps every token in every layer.

@@ -8,7 +8,16 @@ from typing import Any, BinaryIO
 
 from seatrial.models import geometry_families as families
 from seatrial.models.geometry_config import max_context
-from seatrial.models.geometry_sizes import MAX_LAYERS, STATE_BYTES, Geometry, Layer, count, figure, of_decoder, quoted
+from seatrial.models.geometry_sizes import (
+    MAX_LAYERS,
+    STATE_BYTES,
+    Geometry,
+    LayerCache,
+    count,
+    figure,
+    of_decoder,
+    quoted,
+)
 
 Keys = Mapping[str, Any]
 
@@ -23,18 +32,20 @@ def from_gguf(header: Keys) -> Geometry:
     own = families.DEFAULTS_GGUF.get(arch, {}) | own
     if arch == "phi3":  # llama.cpp ignores its window
         own.pop("attention.sliding_window", None)
+    if own.get("attention.compress_ratios"):
+        raise ValueError("layers that compress their tokens")
     blocks = figure(own, "block_count", limit=MAX_LAYERS)
     blocks -= figure(own, "nextn_predict_layers", limit=blocks)
     own_caches = (
         GEMMA3N_CACHES if arch == "gemma3n" else blocks - figure(own, "attention.shared_kv_layers", limit=blocks)
     )
-    layers = [_layer(arch, own, index) if index < own_caches else Layer() for index in range(blocks)]
+    layers = [_layer(arch, own, index) if index < own_caches else LayerCache() for index in range(blocks)]
     window, is_latent = figure(own, "attention.sliding_window"), bool(own.get("attention.kv_lora_rank"))
     geometry = of_decoder(layers, window, is_latent, context)
     return replace(geometry, why_estimated=next(_doubts(arch, own, layers), "")) if geometry.is_plain else geometry
 
 
-def _doubts(arch: str, own: Keys, layers: list[Layer]) -> Iterator[str]:
+def _doubts(arch: str, own: Keys, layers: list[LayerCache]) -> Iterator[str]:
     if arch not in families.PLAIN_GGUF:
         yield f"Seatrial has not verified the architecture {quoted(arch)}"
     for key, value in own.items():
@@ -48,7 +59,7 @@ def _doubts(arch: str, own: Keys, layers: list[Layer]) -> Iterator[str]:
         yield "the layers are not all alike"
 
 
-def _layer(arch: str, own: Keys, index: int) -> Layer:
+def _layer(arch: str, own: Keys, index: int) -> LayerCache:
     def here(key: str) -> int:
         value = own.get(key, 0)
         return count(value[index] if isinstance(value, list) else value)
@@ -61,11 +72,13 @@ def _layer(arch: str, own: Keys, index: int) -> Layer:
     if not kv_heads:
         # Nemotron-H also has layers with neither attention nor a state. They alone list a feed-forward width.
         is_bare = arch.startswith("nemotron_h") and isinstance(own.get("feed_forward_length"), list)
-        return Layer() if is_bare and here("feed_forward_length") else Layer(state_bytes=_state_bytes(own))
+        return LayerCache() if is_bare and here("feed_forward_length") else LayerCache(state_bytes=_state_bytes(own))
     window = figure(own, "attention.sliding_window") if _slides(arch, own, index) else 0
     # Files from before llama.cpp had MLA list every head, and it keeps them all.
     if (rank := figure(own, "attention.kv_lora_rank")) and (kv_heads == 1 or "attention.key_length" not in own):
-        return Layer(1, rank + count(own["rope.dimension_count"]) + figure(own, "attention.indexer.key_length"), window)
+        return LayerCache(
+            1, rank + count(own["rope.dimension_count"]) + figure(own, "attention.indexer.key_length"), window
+        )
     sizes = [
         figure(own, f"attention.{part}_length{'_swa' if window else ''}", f"attention.{part}_length")
         or figure(own, "embedding_length") // here("attention.head_count")
@@ -73,7 +86,7 @@ def _layer(arch: str, own: Keys, index: int) -> Layer:
     ]
     if not all(sizes):
         raise ValueError("attention without heads")
-    return Layer(kv_heads, sum(sizes), window, _state_bytes(own) if arch == "falcon-h1" else 0)
+    return LayerCache(kv_heads, sum(sizes), window, _state_bytes(own) if arch == "falcon-h1" else 0)
 
 
 def _slides(arch: str, own: Keys, index: int) -> bool:

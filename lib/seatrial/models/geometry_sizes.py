@@ -11,7 +11,7 @@ MAX_FIGURE = 2**31
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerCache:
     kv_heads: int = 0
     head_values: int = 0  # a token, in one head's key and value
     window: int = 0  # 0: it keeps every token
@@ -29,7 +29,7 @@ class Geometry:
     is_latent: bool = False
     why_estimated: str = field(default="", compare=False)  # completes "an estimate, since ..."
     max_context: int | None = field(default=None, compare=False)
-    layers: tuple[Layer, ...] = field(default=(), compare=False, repr=False)
+    layers: tuple[LayerCache, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         reasons = [
@@ -77,7 +77,7 @@ class Geometry:
         fullest = max(shares, key=lambda share: (share.full_values, share.sliding_values, share.state_bytes))
         return replace(fullest, why_estimated=self.why_estimated or doubt)
 
-    def with_layers(self, layers: Sequence[Layer]) -> "Geometry":
+    def with_layers(self, layers: Sequence[LayerCache]) -> "Geometry":
         """Return a copy whose sizes are the sums over these layers."""
         return replace(
             self,
@@ -88,7 +88,7 @@ class Geometry:
         )
 
 
-def of_decoder(layers: Sequence[Layer], window: int, is_latent: bool, context: int | None) -> Geometry:
+def of_decoder(layers: Sequence[LayerCache], window: int, is_latent: bool, context: int | None) -> Geometry:
     window = max((layer.window for layer in layers), default=0) or window
     geometry = Geometry(window=window, max_context=context).with_layers(layers)
     if not (geometry.full_values or geometry.sliding_values or geometry.state_bytes):
@@ -116,7 +116,7 @@ def _share(total: int, parts: int) -> int:
     return -(-total // parts)
 
 
-def _pipeline_stages(layers: Sequence[Layer], stages: int) -> list[Sequence[Layer]]:
+def _pipeline_stages(layers: Sequence[LayerCache], stages: int) -> list[Sequence[LayerCache]]:
     """Split as vLLM does: spare layers go to the stages just before the last."""
     each, spare = divmod(len(layers), stages)
     sizes = [each] * (stages - spare - 1) + [each + 1] * spare + [each]
