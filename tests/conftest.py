@@ -13,6 +13,7 @@ from seatrial.render.shapefile import load_shape
 from seatrial.runtimes import compose
 from seatrial.scripts.fetch_shape import fetch_shape
 from tests.support.box import ScratchBox, unavailable
+from tests.support.fake_hub import fake_hub
 from tests.support.image import ensure_image
 from tests.support.released import unpack_release
 from tests.support.servers import fake_engine
@@ -48,6 +49,15 @@ def box(tmp_path):
     yield scratch
     if (tmp_path / "home" / "lock").exists():
         scratch.run("down")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty hub of the test's own, with a cache of its own."""
+    with fake_hub() as started:
+        monkeypatch.setenv("HF_ENDPOINT", started.url)
+        monkeypatch.setenv("SEATRIAL_CACHE", str(tmp_path / "cache"))
+        yield started
 
 
 @pytest.fixture(scope="session", params=["vllm", "llamacpp"])

@@ -11,7 +11,8 @@ import pytest
 import requests
 
 from seatrial.base import paths
-from seatrial.engines import llamacpp_programs
+from seatrial.engines import llamacpp, llamacpp_programs
+from seatrial.engines.flag_list import read_flag_list
 from seatrial.models import hub
 from seatrial.models.geometry import Geometry, read_geometry
 from tests.support.box import IMAGE, failed
@@ -127,3 +128,16 @@ def test_demanding_tool_calls_of_smollm2_fails_and_the_old_release_answers(box):
 def test_the_gguf_header_and_the_config_give_the_same_geometry(real_model):
     from_config = read_geometry(hub.fetched_snapshot(SMOL, None))
     assert read_geometry(Path(real_model)) == from_config == Geometry(full_values=30 * 2 * 3 * 64)
+
+
+def test_short_flags_serve_and_wrong_ones_stop_nothing(box):
+    listed = read_flag_list(subprocess.check_output([llamacpp_programs.program("llama-server"), "--help"], text=True))
+    assert [name for name in llamacpp.SHORT_FLAGS.pattern.split("|") if f"--{name}" in listed] == []
+    assert len([name for name in llamacpp.SHORT_FLAGS.pattern.split("|") if f"-{name}" in listed]) > 50
+    quick = CHAT | {"accept": {"needle_tokens": [], "thinking": False}}
+    box.roll_out({"chat": quick | {"args": {"ngl": 99, "np": 2, "t": 1, "fa": True, "kvu": False}}})
+    pids = box.pids()
+    assert box.run("plan", "--shape", box.shape({"chat": quick | {"args": {"tp": 2}}}), code=1)["refusals"]
+    wrong_value = box.roll_out({"chat": quick | {"args": {"ctk": "q9_0"}}}, code=1)
+    assert "Unsupported cache type: q9_0" in failed(wrong_value)["chat.flags"]
+    assert box.pids() == pids

@@ -136,3 +136,10 @@ def test_an_open_bind_needs_a_key_and_secrets_are_only_named(monkeypatch):
     assert "sesame" not in text
     assert "${SEATRIAL_API_KEY:?" in text
     assert "${HF_TOKEN:?" in text
+
+
+@pytest.mark.parametrize("board", ["orin", "orin-nano", "thor", "spark", "cuda"])
+def test_each_gpu_board_has_a_llamacpp_image_and_its_command(board):
+    Path("s.toml").write_text(tomlkit.dumps({"schema": 1, "board": board, "lanes": {"a": LLAMA}}))
+    service = render_release(load_shape("s.toml")).services["a"]
+    assert service.command == ["llama-server" if "jetson" in service.image else "/app/llama-server"]

@@ -288,3 +288,22 @@ def test_down_stops_everything_but_never_overwrites_a_newer_state(box):
     paths.state_file().write_text(newer := '{"version": 2, "instances": []}')
     assert box.run("down")["stopped"] == ["gateway", "chat"]
     assert paths.state_file().read_text() == newer
+
+
+def test_a_bare_plan_says_that_it_replaces_the_live_shape_and_how_to_name_that(box):
+    shape = box.shape(name="my box")
+    box.run("rollout", "--shape", shape)
+    first_line = box.text("plan").splitlines()[0]
+    assert first_line == f"cpu-small replaces the live shape, my box. To mean that one, pass --shape '{shape}'"
+    assert "replaces" not in box.text("plan", "--shape", shape)
+
+
+def test_the_report_lists_the_users_own_shapes_first_as_their_files_are_now(box):
+    def panel():
+        page = Path(box.run("report")["page"]).read_text().partition('"card shapes"')[2]
+        return re.sub("<[^>]*>", " ", page).split()[:4]
+
+    box.roll_out(name="mine")
+    assert panel() == ["mine", "validated", "cpu-small", "unvalidated"]
+    box.shape(name="mine", summary="edited since")
+    assert panel()[:2] == ["mine", "unvalidated"]

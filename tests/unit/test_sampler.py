@@ -112,3 +112,12 @@ def test_a_fetch_beside_live_lanes_cannot_take_the_memory():
         assert os.environ["HF_HUB_DISABLE_XET"] == "1"
         bytes(too_much)  # reserved but never touched, so harmless even if the cap failed
     assert resource.getrlimit(resource.RLIMIT_DATA) == before
+
+
+def test_the_kernels_pmic_zone_is_no_temperature(monkeypatch):
+    for number, (kind, millidegrees) in enumerate([("CPU-therm", 55_000), ("PMIC-Die", 100_000)]):
+        Path(f"thermal/thermal_zone{number}").mkdir(parents=True)
+        Path(f"thermal/thermal_zone{number}/type").write_text(kind)
+        Path(f"thermal/thermal_zone{number}/temp").write_text(str(millidegrees))
+    monkeypatch.setattr(sensors, "SYS", Path())
+    assert sensors.read_os().temp_c == 55

@@ -195,3 +195,15 @@ def test_any_wrong_value_is_a_message_and_what_loads_is_wholly_valid(table, key,
     with contextlib.suppress(BadInput):
         shape = load(tomlkit.dumps(data)).shape
         assert shape.written() == Shape.model_validate(data).written()  # no stand-in gets through
+
+
+def test_the_boot_timeout_leaves_room_and_a_written_one_stays_in_the_hash():
+    def loaded(line):
+        Path("s.toml").write_text(
+            f'schema = 1\nboard = "cpu"\n[lanes.a]\nengine = "vllm"\nmodel = "m"\ncontext = 9\n{line}'
+        )
+        shape = load_shape("s.toml").shape
+        return shape.lanes["a"].boot_timeout_s, shape.written()["lanes"]["a"].get("boot_timeout_s")
+
+    lines = ("", "boot_timeout_s = 600", "boot_timeout_s = 1800")
+    assert [*map(loaded, lines)] == [(1800, None), (600, None), (1800, 1800)]

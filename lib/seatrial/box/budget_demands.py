@@ -49,7 +49,7 @@ def _demand(release: Release, name: str, gpus: int) -> Demand:
         geometry.request_bytes(cache.value_bytes, lane.context, cache.batch_tokens) if geometry else (None, 0)
     )
     weights_gib = model.weights_gib and model.weights_gib / shares
-    why_estimated = _why_estimated(lane, cache, geometry)
+    why_estimated = _why_estimated(lane, cache, geometry, model)
     return Demand(
         name=name,
         engine=lane.engine,
@@ -68,15 +68,14 @@ def _demand(release: Release, name: str, gpus: int) -> Demand:
     )
 
 
-def _why_estimated(lane: LaneSpec, cache: CacheSettings, geometry: Geometry | None) -> str:
+def _why_estimated(lane: LaneSpec, cache: CacheSettings, geometry: Geometry | None, model: ModelSummary) -> str:
     """Say why the cache's bytes for each token are not exact. Return nothing if they are."""
     facts = lane.memory
     if not facts.kv_bytes_per_token:
         if geometry is None:
             return "Seatrial cannot read this model's cache from its files"
-        return (
-            geometry.why_estimated or cache.why_estimated or ("" if cache.is_type_set else "its cache type is not set")
-        )
+        own_type = "its checkpoint may choose the cache's type" if model.is_quantized and not cache.is_type_set else ""
+        return geometry.why_estimated or cache.why_estimated or own_type
     if facts.measured_at_context not in (None, lane.context):
         return f"its memory table is from a context of {facts.measured_at_context:,}"
     has_state = geometry and (geometry.state_bytes or geometry.sliding_values)

@@ -21,7 +21,7 @@ from seatrial.runtimes import RUNTIMES
 from seatrial.spec.release import Release, Service
 
 TIMEOUT_S = 180  # importing vLLM from a cold disk is slow
-DOCKER_FAILED, NO_PROGRAM = 125, (126, 127)
+DOCKER_FAILED = (125, 126, 127)
 GPU_IS_BUSY = re.compile(r"out of memory|busy or unavailable|OutOfMemory")  # live lanes hold it
 CUDA_FAILED = re.compile(r"(?i)cuda error|failed to initialize cuda|nvidia driver|no cuda gpus|cuda initiali[sz]ation")
 
@@ -71,13 +71,14 @@ def gpu(release: Release, name: str) -> Finding | None:
     if device := re.search(r"CUDA0: (.*)", done.stdout):
         return Finding("pass", f"{service.image} runs on {device[1].strip():.100}")
     cause = diagnose(done.stdout, [])[0]
-    if done.returncode in NO_PROGRAM and probe[0] == service.command[0]:
+    lacks_program = done.returncode in DOCKER_FAILED and re.search(r"exec:? ", done.stdout)
+    if lacks_program and probe[0] == service.command[0]:
         return Finding("fail", f"{service.image} cannot run {probe[0]}: {cause:.300}\nSet lanes.{name}.command.")
     if GPU_IS_BUSY.search(done.stdout):
         raise NotJudged("its image starts, and the GPU has no room for more while the live lanes run")
     needs = RUNTIMES[release.runtime].image_needs(service, known_image(service.image, engine.KNOWN_IMAGES))
     found_none = done.returncode == 0 and "Available devices" in done.stdout and needs and needs.cuda_major
-    if done.returncode == DOCKER_FAILED or CUDA_FAILED.search(done.stdout) or found_none:
+    if (done.returncode in DOCKER_FAILED and not lacks_program) or CUDA_FAILED.search(done.stdout) or found_none:
         cause = next((line for line in plain(done.stdout).splitlines() if CUDA_FAILED.search(line)), cause)
         fix = f"Check `nvidia-smi`, and that lanes.{name}.image is built for this board and its driver."
         return Finding("fail", f"{service.image} cannot use the GPU: {cause:.400}\n{fix}")

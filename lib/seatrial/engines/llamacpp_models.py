@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from seatrial.base import paths, runner
 from seatrial.base.console import say
 from seatrial.base.errors import BadInput, suggest
-from seatrial.base.files import content_hash, replacing, write_json
+from seatrial.base.files import GIB, content_hash, replacing, write_json
 from seatrial.models import hub, summary
 from seatrial.models.gguf_support import CheckpointFiles, require_convertible
 from seatrial.models.hub_lookup import look_up
@@ -76,7 +76,8 @@ def summarize_mmproj(lane: LaneSpec) -> ModelSummary:
         return summary.of_gguf(mmproj_path(lane))
     repository = look_up(lane.model, lane.revision)
     _require_mmproj(lane, list(repository.sizes))
-    return summary.of_remote_gguf(repository, [lane.mmproj])
+    gib = repository.total_bytes([lane.mmproj]) / GIB
+    return ModelSummary(gib, fetch_gib=gib)
 
 
 def _require_mmproj(lane: LaneSpec, names: list[str]) -> None:

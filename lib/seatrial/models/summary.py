@@ -27,6 +27,7 @@ class ModelSummary:
     may_be_float32: bool = True  # engines load such weights at half their size
     fetch_gib: float | None = 0  # the disk that fetching it still takes
     error: SeatrialError | None = None  # why something is unknown. BadInput: it cannot be served
+    is_quantized: bool = False  # such a checkpoint may choose its cache's type too
 
     def including(self, others: Iterable[ModelSummary]) -> ModelSummary:
         """Add the sizes of the models that are loaded with it, such as a drafter."""
@@ -56,12 +57,14 @@ def of_checkpoint(model: str, revision: str | None, *, consolidated: bool = Fals
         config: Any = {}
         with suppress(BadInput):
             config = read_json(folder / "config.json", 16)
-        return _of_config(config, _total_gib(folder / name for name in _weights_among(names)), 0)
+        return _of_config(config, names, _total_gib(folder / name for name in _weights_among(names)), 0)
     repository = look_up(model, revision)
     names = hub.checkpoint_files(list(repository.sizes), consolidated=consolidated)
     config = repository.read_json("config.json") if "config.json" in names else {}
     weights_gib = repository.total_bytes(_weights_among(names)) / GIB
-    return _of_config(config if isinstance(config, dict) else {}, weights_gib or None, _fetch_gib(repository, names))
+    return _of_config(
+        config if isinstance(config, dict) else {}, names, weights_gib or None, _fetch_gib(repository, names)
+    )
 
 
 def of_gguf(first_part: Path) -> ModelSummary:
@@ -77,10 +80,16 @@ def of_remote_gguf(repository: HubRepository, parts: Sequence[str]) -> ModelSumm
     return ModelSummary(weights_gib, geometry, window, fetch_gib=_fetch_gib(repository, parts))
 
 
-def _of_config(config: Mapping[str, Any], weights_gib: float | None, fetch_gib: float) -> ModelSummary:
+def _of_config(
+    config: Mapping[str, Any], names: list[str], weights_gib: float | None, fetch_gib: float
+) -> ModelSummary:
     tables = [table for table in (config, config.get("text_config")) if isinstance(table, dict)]
     is_half = any(table.get(key) in ("bfloat16", "float16") for table in tables for key in ("dtype", "torch_dtype"))
-    return ModelSummary(weights_gib, geometry_of(config), max_context(config), not is_half, fetch_gib)
+    is_quantized = "hf_quant_config.json" in names or any("quantization_config" in table for table in tables)
+    may_be_float32 = not (is_half or is_quantized)
+    return ModelSummary(
+        weights_gib, geometry_of(config), max_context(config), may_be_float32, fetch_gib, None, is_quantized
+    )
 
 
 def _weights_among(names: Sequence[str]) -> list[str]:

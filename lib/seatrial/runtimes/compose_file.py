@@ -17,6 +17,7 @@ from seatrial.spec.shape import GATEWAY
 HASH_LABEL = "seatrial.hash"
 STOP_GRACE_S = 30
 STACK_BYTES = 64 * 2**20
+GPU_ULIMITS = {"memlock": -1, "stack": STACK_BYTES}
 COMPOSE_FILE = "compose.yaml"
 # A new volume takes the mode of the image's folder, and this is one that every user may write to.
 COMPILE_CACHE = "/var/tmp"
@@ -91,7 +92,7 @@ def _service(service: Service) -> dict[str, Any]:
     if service.publish_on:
         entry["ports"] = [{"host_ip": service.publish_on, "published": str(service.port), "target": service.port}]
     if service.gpu_access != "none":
-        entry |= {"ipc": "host", "ulimits": {"memlock": -1, "stack": STACK_BYTES}}
+        entry |= {"ipc": "host", "ulimits": dict(GPU_ULIMITS)}
     if service.gpu_access == "runtime":
         entry["runtime"] = "nvidia"
         entry["environment"] |= {"NVIDIA_VISIBLE_DEVICES": ",".join(map(str, service.gpus))} if service.gpus else {}

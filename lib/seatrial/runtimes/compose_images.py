@@ -15,6 +15,7 @@ from seatrial.base.errors import CheckFailed, CouldNotRun
 from seatrial.base.files import GIB
 from seatrial.engines.common import KnownImage
 from seatrial.runtimes.common import ImageNeeds
+from seatrial.runtimes.compose_file import GPU_ULIMITS
 from seatrial.spec.board import Board
 from seatrial.spec.release import Service
 
@@ -71,6 +72,8 @@ def run_once(service: Service, argv: list[str], timeout_s: float) -> subprocess.
     name, gpus = f"{paths.project()}-once-{secrets.token_hex(4)}", ",".join(map(str, service.gpus))
     # If memory runs out, the kernel kills this before a live lane.
     options = ["--rm", "--name", name, "--pull=never", "--network=none", "--oom-score-adj=1000"]
+    if service.gpu_access != "none":  # as the service has them, since a daemon may refuse these
+        options += ["--ipc=host", *(f"--ulimit={limit}={value}" for limit, value in GPU_ULIMITS.items())]
     if service.gpu_access == "runtime":
         options += ["--runtime=nvidia", *([f"--env=NVIDIA_VISIBLE_DEVICES={gpus}"] if gpus else [])]
     if service.gpu_access == "reservation":
