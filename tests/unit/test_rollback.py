@@ -300,7 +300,7 @@ def test_a_bare_plan_says_that_it_replaces_the_live_shape_and_how_to_name_that(b
 
 def test_the_report_lists_the_users_own_shapes_first_as_their_files_are_now(box):
     def panel():
-        page = Path(box.run("report")["page"]).read_text().partition('"card shapes"')[2]
+        page = Path(box.run("report")["page"]).read_text().partition('"card shapes">')[2]
         return re.sub("<[^>]*>", " ", page).split()[:4]
 
     box.roll_out(name="mine")
