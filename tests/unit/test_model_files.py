@@ -208,3 +208,9 @@ def test_the_writer_misses_no_tensor(tmp_path, layers, is_tied, missing):
     save_file({"model.layers.0.input_layernorm.weight": np.ones(2)}, "model.safetensors")
     with pytest.raises(BadInput, match=f"no tensor for {missing}"):
         export_gguf(tmp_path, tmp_path / "m.gguf")
+
+
+def test_a_config_that_is_no_json_fails_the_plan():
+    release_of("cpu", chat=checkpoint({}) | {"command": ["true"]})
+    Path("model/config.json").write_text('{"hidden_size": 1,}')
+    assert "not valid JSON" in plan_rollout(load_shape("s.toml")).refusals[0].detail

@@ -64,6 +64,7 @@ class LaneBudget:
     kv_tokens: int | None
     fits: bool | None  # None: unknown
     note: str = ""  # what is unknown, or why its cache is an estimate
+    is_kv_gib_estimated: bool = False
 
 
 @dataclass
@@ -146,6 +147,7 @@ def _predict_one(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
             tokens,
             fits=None if fits and (holds is None or not is_known) else fits,
             note=_note(demand, tokens),
+            is_kv_gib_estimated=kv_gib is not None and not is_kv_sure,
         )
         free -= holds or sure_kv_gib
         at_most -= (holds or 0) if measured else sure_kv_gib

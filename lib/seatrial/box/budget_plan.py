@@ -110,8 +110,9 @@ def _mismatches(release: Release, demand: Demand, gpus: int | None) -> Iterator[
 
 def _described(lane: LaneBudget) -> str:
     parts = [] if lane.needs_gib is None else [f"needs {lane.needs_gib:.2f} of the {lane.free_gib:.2f} GiB free"]
-    parts += [] if lane.holds_gib is None else [f"holds {lane.holds_gib:.2f} GiB"]
-    parts += [] if lane.kv_gib is None else [f"KV {max(lane.kv_gib, 0):.2f} GiB"]
+    label = " (an estimate)"
+    parts += [] if lane.holds_gib is None else [f"holds {lane.holds_gib:.2f} GiB{'' if lane.measured else label}"]
+    if lane.kv_gib is not None:
+        parts.append(f"KV {max(lane.kv_gib, 0):.2f} GiB{label if lane.is_kv_gib_estimated else ''}")
     parts += [] if lane.kv_tokens is None else [f"{lane.kv_tokens:,} tokens"]
-    figures = ", ".join(parts) + ("" if lane.measured or lane.holds_gib is None else " (an estimate)")
-    return "; ".join(filter(None, [figures, lane.note]))
+    return "; ".join(filter(None, [", ".join(parts), lane.note]))

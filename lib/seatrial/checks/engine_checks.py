@@ -138,7 +138,8 @@ def _parser_complaint(release: Release, name: str) -> str | None:
 
 
 def _stored_answer(release: Release, service: Service, argv: list[str]) -> Path:
-    return paths.cache() / "flags" / f"{content_hash([_program_id(release, service), argv, service.env])}.json"
+    question = [_program_id(release, service), argv, service.env, [mount.source for mount in service.mounts]]
+    return paths.cache() / "flags" / f"{content_hash(question)}.json"
 
 
 def _program_id(release: Release, service: Service) -> str:

@@ -54,9 +54,7 @@ def of_checkpoint(model: str, revision: str | None, *, consolidated: bool = Fals
         return of_gguf(folder)
     if folder:
         names = hub.checkpoint_files([file.name for file in folder.glob("*")], consolidated=consolidated)
-        config: Any = {}
-        with suppress(BadInput):
-            config = read_json(folder / "config.json", 16)
+        config: Any = read_json(folder / "config.json", 16) if "config.json" in names else {}
         return _of_config(config, names, _total_gib(folder / name for name in _weights_among(names)), 0)
     repository = look_up(model, revision)
     names = hub.checkpoint_files(list(repository.sizes), consolidated=consolidated)
