@@ -3,8 +3,9 @@
 python scripts/plan_rollout.py --shape orin-associate
 """
 
+from seatrial.base.errors import BadInput
 from seatrial.box.live import read_box
-from seatrial.box.preflight import require_key_if_exposed
+from seatrial.box.preflight import require_files, require_key_if_exposed
 from seatrial.checks import adapter_checks
 from seatrial.checks.readiness import Readiness
 from seatrial.cli import command
@@ -20,7 +21,13 @@ def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -
     plan = plan_release(release, read_box(release.runtime))
     plan.check, plan.refusals = check, adapter_checks.refusals(release, is_fetched=False)
     as_written = render_release(source, runtime, own_copies=False)  # the box has no copies of its files yet
-    readiness = Readiness.of_plan(as_written, plan.argv, is_on_the_board=is_this_machine(release.board))
+    is_here, has_its_files = is_this_machine(release.board), True
+    try:
+        require_files(release, source.copied_files)
+    except BadInput as error:  # the box that it is planned for may have them
+        plan.warnings += [f"a rollout here would be refused. {error}"] if is_here else []
+        has_its_files = False
+    readiness = Readiness.of_plan(as_written, plan.argv, is_on_the_board=is_here, has_its_files=has_its_files)
     plan.refusals += [check for check in readiness.run() if check.verdict != "pass"]
     plan.verdict = "fail" if plan.refusals else plan.verdict
     return plan

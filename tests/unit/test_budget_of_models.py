@@ -1,6 +1,7 @@
 """The budget of today's models: their flags, several GPUs, and sizes read from the hub."""
 
 import json
+import os
 from pathlib import Path
 
 import gguf
@@ -211,6 +212,7 @@ def test_what_the_model_or_the_box_lacks_is_a_warning(board, keys, warning):
     plan = budget(checkpoint(SMOL | {"max_position_embeddings": 8192}) | keys, board=board)
     assert (plan.verdict, len(plan.warnings)) == ("pass", bool(warning))
     assert (warning or "") in plan.text()
+    assert (warning or "") in plan.finding().detail
 
 
 @pytest.fixture
@@ -228,7 +230,10 @@ def test_each_gpu_has_its_own_budget(two_cards):
     assert (plan.verdict, plan.warnings, plan.left_by_gpu) == ("pass", [], [1.4, 1.6])
     together = plan_budget(release_of(a=lane | {"gpus": [1]}, b=lane | {"gpus": [1]}), [])
     assert together.refusals[0] == "on GPU 1, b needs 14.40 GiB free to start, and would find 1.60"
-    assert plan_budget(release_of(a=lane | {"args": {"tp": 2}}, b=lane | {"gpus": [1]}), []).verdict == "fail"
+    assert (
+        plan_budget(release_of(a=lane | {"args": {"tp": 2}, "gpus": [0, 1]}, b=lane | {"gpus": [1]}), []).verdict
+        == "fail"
+    )
 
     two_cards[:] = [(24, 22.6), (16, 14.4)]  # once they serve
     held = {"a": [21.6, 0], "b": [0, 14.4]}
@@ -252,3 +257,42 @@ def test_a_lane_is_given_only_its_cards():
     ]
     assert release_of("cuda", "process", chat=lane).services["chat"].env["CUDA_VISIBLE_DEVICES"] == "1,3"
     assert release_of(chat=lane).hash != release_of(chat=REMOTE | {"gpus": [1]}).hash
+
+
+@pytest.mark.parametrize("args", [{}, {"quantization": "modelopt"}, {"load-format": "fastsafetensors"}])
+def test_a_copied_memory_table_does_not_hide_a_larger_model(args):
+    lane = checkpoint(SMOL | {"quantization_config": {}}, 130) | {"args": args, "memory": {"consumed_gib": 24.55}}
+    plan = budget(lane, 61, "orin")
+    assert (plan.verdict, "memory table is too small" in plan.text()) == ("fail", True)
+
+
+def test_a_gguf_that_must_be_whole_on_the_gpu():
+    lane = gguf_model(*LLAMA_8B)
+    os.truncate("m.gguf", 380 * GIB)
+    verdicts = [
+        budget(lane | {"args": args}, 61, "orin").verdict for args in ({"ngl": 99}, {"ngl": 99, "cmoe": True}, {})
+    ]
+    assert verdicts == ["fail", "pass", "pass"]
+
+
+def test_a_model_that_is_there_whole_and_in_shards_counts_once(hub):
+    shards = {f"model-0000{number}-of-00002.safetensors": 16 * GIB for number in (1, 2)}
+    hub.add("org/m", {"config.json": SMOL, "model.safetensors": 32 * GIB, "mtp.safetensors": GIB, **shards})
+    assert budget(REMOTE | pinned(1)).lanes["chat"].holds_gib == 36
+
+
+@pytest.mark.parametrize(
+    ("keys", "verdict"),
+    [
+        ({"gpus": [1]}, "fail"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}}, "fail"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "1"}}, "pass"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "GPU-8932f937"}}, "pass"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "100000"}}, "pass"),
+        ({"env": {"NVIDIA_VISIBLE_DEVICES": "1"}}, "pass"),
+    ],
+)
+@pytest.mark.usefixtures("two_cards")
+def test_a_lane_whose_card_is_not_certain_only_warns(keys, verdict):
+    plan = plan_budget(release_of(chat=checkpoint(SMOL | {"dtype": "bfloat16"}, 30) | keys), [])
+    assert (plan.verdict, bool(plan.refusals or plan.warnings)) == (verdict, True)

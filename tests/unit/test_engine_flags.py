@@ -35,6 +35,7 @@ def problem(engine, **args):
         ("vllm", "tp", 2, "-tp 2"),
         ("vllm", "ep", False, "--no-enable-expert-parallel"),
         ("vllm", "cc.mode", 3, "-cc.mode 3"),
+        ("vllm", "kv-cache-dtype", "fp8-e4m3", "--kv-cache-dtype fp8-e4m3"),  # left to its parser
         ("vllm", "O3", True, "-O3"),
         ("vllm", "max_num_seqs", 2, "--max_num_seqs 2"),
         ("vllm", "kv-cache-memory", "2G", "--kv-cache-memory 2G"),  # argparse takes the start of a flag
@@ -59,6 +60,8 @@ def test_a_sound_flag_renders_as_its_engine_takes_it(engine, key, value, words):
         ("llamacpp", "mmap", "true", "takes no value"),
         ("vllm", "max-num-sequences", 2, "Did you mean --max-num-seqs?"),
         ("vllm", "max-num", 2, "no flag --max-num"),
+        ("vllm", "max-num-seqs", [1, 2], "takes one value"),
+        ("llamacpp", "nkvo", False, "Leave it out"),
         ("vllm", "ngl", 99, "no flag --ngl"),
         ("vllm", "enforce-eager", "true", "takes no value"),
         ("vllm", "tool-call-parser", "hermez", "Did you mean 'hermes'?"),
@@ -115,7 +118,7 @@ def test_the_engine_is_asked_once_and_a_stored_list_rejects_nothing(box):
     lanes = lane_on(box, f"cat {listing}", threads=2, log_file="/live.log")
     for _ in range(2):
         box.run("doctor", "--shape", box.shape(lanes))
-    assert [line.split()[-1] for line in Path("asked").read_text().splitlines()] == ["--help", "--version"]
+    assert [line.split()[-1] for line in Path("asked").read_text().splitlines()] == ["--help", "--help"]
     assert "/live.log" not in Path("asked").read_text()  # parsing that flag would empty the file
     listing.write_text(listing.read_text() + "--added-by-an-upgrade N\n")
     box.run("doctor", "--shape", box.shape(lane_on(box, f"cat {listing}", added_by_an_upgrade=1)))
@@ -124,3 +127,13 @@ def test_the_engine_is_asked_once_and_a_stored_list_rejects_nothing(box):
 def test_an_engine_too_old_for_seatrials_own_flags(box):
     lanes = lane_on(box, f"grep -v metrics {DATA}/llamacpp-flags.txt", threads=2)
     assert "lacks --metrics" in failed(box.roll_out(lanes, code=1))["chat.flags"]
+
+
+def test_a_variable_that_the_engine_refuses_fails_and_an_odd_exit_is_no_pass(box):
+    refuses = 'echo "error while handling environment variable LLAMA_ARG_THREADS: stoi"; exit 1'
+    assert "Fix the variable" in failed(box.roll_out(lane_on(box, refuses, threads=2), code=1))["chat.flags"]
+    crashes = f'[ "$*" = --help ] && exec cat {DATA}/llamacpp-flags.txt; exit 139'
+    assert (
+        "did not parse"
+        in box.run("doctor", "--shape", box.shape(lane_on(box, crashes, threads=2)))["not_judged"]["chat.flags"]
+    )

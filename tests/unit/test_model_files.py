@@ -35,6 +35,7 @@ def missing_file(lane, runtime="process"):
         ("llamacpp", {"md": "/f/draft.gguf"}),
         ("llamacpp", {"chat_template_file": "/f/draft.gguf"}),
         ("llamacpp", {"lora-scaled": "/f/draft.gguf:0.5"}),
+        ("llamacpp", {"lora": ["/f/draft.gguf"]}),
         ("vllm", {"chat-template": "/f/draft.gguf"}),
         ("vllm", {"speculative-config": {"model": "/f/draft.gguf"}}),
         ("vllm", {"lora-modules": ["mine=/f/draft.gguf"]}),
@@ -68,8 +69,12 @@ def test_every_part_of_a_model_must_exist():
     assert missing_file(lane) is None
     assert "name the first part" in missing_file(lane | {"model": "./m-00002-of-00003.gguf"})
     sharded = checkpoint({})
+    Path("model/model.safetensors").rename("model/model-1.safetensors")
     Path("model/model.safetensors.index.json").write_text('{"weight_map": {"a": "model-2.safetensors"}}')
     assert "model-2.safetensors does not exist" in missing_file(sharded)
+    assert missing_file(REMOTE | {"args": {"tokenizer": str(Path("model").absolute())}}) is None
+    assert "does not exist" in missing_file(lane | {"model": "./x-00001-of-00000.gguf"})
+    assert "x-00001-of-00000.gguf does not exist" in plan_rollout(load_shape("s.toml")).warnings[0]
 
 
 def test_a_gguf_without_its_ending_is_served_and_counted():
@@ -165,6 +170,7 @@ WRONG = [
     (files(LLAMA, rope_theta=None), "does not guess rope_theta"),
     (files(LLAMA, rope_parameters={"rope_theta": 5e5}), "does not guess rope_theta"),
     (files(LLAMA, rope_scaling={"type": "default"}, rope_parameters={"rope_type": "yarn"}), "scaled RoPE"),
+    (files(LLAMA, rope_theta=-5), "does not guess rope_theta"),
     (files(LLAMA, partial_rotary_factor=0.5), "only a part of each head"),
     (files(LLAMA, hidden_act="gelu"), "hidden_act is 'gelu'"),
     (files(BERT, hidden_act="relu"), "hidden_act is 'relu'"),

@@ -140,12 +140,34 @@ def test_only_a_large_lane_needs_the_right_to_drop_caches(board):
     board.set(sudo="no")
     assert outcome(shape(), "drop_caches").startswith("fail")
     assert outcome(shape(memory_fraction=0.06), "drop_caches").startswith("not judged")
+    Path("small.gguf").write_text("GGUF")
+    assert outcome(shape(engine="llamacpp", model="./small.gguf"), "drop_caches").startswith("not judged")
 
 
 def test_a_card_that_the_box_lacks(board):
     board.set(**WORKSTATION)
     assert outcome(shape("cuda", gpus=[0]), "gpus").startswith("pass")
     assert "names GPU 1, and the box has 1" in outcome(shape("cuda", gpus=[1]), "gpus")
+    assert outcome(shape("cuda", env={"CUDA_VISIBLE_DEVICES": "2"}), "gpus").startswith("fail")
+    assert outcome(shape("cuda", args={"tp": 2}), "gpus").startswith("fail")
+    assert "fail" not in outcome(shape("cuda", args={"tp": 2, "distributed-executor-backend": "ray"}), "gpus")
+
+
+def test_files_that_the_engine_cannot_load(board, hub):
+    Path("empty").mkdir()
+    Path("text.gguf").write_text("text")
+    Path("m.gguf").write_text("GGUF")
+    hub.add("org/m", {"m.gguf": 9})
+    assert 'are for engine = "llamacpp"' in outcome(shape(), "chat.model")
+    assert "has no weights" in outcome(shape(model="./empty"), "chat.model")
+    for keys in (
+        {"model": "./text.gguf"},
+        {"mmproj": "./empty"},
+        {"args": {"lora": [str(Path("text.gguf").absolute())]}},
+    ):
+        assert "is not a GGUF file" in outcome(
+            shape(**{"engine": "llamacpp", "model": "./m.gguf"} | keys), "chat.model"
+        )
 
 
 @pytest.mark.parametrize("lists_sizes", [True, False])
@@ -203,7 +225,10 @@ NO_PYTHON = 'docker: Error response from daemon: exec: "python3": executable fil
 )
 def test_starting_the_image_with_the_gpu(board, engine, code, output, expected):
     board.set(image='["CUDA_VERSION=13.0"]', run=output, **{"run.code": str(code)})
-    assert outcome(shape(engine=engine), "chat.gpu").startswith(expected)
+    assert outcome(shape(engine=engine, env={"HTTPS_PROXY": "http://u:hunter22@proxy"}), "chat.gpu").startswith(
+        expected
+    )
+    assert "hunter22" not in (board.folder / "docker.calls").read_text()
     assert "--runtime=nvidia" in (board.folder / "docker.calls").read_text()
 
 
@@ -237,11 +262,15 @@ def test_a_failed_memory_profile_is_retried_on_unified_memory_and_each_log_is_ke
 
 
 def test_a_failed_check_stops_nothing_and_can_be_waived(board, tmp_path):
-    board.set(sudo="no")
     with memory_box(tmp_path) as box:
-        refused = box.roll_out(board="orin", code=1)
-        assert (steps(refused), box.services.services) == (["preflight"], {})
-        waived = box.roll_out(None, "--waive", "drop_caches", "--reason", "no sudo here", board="orin")
+        board.set(sudo="allowed")
+        lanes = {"chat": box.fake_lane(memory={"resident_gib": 20})}
+        first = box.roll_out(lanes, board="orin", name="first")["release"]
+        board.set(sudo="no")
+        pids, refused = box.pids(), box.roll_out(lanes, board="orin", code=1)
+        assert (steps(refused), box.pids()) == (["preflight"], pids)
+        waived = box.roll_out(lanes, "--waive", "drop_caches", "--reason", "no sudo here", board="orin")
+        assert box.run("rollback")["live"] == first
     assert [(check["name"], check["waived"]) for check in waived["checks"] if check["verdict"] != "pass"] == [
         ("drop_caches", True)
     ]

@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 
 from seatrial.base import paths
 from seatrial.base.errors import BadInput
+from seatrial.engines import ENGINES
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import known_shapes, load_shape
 from seatrial.scripts.render_compose import render_compose
@@ -143,3 +144,14 @@ def test_each_gpu_board_has_a_llamacpp_image_and_its_command(board):
     Path("s.toml").write_text(tomlkit.dumps({"schema": 1, "board": board, "lanes": {"a": LLAMA}}))
     service = render_release(load_shape("s.toml")).services["a"]
     assert service.command == ["llama-server" if "jetson" in service.image else "/app/llama-server"]
+
+
+def test_a_lanes_own_compile_cache_is_left_alone():
+    own = {"source": ".", "target": "/root/.cache/vllm", "read_only": False}
+    env = services(shape({"a": VLLM | {"mounts": [own], "env": {"TRITON_CACHE_DIR": "/t"}}}))["a"]["environment"]
+    assert [env.get(name) for name in ENGINES["vllm"].COMPILE_CACHES] == [None, "/var/tmp/flashinfer", "/t"]
+
+
+def test_automatic_tool_choice_needs_a_parser():
+    with pytest.raises(BadInput, match="Set tool-call-parser too"):
+        shape({"a": VLLM | {"args": {"enable-auto-tool-choice": True}}})

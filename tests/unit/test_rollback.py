@@ -307,3 +307,9 @@ def test_the_report_lists_the_users_own_shapes_first_as_their_files_are_now(box)
     assert panel() == ["mine", "validated", "cpu-small", "unvalidated"]
     box.shape(name="mine", summary="edited since")
     assert panel()[:2] == ["mine", "unvalidated"]
+
+
+def test_a_users_shape_that_has_a_built_in_ones_name(box):
+    box.roll_out(name="cpu-small")
+    assert box.text("plan").splitlines()[0].endswith(f"--shape {box.folder / 'cpu-small.toml'}")
+    assert f"cpu-small in {box.folder.name}/" in Path(box.run("report")["page"]).read_text()

@@ -43,6 +43,8 @@ class Demand:
     least_weights_gib: float = 0  # what is sure to be loaded
     gpus: tuple[int, ...] = (0,)  # the pools that it draws on
     is_cache_elsewhere: bool = False  # in the host's memory, beside a discrete GPU
+    is_table_stale: bool = False  # its memory table was for smaller weights, and is left out
+    is_placed: bool = True  # false if `gpus` is a guess
 
     @property
     def is_size_known(self) -> bool:
@@ -84,15 +86,16 @@ def predict(demands: Sequence[Demand], pool: MemoryPool, *more_gpus: MemoryPool)
     """Predict the budget. With several GPUs each has its own, and a lane is shown as on the fullest of its cards."""
     if not more_gpus:
         return _predict_one(demands, pool)
-    whole = Budget()
+    whole, are_placed = Budget(), all(demand.is_placed for demand in demands)
     for number, card in enumerate((pool, *more_gpus)):
         on_card = _on_gpu(demands, number)
-        is_exact = card.is_exact and not any(demand.is_spread for demand in on_card)
+        is_exact = card.is_exact and are_placed and not any(demand.is_spread for demand in on_card)
         budget = _predict_one(on_card, replace(card, is_exact=is_exact))
         whole.refusals += [f"on GPU {number}, {problem}" for problem in budget.refusals]
         whole.warnings += [f"on GPU {number}, {problem}" for problem in budget.warnings]
         whole.left_by_gpu.append(budget.left_gib)
-        for name, lane in budget.lanes.items():
+        for name, predicted in budget.lanes.items():
+            lane = replace(predicted, note="; ".join(filter(None, [f"on GPU {number}", predicted.note])))
             whole.lanes[name] = min(
                 lane, whole.lanes.get(name, lane), key=lambda on: (on.fits is not False, on.free_gib)
             )
@@ -129,7 +132,7 @@ def _predict_one(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
         if needs is not None and needs > free:
             report(f"{demand.name} needs {needs:.2f} GiB free to start, and would find {free:.2f}", needs > at_most)
         room = needs if needs and demand.cache.pinned_gib is None else pool.total_gib
-        if not measured and demand.least_weights_gib > room:  # no use of the host's bears on this
+        if demand.is_placed and demand.least_weights_gib > room:  # no use of the host's bears on this
             weights = f"{demand.name} has {demand.weights_gib:.2f} GiB of weights"
             budget.refusals.append(f"{weights}, and only {room:.2f} GiB to load them into")
         elif kv_gib is not None and kv_gib <= 0 and demand.token_bytes != 0:

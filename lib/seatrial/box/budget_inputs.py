@@ -18,7 +18,7 @@ FROM_THE_BOARD = "the board's figures"
 
 
 def read_pool(release: Release, observed: list[Observed]) -> MemoryPool:
-    """Return the box's pool, or that of its first GPU."""
+    """Return the box's pool, or that of its first GPU. This and `memory_gib` are kept for released programs."""
     return read_pools(release, observed)[0]
 
 

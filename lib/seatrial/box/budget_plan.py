@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from seatrial.base.verdict import Finding, Verdict
 from seatrial.box.budget import Demand, LaneBudget, predict
-from seatrial.box.budget_demands import chosen_gpus, read_demands, summarize_lane
+from seatrial.box.budget_demands import lacking_gpus, read_demands, summarize_lane
 from seatrial.box.budget_inputs import FROM_THE_BOARD, read_pools
 from seatrial.box.budget_remedies import remedies
 from seatrial.cli import command
@@ -57,7 +57,8 @@ class BudgetPlan(command.Result):
             detail = f"{'its size is unknown' if self.left_gib is None else needs}, {free} free"
             if self.left_by_gpu and self.left_gib is not None:
                 detail = f"{self.left_gib:.1f} GiB left on the fullest GPU{' (estimated)' if self.estimated else ''}"
-            return Finding("pass", f"{detail}. Warning: it may not fit" if self.warnings != self.mismatches else detail)
+            warnings = [*(["it may not fit"] if self.warnings != self.mismatches else []), *self.mismatches]
+            return Finding("pass", ". Warning: ".join([detail, *warnings]))
         remedy = f"It would fit with {'; or '.join(self.remedies)}" if self.remedies else NO_REMEDY
         return Finding("fail", f"{'; '.join(self.refusals)}.\n{remedy}")
 
@@ -66,7 +67,7 @@ def plan_budget(
     release: Release, observed: list[Observed], host_used_gib: float | None = None, total_gib: float | None = None
 ) -> BudgetPlan:
     pools = read_pools(release, observed)
-    demands, is_counted = read_demands(release, len(pools)), pools[0].source != FROM_THE_BOARD
+    demands, is_counted = read_demands(release, pools), pools[0].source != FROM_THE_BOARD
     gpus = len(pools) if is_counted or not release.board.has_discrete_gpus else None
     if gpus is None:  # the box is taken to have the cards that its lanes use, all alike
         pools *= 1 + max(gpu for demand in demands for gpu in demand.gpus)
@@ -99,13 +100,10 @@ def _mismatches(release: Release, demand: Demand, gpus: int | None) -> Iterator[
     if window and demand.context > window and not cache.extends_context:
         past = f"{name}'s context of {demand.context:,} is past its model's own of {window:,}"
         yield f"{past}. The engine may refuse it, and answers beyond that may be poor"
-    if release.board.gpu_access == "none":
-        return
-    chosen = chosen_gpus(lane)
-    if gpus and (absent := [gpu for gpu in chosen if gpu >= gpus]):
-        yield f"{name} names GPU {absent[0]}, and the box has {gpus}, numbered from 0"
-    if (at_hand := len(chosen) or gpus) and cache.gpu_count > at_hand:
-        yield f"{name}'s tensor, pipeline and data parallelism take {cache.gpu_count} GPUs, and it has {at_hand}"
+    if demand.is_table_stale:
+        yield f"{name}'s memory table is too small for its weights, and is left out. Learn it again"
+    if release.board.gpu_access != "none" and (lacking := lacking_gpus(name, lane, cache, gpus)):
+        yield lacking
 
 
 def _described(lane: LaneBudget) -> str:

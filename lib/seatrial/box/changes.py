@@ -53,7 +53,7 @@ def plan_changes(
     if not kept or kept == set(release.lanes):
         return changes
     pools = read_pools(release, observed)
-    evicted = evictions(read_demands(release, len(pools)), kept, *pools)
+    evicted = evictions(read_demands(release, pools), kept, *pools)
     in_the_way = ["it is unchanged, but an earlier lane needs its memory to start"]
     return [
         Change(c.service, "restart", in_the_way) if c.action == "keep" and c.service in evicted else c for c in changes

@@ -80,7 +80,7 @@ def require_files(release: Release, copied_files: dict[str, bytes]) -> None:
         needed += [("mmproj", lane.mmproj)] if lane.local_mmproj else []
         needed += [(f"args.{key}", path) for key, path in _files_on_box(release, name)]
         for key, path in needed:
-            for file in [*gguf_parts(Path(path)), *missing_shard(Path(path))]:
+            for file in [*gguf_parts(Path(path)), *(missing_shard(Path(path)) if key == "model" else [])]:
                 if not file.exists():
                     hint = RELATIVE_HINT if key.startswith("args.") and file.is_relative_to(paths.home()) else ""
                     raise BadInput(f"{release.source}: lanes.{name}.{key}: {file} does not exist. Fix the path.{hint}")

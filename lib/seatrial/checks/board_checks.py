@@ -6,12 +6,15 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
+import psutil
+
 from seatrial.base import paths, runner
 from seatrial.base.errors import CheckFailed, NotJudged
 from seatrial.base.files import GIB
 from seatrial.base.verdict import Finding, passes_if
 from seatrial.box import page_cache
-from seatrial.box.budget_demands import summarize_lane
+from seatrial.box.budget import MemoryPool, predict
+from seatrial.box.budget_demands import lacking_gpus, read_demands, summarize_lane
 from seatrial.engines import ENGINES
 from seatrial.engines.common import known_image
 from seatrial.runtimes import RUNTIMES
@@ -28,7 +31,7 @@ JETPACK = {13: 7, 12: 6, 11: 5}
 COMPATIBILITY_SWITCHES = ("NVIDIA_DISABLE_REQUIRE", "VLLM_ENABLE_CUDA_COMPATIBILITY")
 LARGE_FRACTION = 0.2  # a lane of this share may be refused for memory that only caches hold
 # An AGX Orin is reported to prefill 3.9 times as fast at MAXN as at 30 W, and to take 40 minutes for 1M tokens at MAXN.
-FULL_POWER_CONTEXT = 500_000
+FULL_POWER_CONTEXT = 800_000
 SPARE_DISK_GIB = 1
 
 
@@ -52,6 +55,7 @@ def driver(release: Release, images: dict[str, ImageNeeds]) -> Finding:
             if jetson:
                 fix = f"Flash JetPack {JETPACK[cuda]} with `sdkmanager`."
             other = f"Or set lanes.{name}.image to one for an older CUDA."
+            other += "" if jetson else " With CUDA's forward compatibility, waive this check."
             return Finding("fail", f"{problem}, but this box has {found}. {fix} {other}", figures)
     if images and not needed:
         raise NotJudged(f"the box has {found}, and the images' CUDA version is not known")
@@ -71,15 +75,14 @@ def toolkit(release: Release) -> Finding | None:
 
 
 def gpus(release: Release) -> Finding | None:
-    """Require the cards that lanes name."""
-    named = {gpu: name for name, lane in release.shape.lanes.items() for gpu in lane.gpus}
-    if not named:
-        return None
-    count, highest = len(read_machine().gpus) or 1, max(named)
-    if highest >= count:
-        detail = f"lanes.{named[highest]}.gpus names GPU {highest}, and the box has {count}, numbered from 0"
-        return Finding("fail", f"{detail}. `nvidia-smi -L` lists them.")
-    return Finding("pass", f"the box has {count}")
+    """Require the cards that lanes name, and enough of them for their parallelism."""
+    count, is_asked = len(read_machine().gpus) or 1, False
+    for name, lane in release.shape.lanes.items():
+        cache = ENGINES[lane.engine].cache(lane, True)
+        if not cache.may_use_other_boxes and (lacking := lacking_gpus(name, lane, cache, count)):
+            return Finding("fail", f"{lacking}. `nvidia-smi -L` lists the box's.")
+        is_asked |= bool(lane.gpus) or cache.gpu_count > 1
+    return Finding("pass", f"the box has {count}") if is_asked else None
 
 
 def power_mode(release: Release) -> Finding | None:
@@ -108,9 +111,10 @@ def drop_caches(release: Release) -> Finding | None:
         return Finding("pass", "Seatrial may drop the page cache")
     problem = "Seatrial may not drop the page cache, whose memory CUDA counts as used"
     detail = f"{problem}. Run `{page_cache.command_that_allows_it()}`"
-    shares = [ENGINES[lane.engine].cache(lane, True).fraction or 1 for lane in release.shape.lanes.values()]
-    if max(shares) < LARGE_FRACTION:
-        raise NotJudged(f"these lanes are small enough to do without, but {detail}")
+    total_gib = release.board.memory_gib or psutil.virtual_memory().total / GIB
+    lanes = predict(read_demands(release), MemoryPool(total_gib, 0)).lanes.values()
+    if max(lane.needs_gib or lane.holds_gib or 0 for lane in lanes) < LARGE_FRACTION * total_gib:
+        raise NotJudged(f"no lane is known to be large, so this may do no harm: {detail}")
     return Finding("fail", detail)
 
 

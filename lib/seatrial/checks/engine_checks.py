@@ -10,7 +10,7 @@ import psutil
 
 from seatrial.base import paths
 from seatrial.base.console import Elapsed, plain
-from seatrial.base.errors import CouldNotRun, NotJudged
+from seatrial.base.errors import CheckFailed, CouldNotRun, NotJudged
 from seatrial.base.files import GIB, content_hash, write_json
 from seatrial.base.verdict import Finding
 from seatrial.box.preflight import files_in_image
@@ -30,20 +30,25 @@ class NotFetched(NotJudged):
     """The lane's program is not on the box yet."""
 
 
+class BadVariable(CheckFailed):
+    """The engine would not even print its help, because of a variable of the lane's."""
+
+
 def flags(release: Release, name: str, *, parse: bool = True) -> Finding | None:
     """Check the lane's flags against the engine's own list, and with `parse` against its parser too."""
     lane, service = release.shape.lanes[name], release.services[name]
-    if lane.command and not lane.args:  # a user's own program is started only to judge the user's own flags
-        return None
-    listed = _flag_list(release, name)
-    if problems := _flag_problems(release, name, listed):
-        listed = _flag_list(release, name, is_fresh=True)  # a stored list never rejects a flag
-        problems = _flag_problems(release, name, listed)
+    if lane.command and not lane.args:
+        raise NotJudged("a lane's own `command` is asked only if the lane has `args`")
+    try:
+        if problems := _flag_problems(release, name, _flag_list(release, name)):
+            problems = _flag_problems(release, name, _flag_list(release, name, is_fresh=True))  # it may be out of date
+    except BadVariable as error:
+        return Finding("fail", f"{error!s:.300}\nFix the variable in lanes.{name}.env.")
     if problems:
         return Finding("fail", " ".join(problems))
     if parse and (complaint := _parser_complaint(release, name)):
         return Finding("fail", f"{complaint:.300}\nFix the flag in lanes.{name}.args.")
-    return Finding("pass", f"{service.image or Path(service.command[0]).name} takes its flags")
+    return Finding("pass", f"{service.image or Path(service.command[0]).name} knows its flags")
 
 
 def image_files(release: Release, name: str) -> Finding | None:
@@ -79,7 +84,7 @@ def gpu(release: Release, name: str) -> Finding | None:
     needs = RUNTIMES[release.runtime].image_needs(service, known_image(service.image, engine.KNOWN_IMAGES))
     found_none = done.returncode == 0 and "Available devices" in done.stdout and needs and needs.cuda_major
     if (done.returncode in DOCKER_FAILED and not lacks_program) or CUDA_FAILED.search(done.stdout) or found_none:
-        cause = next((line for line in plain(done.stdout).splitlines() if CUDA_FAILED.search(line)), cause)
+        cause = _line_with(CUDA_FAILED, done.stdout) or cause
         fix = f"Check `nvidia-smi`, and that lanes.{name}.image is built for this board and its driver."
         return Finding("fail", f"{service.image} cannot use the GPU: {cause:.400}\n{fix}")
     raise NotJudged("its image starts with the GPU, and its engine does not say whether it can use it")
@@ -110,7 +115,10 @@ def _flag_list(release: Release, name: str, *, is_fresh: bool = False) -> dict[s
         if not is_fresh:
             return dict(json.loads(stored.read_text()))
     for help_flag in dict.fromkeys([rules.help_flag, "--help"]):
-        if rules.always_listed in (listed := read_flag_list(_ask(release, name, [*service.command, help_flag]).stdout)):
+        printed = _ask(release, name, [*service.command, help_flag]).stdout
+        if rules.variable_error and (complaint := _line_with(rules.variable_error, printed)):
+            raise BadVariable(complaint)
+        if rules.always_listed in (listed := read_flag_list(printed)):
             with suppress(OSError):
                 write_json(stored, listed)
             return listed
@@ -126,7 +134,7 @@ def _parser_complaint(release: Release, name: str) -> str | None:
         if word.replace("_", "-") in rules.acts_while_parsing
         for step in (0, 1)
     }
-    argv = [*(word for at, word in enumerate(service.argv) if at not in skipped), rules.exit_flag]
+    argv = [*(word for at, word in enumerate(service.argv) if at not in skipped), rules.help_flag]
     if (taken := _stored_answer(release, service, argv)).exists():
         return None
     done = _ask(release, name, argv)
@@ -134,7 +142,13 @@ def _parser_complaint(release: Release, name: str) -> str | None:
         with suppress(OSError):
             write_json(taken, {})
         return None
-    return next((line for line in plain(done.stdout).splitlines() if re.search(rules.parse_error, line)), None)
+    if complaint := _line_with(rules.parse_error, done.stdout):
+        return complaint
+    raise NotJudged(f"its engine lists its flags, and then did not parse them: {diagnose(done.stdout, [])[0]:.300}")
+
+
+def _line_with(pattern: str | re.Pattern[str], output: str) -> str | None:
+    return next((line for line in plain(output).splitlines() if re.search(pattern, line)), None)
 
 
 def _stored_answer(release: Release, service: Service, argv: list[str]) -> Path:

@@ -7,6 +7,7 @@ from seatrial.base.errors import BadInput, NotJudged
 from seatrial.base.verdict import Check, Finding
 from seatrial.box.budget_demands import summarize_lane
 from seatrial.checks import board_checks, engine_checks
+from seatrial.engines import ENGINES
 from seatrial.models.hub_lookup import HubRefused
 from seatrial.spec.release import Release
 
@@ -21,7 +22,7 @@ class Readiness:
         self.not_judged: dict[str, str] = {}  # by check: why. Such a check neither passes nor stops the run
 
     @classmethod
-    def of(cls, release: Release, starting: Iterable[str]) -> "Readiness":
+    def of(cls, release: Release, starting: Iterable[str], *, is_rollback: bool = False) -> "Readiness":
         """Check the board, and each of the lanes that would start."""
         images = cache(partial(board_checks.images_of, release))
         checks: dict[str, ReadinessCheck] = {}
@@ -29,6 +30,8 @@ class Readiness:
             checks["driver"] = lambda: board_checks.driver(release, images())
             for check in (board_checks.toolkit, board_checks.gpus, board_checks.power_mode, board_checks.drop_caches):
                 checks[check.__name__] = partial(check, release)
+            for name in ("power_mode", "drop_caches") if is_rollback else ():  # it has passed here before
+                checks[name] = partial(_as_advice, checks[name])
         checks["disk"] = lambda: board_checks.disk(release, images())
         for name in starting:
             checks[f"{name}.model"] = partial(_model, release, name)
@@ -37,13 +40,16 @@ class Readiness:
         return cls(checks)
 
     @classmethod
-    def of_plan(cls, release: Release, starting: Iterable[str], *, is_on_the_board: bool) -> "Readiness":
+    def of_plan(
+        cls, release: Release, starting: Iterable[str], *, is_on_the_board: bool, has_its_files: bool
+    ) -> "Readiness":
         """Check only the shape's own mistakes, as far as they show from this machine."""
         checks: dict[str, ReadinessCheck] = {}
         for name in starting:
-            checks[f"{name}.model"] = partial(_model, release, name, may_lack_access=True)
+            checks[f"{name}.model"] = partial(_model_mistake, release, name)
             if is_on_the_board:
-                checks[f"{name}.flags"] = partial(engine_checks.flags, release, name, parse=False)
+                parse = has_its_files and ENGINES[release.shape.lanes[name].engine].COMMAND_LINE.is_quick
+                checks[f"{name}.flags"] = partial(engine_checks.flags, release, name, parse=parse)
         return cls(checks)
 
     def run(self) -> list[Check]:
@@ -60,9 +66,21 @@ class Readiness:
         return checks
 
 
-def _model(release: Release, name: str, *, may_lack_access: bool = False) -> Finding | None:
+def _model(release: Release, name: str) -> Finding | None:
     """Report a model that cannot be served, or that the hub will not give out."""
+    lane, error = release.shape.lanes[name], summarize_lane(release, name).error
+    if isinstance(error, HubRefused):
+        return Finding("inconclusive", str(error))
+    unusable = None if lane.command else ENGINES[lane.engine].unusable_model(lane)  # another program may load it
+    return _model_mistake(release, name) or (Finding("fail", unusable) if unusable else None)
+
+
+def _model_mistake(release: Release, name: str) -> Finding | None:
     error = summarize_lane(release, name).error
-    if isinstance(error, BadInput):
-        return Finding("fail", str(error))
-    return Finding("inconclusive", str(error)) if isinstance(error, HubRefused) and not may_lack_access else None
+    return Finding("fail", str(error)) if isinstance(error, BadInput) else None
+
+
+def _as_advice(check: ReadinessCheck) -> Finding | None:
+    if (finding := check()) and finding.verdict != "pass":
+        raise NotJudged(f"a rollback goes on, but {finding.detail}")
+    return finding

@@ -21,7 +21,7 @@ class Engine(Protocol):
     COMMAND: list[str]  # on the box
     CONTAINER_COMMAND: list[str]  # in the engine's own image
     COMMAND_LINE: CommandLine
-    COMPILE_CACHES: dict[str, str]  # the variables that say where it keeps what it compiles, and a folder for each
+    COMPILE_CACHES: dict[str, str]  # the variables that say where it keeps what it compiles, and its folder in a home
     KNOWN_IMAGES: list[KnownImage]  # the first that matches counts
     FAILURES: list[Failure]
     OVERHEAD_GIB: float  # an estimate of what a lane holds besides its weights and its cache
@@ -44,6 +44,9 @@ class Engine(Protocol):
 
     def summarize_model(self, lane: LaneSpec, model: str) -> ModelSummary:
         """Return the sizes of the lane's models, from the box or else from the hub. This downloads no weights."""
+
+    def unusable_model(self, lane: LaneSpec) -> str | None:
+        """Say why the engine could not load the lane's model files, if that shows without loading them."""
 
     def named_files(self, lane: LaneSpec) -> list[tuple[str, str]]:
         """Return each key of `args` that names a file to read, with its path as the engine sees it."""

@@ -64,6 +64,8 @@ class CacheSettings:
     gpu_count: int = 1  # of this box's
     spreads_over_gpus: bool = False  # it takes every GPU that it sees, in shares that it chooses
     least_weights: float = 0  # the share of the files' size that is sure to be loaded
+    may_quantize: bool = False  # it may quantize weights as it loads them
+    may_use_other_boxes: bool = False
     extends_context: bool = False  # its flags stretch the model's own window
 
 
@@ -126,8 +128,11 @@ def mount_with_links(folder: Path, target: str, files: Iterable[Path], own: Sequ
 
 
 def files_named_by(args: Mapping[str, Any], file_flags: Container[str]) -> list[tuple[str, str]]:
-    """Return the key and the path for each of these flags that `args` sets to text."""
-    return [(key, value) for key, value in args.items() if flag_name(key) in file_flags and isinstance(value, str)]
+    """Return the key and the path for each text that `args` gives one of these flags."""
+    given = [(key, value if isinstance(value, list) else [value]) for key, value in args.items()]
+    return [
+        (key, path) for key, items in given if flag_name(key) in file_flags for path in items if isinstance(path, str)
+    ]
 
 
 def count_of(value: object) -> int:

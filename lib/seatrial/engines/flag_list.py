@@ -14,13 +14,14 @@ SPELLING = re.compile(r"(?:^|, +)(--?[A-Za-z][\w-]*)")
 class CommandLine:
     """How an engine reads its flags, and how to ask it about them without starting it."""
 
-    help_flag: str
+    help_flag: str  # after other flags, it parses those first, and loads nothing
     always_listed: str  # a flag by which the engine's own full list is told from a wrapper's or a short one
-    exit_flag: str  # after the other flags: it parses them, and exits before it loads anything
     parse_error: str  # the pattern of its complaint about a flag
-    acts_while_parsing: tuple[str, ...] = ()  # flags that are left out of that run
+    variable_error: str | None = None  # the same about a variable that stands for a flag
+    acts_while_parsing: tuple[str, ...] = ()  # flags that are left out when it is asked, each with its value
     is_argparse: bool = False  # it takes the start of a flag for the flag, and lists every choice in braces
     needs_gib: float = 0.5  # of the host's memory, to answer
+    is_quick: bool = True  # enough for `plan` to ask its parser too
 
 
 def read_flag_list(text: str) -> dict[str, str]:
@@ -49,17 +50,23 @@ def flag_problem(words: list[str], listed: dict[str, str], rules: CommandLine, *
     is_optional = placeholder.startswith("[") and "|" not in placeholder
     if placeholder and not values and not is_optional:
         return f"{flag} needs a value: {placeholder:.60}"
+    if rules.is_argparse and len(values) > 1 and " " not in placeholder:
+        return f"{flag} takes one value, not a list."
     if rules.is_argparse and not (dot or has_plugins) and (choices := re.match(r"\{([^}]*)\}", placeholder)):
         known = choices[1].split(",")
         for value in values:
-            if value.lower() not in map(str.lower, known):
+            if _loosely(value) not in map(_loosely, known):
                 return f"{flag} cannot be {value!r:.60}. {suggest(value, known)}"
     return None
 
 
+def _loosely(choice: str) -> str:
+    return choice.lower().replace("-", "_")  # as vLLM reads some of them
+
+
 def _suggestion(flag: str, listed: dict[str, str]) -> str:
     name = flag.lstrip("-")
-    if name.startswith("no-") and (placeholder := listed.get(f"--{name[3:]}")) is not None:
+    if name.startswith("no-") and (placeholder := listed.get(f"--{name[3:]}", listed.get(f"-{name[3:]}"))) is not None:
         return f"{name[3:]} takes a value: {placeholder:.60}" if placeholder else "Leave it out to keep it off."
     by_name = {spelling.lstrip("-"): spelling for spelling in listed}
     near = name if name in by_name else closest(name, by_name)

@@ -27,6 +27,7 @@ from seatrial.engines.llamacpp_models import (
     fetch_gguf,
     fetch_mmproj,
     gguf_path,
+    is_gguf,
     mmproj_path,
     summarize_gguf,
     summarize_mmproj,
@@ -45,9 +46,9 @@ CONTAINER_COMMAND = ["/app/llama-server"]
 COMMAND_LINE = CommandLine(
     help_flag="--help",
     always_listed="--ctx-size",
-    exit_flag="--version",
-    parse_error=r"error: invalid argument|error while handling argument|error: unknown argument",
-    acts_while_parsing=("--log-file", "--rpc"),
+    parse_error=r"error: (invalid argument|unknown argument|the supplied chat)|error while handling argument",
+    variable_error=r"error while handling environment variable",
+    acts_while_parsing=("--log-file", "--rpc", "--mmproj-url", "--hf-repo-v", "--docker-repo"),
 )
 SHORT_FLAGS = re.compile(
     "b|bs|C|cb|Cb|Cbd|Cd|cmoe|cmoed|cpent|Cr|cram|Crb|Crd|ctk|ctkd|ctv|ctvd|ctxcp|dev|devd|dio|dt|e|fa|fitc|fitt|j|jf"
@@ -58,6 +59,7 @@ SHORT_FLAGS = re.compile(
 LONG_SWITCHES = {"cb": "cont-batching", "dio": "direct-io", "e": "escape", "kvo": "kv-offload", "kvu": "kv-unified"}
 DRAFTER_FLAGS = ("spec-draft-model", "model-draft", "md")
 MMPROJ_FLAGS = dict.fromkeys(["mmproj", "mm", "mmproj-url", "mmu"], "`mmproj`")
+GGUF_FLAGS = (*DRAFTER_FLAGS, "mmproj", "mm", "lora", "lora-scaled", "control-vector", "control-vector-scaled")
 FILE_FLAGS = (
     *(*DRAFTER_FLAGS, "mmproj", "mm", "model-vocoder", "mv", "chat-template-file", "grammar-file", "json-schema-file"),
     *("jf", "lookup-cache-static", "lcs", "api-key-file", "ssl-key-file", "ssl-cert-file", "slot-save-path"),
@@ -81,6 +83,7 @@ QUANTIZATIONS = [
 # Bytes a value. A quantized block holds 32 of them and a scale.
 CACHE_TYPES = {"f32": 4, "q8_0": 34 / 32, "q5_1": 24 / 32, "q5_0": 22 / 32, "q4_1": 20 / 32, "q4_0": 18 / 32}
 CACHE_TYPES["iq4_nl"] = CACHE_TYPES["q4_0"]
+LOADED_WEIGHTS = 0.5  # the embeddings stay on the host, and some models' are large
 ALL_LAYERS = 99  # what people write for all of them
 
 MANAGED_FLAGS = {
@@ -160,6 +163,15 @@ def summarize_model(lane: LaneSpec, model: str) -> summary.ModelSummary:
     others = [summary.of_gguf(Path(path_on_box(lane.mounts, path))) for _, path in loaded]
     others += [summary.or_unknown(lambda: summarize_mmproj(lane))] if lane.mmproj else []
     return summary.or_unknown(lambda: summarize_gguf(lane, Path(model))).including(others)
+
+
+def unusable_model(lane: LaneSpec) -> str | None:
+    named = [path_on_box(lane.mounts, path) for key, path in named_files(lane) if flag_name(key) in GGUF_FLAGS]
+    models = [lane.model] if lane.is_local and Path(lane.model).is_file() else []  # a folder is converted
+    for path in [path for path in (*models, lane.local_mmproj, *named) if path.startswith("/") and Path(path).exists()]:
+        if not is_gguf(Path(path)):
+            return f"{path} is not a GGUF file that can be read."
+    return None
 
 
 def named_files(lane: LaneSpec) -> list[tuple[str, str]]:
@@ -243,6 +255,10 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
     unfollowed += [f"the variable {name}" for name in lane.env if name.startswith("LLAMA_ARG_")]
     unfollowed += [f"the cache type {name}" for name in types if str(name) not in (*CACHE_TYPES, "f16", "bf16", "None")]
     unfollowed += ["which layers are on the GPU"] if on_gpu and 0 < count_of(layers) < ALL_LAYERS else []
+    # Otherwise the weights are mapped from their file, and what does not fit is read again as it is needed.
+    is_all_loaded = on_gpu and (layers == "all" or count_of(layers) >= ALL_LAYERS) and not (unfollowed or is_kept_off)
+    is_all_loaded &= not any(re.search("moe|^ot$|override-tensor", flag_name(key)) for key in lane.args)
+    is_all_loaded &= "GGML_CUDA_ENABLE_UNIFIED_MEMORY" not in lane.env
     # A sliding window's cache also holds the batch in progress. With swa-full it holds the whole context.
     batch_tokens = min(count_of(lane.arg("ubatch-size", "ub")) or 512, count_of(lane.arg("batch-size", "b")) or 2048)
     return CacheSettings(
@@ -253,6 +269,7 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
         why_estimated=f"Seatrial does not follow {unfollowed[0]}" if unfollowed else "",
         is_in_host_memory=is_kept_off,
         spreads_over_gpus=True,
+        least_weights=LOADED_WEIGHTS if is_all_loaded else 0,
         extends_context=any(flag_name(key).startswith(("rope-", "yarn-", "override-kv")) for key in lane.args),
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -113,6 +114,12 @@ def _convert(lane: LaneSpec, folder: Path, gguf: Path) -> str:
     say(f"Converting {lane.model_id} to GGUF ({quantization}), once.")
     checkpoint_to_gguf(folder, gguf, quantization)
     return f"{lane.model if lane.is_local else f'{lane.model}@{folder.name}'} as {quantization}"
+
+
+def is_gguf(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
 
 
 def gguf_path(lane: LaneSpec, fingerprint: str = "") -> Path:

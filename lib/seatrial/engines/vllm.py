@@ -25,6 +25,7 @@ from seatrial.engines.vllm_models import model_mounts as model_mounts
 from seatrial.engines.vllm_models import model_path as model_path
 from seatrial.engines.vllm_models import named_files as named_files
 from seatrial.engines.vllm_models import summarize_model as summarize_model
+from seatrial.engines.vllm_models import unusable_model as unusable_model
 
 if TYPE_CHECKING:
     from seatrial.spec.release import Adapter
@@ -36,13 +37,17 @@ OVERHEAD_GIB = 2.0
 COMMAND_LINE = CommandLine(
     help_flag="--help=all",
     always_listed="--max-model-len",
-    exit_flag="--help=all",
     parse_error=r"error: (unrecognized arguments|argument |ambiguous option)",
     is_argparse=True,
     needs_gib=1.5,
+    is_quick=False,
 )
 SHORT_FLAGS = re.compile(r"(ac|cc|dc|sc)(\..*)?|asc|dcp|dp[abehlmnpr]?|ep|n|pcp|pp|q|r|tp|O[0-3]?")
-COMPILE_CACHES = {"VLLM_CACHE_ROOT": "vllm", "FLASHINFER_WORKSPACE_BASE": "flashinfer", "TRITON_CACHE_DIR": "triton"}
+COMPILE_CACHES = {
+    "VLLM_CACHE_ROOT": ".cache/vllm",
+    "FLASHINFER_WORKSPACE_BASE": ".cache/flashinfer",
+    "TRITON_CACHE_DIR": ".triton",
+}
 KNOWN_IMAGES = [
     KnownImage(r"vllm/vllm-openai:.*cu12", 12, 25),
     KnownImage(r"vllm/vllm-openai:.*cu13", 13, 25),
@@ -139,6 +144,8 @@ def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
         yield BadKey("kv_scales", "hf-config-path, or this load or config format, would bypass the overlay. Remove it.")
     if lane.kv_scales and re.search("rope|rotary|quantization", str(lane.arg("hf-overrides"))):
         yield BadKey("args.hf-overrides", "the scales were measured without it. Put it in the model's config.json.")
+    if lane.arg("enable-auto-tool-choice") is True and not lane.arg("tool-call-parser", "config"):
+        yield BadKey("args.enable-auto-tool-choice", "vLLM does not start with this alone. Set tool-call-parser too.")
     try:
         companions(lane)
     except (ValueError, AttributeError, TypeError):

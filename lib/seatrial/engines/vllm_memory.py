@@ -19,9 +19,9 @@ CHANGES_CACHE = re.compile(
     r"config$|hf-config-path|hf-overrides|speculative-config|sc\b|(de|pre)\w+-context-parallel|[dp]cp$|mamba-"
     r"|num-gpu-blocks-override|disable-sliding-window|disable-hybrid|kv-cache-dtype-skip|kv-sharing|kv-offloading"
 )
-KEEPS_WEIGHTS_ELSEWHERE = re.compile(r"config$|.*offload|load-format|language-model-only|hf-overrides|dp$|data-par")
+KEEPS_WEIGHTS_ELSEWHERE = re.compile(r"config$|.*offload|language-model-only|hf-overrides|dp$|data-par")
 LOADED_WEIGHTS = 0.8  # a checkpoint may hold layers that are not loaded, such as those of its own drafter
-QUANTIZED_IN_LOADING = 0.25
+WHOLE_LOADERS = (None, "auto", "hf", "mistral", "safetensors", "fastsafetensors", "runai_streamer", "instanttensor")
 
 
 def memory_fraction(lane: LaneSpec) -> float:
@@ -46,7 +46,7 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
     tensor, pipeline, data = (
         count_of(lane.arg(f"{kind}-parallel-size", f"{kind[0]}p")) or 1 for kind in ("tensor", "pipeline", "data")
     )
-    loaded = LOADED_WEIGHTS * (QUANTIZED_IN_LOADING if lane.arg("quantization", "q") else 1)
+    is_all_loaded = lane.arg("load-format") in WHOLE_LOADERS and not any(map(KEEPS_WEIGHTS_ELSEWHERE.match, names))
     return CacheSettings(
         fraction=memory_fraction(lane) if on_gpu or not pinned else None,
         pinned_gib=pinned / GIB or None,
@@ -59,7 +59,10 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
         tensor_parallel=tensor,
         pipeline_parallel=pipeline,
         gpu_count=max(tensor * pipeline * data // (count_of(lane.arg("nnodes", "n")) or 1), 1),
-        least_weights=0 if any(map(KEEPS_WEIGHTS_ELSEWHERE.match, names)) else loaded,
+        least_weights=LOADED_WEIGHTS if is_all_loaded else 0,
+        may_quantize=bool(lane.arg("quantization", "q", "quantization-config")),
+        may_use_other_boxes=lane.arg("distributed-executor-backend") not in (None, "mp", "uni")
+        or any(re.match("data-parallel-size-local|data-parallel-(rank|backend)|dp[lnb]$", name) for name in names),
         extends_context=any(re.search(r"rope[_-]|max_position", f"{key} {value}") for key, value in lane.args.items()),
     )
 

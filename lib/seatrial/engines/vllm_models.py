@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from seatrial.base import paths
+from seatrial.base.errors import CouldNotRun
 from seatrial.engines.common import CONTAINER_HUB, files_named_by, mount_local_model, mount_with_links
 from seatrial.models import hub, summary
-from seatrial.spec.flags import flag_name
+from seatrial.models.hub_lookup import look_up
 from seatrial.spec.lane_paths import PATH_STARTS, path_on_box
 
 if TYPE_CHECKING:
@@ -52,6 +53,24 @@ def summarize_model(lane: LaneSpec, model: str) -> summary.ModelSummary:
     return summarize(model, lane.revision).including(others)
 
 
+def unusable_model(lane: LaneSpec) -> str | None:
+    if lane.arg("load-format", "config") or Path(lane.model).is_file():
+        return None
+    if lane.is_local:
+        names = [file.name for file in Path(lane.model).glob("*") if file.is_file()]
+    elif hub.fetched_snapshot(lane.model, lane.revision, consolidated=_loads_consolidated(lane)):
+        return None
+    else:
+        try:
+            names = list(look_up(lane.model, lane.revision).sizes)
+        except CouldNotRun:
+            return None
+    if any(name.endswith((".safetensors", ".bin", ".pt", ".pth")) for name in names):
+        return None
+    other = ' Its GGUF files are for engine = "llamacpp".' if any(name.endswith(".gguf") for name in names) else ""
+    return f"{lane.model} has no weights that vLLM loads.{other}"
+
+
 def model_mounts(lane: LaneSpec, model: str, overlay: Overlay | None) -> tuple[str, list[tuple[str, str]]]:
     mounts = [(str(paths.hub()), CONTAINER_HUB)]
     if overlay:  # its links are absolute, so what they lead to is mounted where the box has it
@@ -81,11 +100,8 @@ def named_files(lane: LaneSpec) -> list[tuple[str, str]]:
     files += [named for named in files_named_by(lane.args, ["chat-template"]) if not NO_TEMPLATE_FILE.search(named[1])]
     drafters = [name for name, _ in companions(lane) if name.startswith(PATH_STARTS) and name != lane.arg("tokenizer")]
     files += [("speculative-config", name) for name in drafters]
-    for key, modules in lane.args.items():
-        if flag_name(key) == "lora-modules":  # each is NAME=PATH
-            named = (str(module).partition("=")[2] for module in (modules if isinstance(modules, list) else [modules]))
-            files += [(key, path) for path in named if path.startswith(PATH_STARTS)]
-    return files
+    adapters = [(key, text.partition("=")[2]) for key, text in files_named_by(lane.args, ["lora-modules"])]  # NAME=PATH
+    return files + [(key, path) for key, path in adapters if path.startswith(PATH_STARTS)]
 
 
 def _loads_consolidated(lane: LaneSpec) -> bool:

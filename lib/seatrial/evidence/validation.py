@@ -11,7 +11,7 @@ from seatrial.base.errors import BadInput, SeatrialError, suggest
 from seatrial.base.verdict import Verdict, passes_if
 from seatrial.cli import command
 from seatrial.evidence.reader import order_of
-from seatrial.render.shapefile import known_shapes, load_shape
+from seatrial.render.shapefile import ShapeFile, known_shapes, load_shape
 from seatrial.render.store import load_release
 
 VALIDATING_KINDS = ("rollout", "rollback", "accept")
@@ -66,19 +66,30 @@ def audit(folder: Path, records: dict[str, dict[str, Any]], problems: list[str],
 
 def own_shapes_first(shapes: dict[str, Validation], records: dict[str, dict[str, Any]]) -> dict[str, Validation]:
     """Add the shapes that were rolled out by their path, and put all of the user's before the built-in ones."""
-    built_in, own = known_shapes(paths.packaged("shapes")), {}
-    for record in sorted(records.values(), key=order_of):  # the newest of each name counts
-        if record["kind"] in VALIDATING_KINDS and record["shape_hash"]:
-            own[":".join(filter(None, (record["shape"], record["arm"])))] = record
-    rolled_out = {name: validation(_hash_now(record), records) for name, record in own.items() if name not in shapes}
-    return dict(sorted((rolled_out | shapes).items(), key=lambda item: item[0].partition(":")[0] in built_in))
+    packaged = paths.packaged("shapes")
+    files = known_shapes() | known_shapes(paths.evidence().parent / "shapes", built_in=False)
+    built_in = {name for name, path in files.items() if path.resolve().parent == packaged}
+    newest = {
+        ":".join(filter(None, (record["shape"], record["arm"]))): record
+        for record in sorted(records.values(), key=order_of)
+        if record["kind"] in VALIDATING_KINDS and record["shape_hash"]
+    }
+    own = {}
+    for name, record in newest.items():
+        source = _shape_file_of(record)
+        found = validation(source.hash if source else record["shape_hash"], records)
+        if name not in shapes:
+            own[name] = found
+        elif source and record["shape"] in files and source.path.resolve() != files[record["shape"]].resolve():
+            own[f"{name} in {source.path.parent.name}/"] = found
+    return own | dict(sorted(shapes.items(), key=lambda item: item[0].partition(":")[0] in built_in))
 
 
-def _hash_now(record: dict[str, Any]) -> str:
-    """Return the hash of the record's shape as its file is now, if this box knows the file. Else the record's own."""
+def _shape_file_of(record: dict[str, Any]) -> ShapeFile | None:
+    """Return the record's shape as its file is now, if this box knows the file."""
     with suppress(SeatrialError):
-        return load_shape(load_release(str(record.get("release"))).source, record["arm"] or "").hash
-    return str(record["shape_hash"])
+        return load_shape(load_release(str(record.get("release"))).source, record["arm"] or "")
+    return None
 
 
 def validation(shape_hash: str, records: dict[str, dict[str, Any]]) -> Validation:

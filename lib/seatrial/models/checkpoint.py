@@ -99,7 +99,7 @@ class Checkpoint:
 
 def missing_shard(folder: Path) -> list[Path]:
     """Return the first shard that a checkpoint's index lists and its folder lacks, if there is one."""
-    if any(folder.glob("consolidated*.safetensors")):  # Mistral's own format needs none of them
+    if any(folder.glob("consolidated*.safetensors")) or (folder / "model.safetensors").exists():  # whole without them
         return []
     with suppress(BadInput, AttributeError, TypeError):
         shards = sorted(set(read_json(folder / INDEX, 256).get("weight_map", {}).values()))

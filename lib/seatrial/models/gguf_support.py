@@ -7,6 +7,7 @@ certain, an architecture, a RoPE setting, an activation, a pooling or a tokenize
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -79,7 +80,7 @@ def architecture(config: dict[str, Any]) -> str:
 def weight_files(files: CheckpointFiles) -> list[str]:
     """Return the safetensors files that make up the model. All of them must be there."""
     shards = sorted(name for name in files.names if SHARD.fullmatch(name))
-    if "model.safetensors" in files.names and INDEX not in files.names:
+    if "model.safetensors" in files.names and not (shards and INDEX in files.names):
         return ["model.safetensors"]
     if INDEX in files.names:
         shards = sorted(set(files.read_json(INDEX)["weight_map"].values()))
@@ -93,7 +94,7 @@ def weight_files(files: CheckpointFiles) -> list[str]:
 
 def rope_theta(config: dict[str, Any]) -> float:
     found = {table["rope_theta"] for table in (*_rope_tables(config), config) if table.get("rope_theta")}
-    if len(found) != 1 or not isinstance(theta := found.pop(), int | float):
+    if len(found) != 1 or not isinstance(theta := found.pop(), int | float) or not 0 < theta < math.inf:
         raise BadInput(f"Seatrial does not guess rope_theta, and config.json does not give one value for it. {REMEDY}")
     return float(theta)
 

@@ -109,9 +109,9 @@ def gguf_files(repo: str, names: list[str], quantization: str | None, named: str
 
 def gguf_parts(first: Path) -> list[Path]:
     """Return every part that a GGUF file's name calls for, whether or not it exists."""
-    if not (split := SPLIT_PART.search(first.name)):
+    if not (split := SPLIT_PART.search(first.name)) or not (count := int(split[0][-10:-5])):
         return [first]
-    stem, count = first.name[: split.start()], int(split[0][-10:-5])
+    stem = first.name[: split.start()]
     return [first.with_name(f"{stem}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -67,7 +68,9 @@ def of_checkpoint(model: str, revision: str | None, *, consolidated: bool = Fals
 
 def of_gguf(first_part: Path) -> ModelSummary:
     geometry = read_geometry(first_part)
-    return ModelSummary(_total_gib(hub.gguf_parts(first_part)), geometry, geometry.max_context if geometry else None)
+    return ModelSummary(
+        _total_gib(hub.gguf_parts(first_part)), geometry, geometry.max_context if geometry else None, False
+    )
 
 
 def of_remote_gguf(repository: HubRepository, parts: Sequence[str]) -> ModelSummary:
@@ -75,7 +78,7 @@ def of_remote_gguf(repository: HubRepository, parts: Sequence[str]) -> ModelSumm
     with suppress(ValueError, struct.error):
         geometry = geometry_of(gguf_header(io.BytesIO(repository.read(parts[0], GGUF_HEADER_BYTES))))
     weights_gib, window = repository.total_bytes(parts) / GIB, geometry.max_context if geometry else None
-    return ModelSummary(weights_gib, geometry, window, fetch_gib=_fetch_gib(repository, parts))
+    return ModelSummary(weights_gib, geometry, window, False, _fetch_gib(repository, parts))
 
 
 def _of_config(
@@ -91,8 +94,11 @@ def _of_config(
 
 
 def _weights_among(names: Sequence[str]) -> list[str]:
+    """Return the files of weights. Where the model is there twice, whole or split differently, one copy counts."""
     at_top = [name for name in names if "/" not in name]
-    return [name for name in at_top if name.endswith(".safetensors")] or [n for n in at_top if n.endswith(".bin")]
+    weights = [name for name in at_top if name.endswith(".safetensors")] or [n for n in at_top if n.endswith(".bin")]
+    splits = {name: found[2] or "" for name in weights if (found := re.fullmatch(r"model(-\d+-of-(\d+))?\.\w+", name))}
+    return [name for name in weights if name not in splits or splits[name] == max(splits.values())]
 
 
 def _total_gib(files: Iterable[Path]) -> float | None:

@@ -101,7 +101,7 @@ def preflight_and_fetch(
         preflight.require_ports(release, box.observed)
         journal.keep_reserve()
         store_release(release, copied_files)
-        readiness = Readiness.of(release, plan.argv)
+        readiness = Readiness.of(release, plan.argv, is_rollback=evidence.run.kind == "rollback")
         _require_ready(readiness, evidence)
     with evidence.step("fetch"):
         if readiness.pending:  # the programs come first, so that what they show is known before the models' download

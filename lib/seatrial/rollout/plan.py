@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from seatrial.base import paths
 from seatrial.base.masking import without_url_passwords
 from seatrial.base.verdict import Check, Verdict
 from seatrial.box.budget_plan import BudgetPlan, plan_budget
@@ -93,7 +94,10 @@ def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan
 
 
 def _replacement(live: Release | None, release: Release) -> str | None:
-    if live is None or live.name == release.name:
+    if live is None or Path(live.source).resolve() == Path(release.source).resolve():
+        return None
+    is_sent = any(Path(source).is_relative_to(paths.sent()) for source in (live.source, release.source))
+    if live.name == release.name and (is_sent or not Path(live.source).exists()):  # the same shape, in a new place
         return None
     is_named = str(known_shapes().get(live.name, Path()).absolute()) == live.source
     flags = ["--shape", live.name if is_named else live.source, *(["--arm", live.arm] if live.arm else [])]

@@ -54,7 +54,12 @@ def _compile_caches(release: Release, service: Service) -> dict[str, str]:
     lane = release.shape.lanes.get(service.name)
     if lane is None or any(mount.target.rstrip("/") in ("/var", COMPILE_CACHE) for mount in service.mounts):
         return {}
-    return {variable: f"{COMPILE_CACHE}/{folder}" for variable, folder in ENGINES[lane.engine].COMPILE_CACHES.items()}
+    writable = [mount.target for mount in service.mounts if not mount.read_only]
+    return {
+        variable: f"{COMPILE_CACHE}/{Path(folder).name.lstrip('.')}"
+        for variable, folder in ENGINES[lane.engine].COMPILE_CACHES.items()
+        if not any(map(Path("/root", folder).is_relative_to, writable))  # the lane's own mount keeps that one
+    }
 
 
 def _service(service: Service) -> dict[str, Any]:

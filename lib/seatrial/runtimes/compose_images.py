@@ -8,6 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 from shutil import which
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 from seatrial.base import paths, runner
@@ -78,14 +79,17 @@ def run_once(service: Service, argv: list[str], timeout_s: float) -> subprocess.
         options += ["--runtime=nvidia", *([f"--env=NVIDIA_VISIBLE_DEVICES={gpus}"] if gpus else [])]
     if service.gpu_access == "reservation":
         options.append(f'--gpus="device={gpus}"' if gpus else "--gpus=all")
-    options += [f"--env={variable}={value}" for variable, value in service.env.items()]
+    options += [f"--env={variable}={value}" for variable, value in service.env.items() if "\n" in value]
     for mount in service.mounts:
         if Path(mount.source).exists():  # a model may not be fetched yet
             fields = ("type=bind", f"source={mount.source}", f"target={mount.target}", "readonly")
             options.append("--mount=" + ",".join('"' + field.replace('"', '""') + '"' for field in fields))
     try:
-        docker = ["docker", "run", *options, f"--entrypoint={argv[0]}", str(service.image)]
-        return runner.outcome([*docker, *argv[1:]], timeout_s=timeout_s)
+        with NamedTemporaryFile("w") as variables:  # not in the argv, since a proxy's URL may hold its password
+            variables.writelines(f"{key}={value}\n" for key, value in service.env.items() if "\n" not in value)
+            variables.flush()
+            docker = ["docker", "run", *options, f"--env-file={variables.name}", f"--entrypoint={argv[0]}"]
+            return runner.outcome([*docker, str(service.image), *argv[1:]], timeout_s=timeout_s)
     except BaseException:  # the container outlives a client that is killed
         runner.attempt(["docker", "rm", "--force", name])
         raise
