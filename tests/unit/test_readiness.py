@@ -292,3 +292,10 @@ def test_a_warning_is_never_the_cause_of_a_later_failure(harmless):
     cause = "(EngineCore pid=9) ERROR 09-13 03:31:00 [core.py:1] RuntimeError: an illegal instruction"
     assert diagnose(f"{harmless}\n{cause}\nexiting", ENGINES["vllm"].FAILURES) == (cause, None)
     assert diagnose(f"ValueError: {DERIVED} To allow overriding this", ENGINES["vllm"].FAILURES)[1].repeats
+
+
+def test_a_validation_error_is_quoted_with_its_cause():
+    log = (
+        "(APIServer pid=7) ValidationError: 1 validation error for VllmConfig\n(APIServer pid=7)   Value error, 9 heads"
+    )
+    assert diagnose(log, [])[0].endswith("for VllmConfig: Value error, 9 heads")

@@ -22,6 +22,8 @@ CONTAINER_HUB = "/models/hub"
 CONTAINER_MODEL = "/models/lane"
 # A line that its logger calls harmless: vLLM's, Python's and llama.cpp's.
 HARMLESS = re.compile(r"(\([^)]*\) )*(WARNING|INFO|DEBUG)\b|\S+: \w*Warning: |([\d.]+ )?[WID] |warn(ing)?: ")
+# pydantic gives the cause on the line after this, and vLLM starts each line with its process.
+VALIDATION_HEADING = re.compile(r"(validation errors? for \w+)\r?\n(?:\([^)\n]*\))? *")
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ def python_health_command(url: str) -> list[str]:
 
 def diagnose(log: str, failures: Sequence[Failure]) -> tuple[str, Failure | None]:
     """Return the line of the log that best explains a failed boot, and the known failure that it shows."""
-    lines = [line.strip() for line in plain(log).splitlines() if line.strip()]
+    lines = [line.strip() for line in VALIDATION_HEADING.sub(r"\1: ", plain(log)).splitlines() if line.strip()]
     last, lines = lines[-1:], [line for line in lines if not HARMLESS.match(line)]
     for failure in failures:
         pattern = re.compile(failure.pattern)
