@@ -49,6 +49,7 @@ def install(box, monkeypatch):
     """Put a llama-server of some version on the PATH."""
     monkeypatch.setenv("PATH", f"{box.folder / 'bin'}:{os.environ['PATH']}")
     (box.folder / "bin").mkdir()
+    (box.folder / "fake.gguf").write_bytes(b"GGUF")
 
     def write(version):
         draft, engine = box.folder / "draft", shlex.join([sys.executable, str(FAKE_ENGINE)])

@@ -109,7 +109,8 @@ def test_a_boot_failure_is_quoted_from_the_real_log(box, real_model, change, cau
     with Path(real_model).open("rb") as whole:
         (box.folder / "torn.gguf").write_bytes(whole.read(5_000_000))
     lane = {"engine": "llamacpp", "model": real_model, "context": 512} | change
-    assert cause in failed(box.roll_out({"chat": lane}, code=1))["boot chat"]
+    waive = ["--waive", "chat.flags", "--reason", "to reach the boot"]
+    assert cause in failed(box.roll_out({"chat": lane}, *waive, code=1))["boot chat"]
 
 
 def test_demanding_tool_calls_of_smollm2_fails_and_the_old_release_answers(box):
