@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
+NEWER_COMMIT = "decade" + "0" * 34
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -19,14 +20,17 @@ class Handler(BaseHTTPRequestHandler):
         repo = (api or file or [None, ""])[1]
         if repo not in hub.repositories:
             return self.answer(404, b"{}", **{"X-Error-Code": "RepoNotFound"})
+        if NEWER_COMMIT in path:
+            return self.answer(404, b"")
         files = hub.repositories[repo]
         sizes = {name: body if isinstance(body, int) else len(body) for name, body in files.items()}
         if api and api[2]:
             tree = [{"type": "file", "path": name, "size": sizes[name], "oid": etag(files[name])} for name in files]
             return self.answer(200, json.dumps(tree).encode())
         if api:
-            listed = [{"rfilename": name, "size": size if hub.lists_sizes else None} for name, size in sizes.items()]
-            return self.answer(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": listed}).encode())
+            commit, names = (NEWER_COMMIT, ["added.json", *files]) if hub.is_lagging_mirror else (COMMIT, files)
+            listed = [{"rfilename": name} for name in names]
+            return self.answer(200, json.dumps({"id": repo, "sha": commit, "siblings": listed}).encode())
         if repo in hub.gated:
             return self.answer(401, b"{}", **{"X-Error-Code": "GatedRepo"})
         if self.command == "GET":
@@ -56,7 +60,8 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories, self.downloads, self.gated, self.lists_sizes = {}, [], set(), True
+        self.repositories, self.downloads, self.gated = {}, [], set()
+        self.is_lagging_mirror = False  # describes a commit whose files it does not hold
 
     def add(self, repo, files):
         is_json = (dict, list)

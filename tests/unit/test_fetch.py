@@ -74,6 +74,6 @@ def test_a_download_that_hits_the_memory_cap_is_not_blamed_on_the_network(monkey
     def download(*_, **__):
         raise OSError("the connection broke") from error
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     with pytest.raises(CouldNotRun, match=r"MiB that it may take beside live lanes"), capped_memory():
         hub.download("org/m", None, ["model.safetensors"])

@@ -16,6 +16,7 @@ from seatrial.models.gguf_support import CheckpointFiles, pooling, require_conve
 from seatrial.render.shapefile import load_shape
 from seatrial.scripts.export_gguf import export_gguf
 from seatrial.scripts.plan_rollout import plan_rollout
+from tests.support.fake_hub import COMMIT
 from tests.unit.test_budget_of_models import LLAMA_8B, MISTRAL, REMOTE, budget, checkpoint, gguf_model, release_of
 
 
@@ -113,6 +114,17 @@ def test_a_repositorys_projector_is_fetched_once(hub):
     assert hub.downloads == ["org/m/m.gguf", "org/m/mmproj-F16.gguf"]
     release_of("cpu", chat=lane | {"mmproj": "mmproj-f16.gguf", "command": ["true"]})
     assert "Did you mean 'mmproj-F16.gguf'?" in plan_rollout(load_shape("s.toml")).refusals[0].detail
+
+
+@pytest.mark.parametrize("is_lagging_mirror", [False, True])
+def test_a_model_is_fetched_from_the_commit_that_the_hub_holds(hub, tmp_path, is_lagging_mirror):
+    files = {"1_Pooling/config.json": b"{}", "config.json": b"{}", "model.safetensors": b"weights"}
+    hub.add("org/m", files)
+    hub.is_lagging_mirror = is_lagging_mirror
+    fetch(REMOTE)
+    (repository,) = (tmp_path / "cache").rglob("models--org--m/snapshots")
+    assert {name: (repository / COMMIT / name).read_bytes() for name in files} == files
+    assert (repository.parent / "refs" / "main").read_text() == COMMIT  # by which an offline engine finds it
 
 
 def test_only_the_copy_of_mistrals_weights_that_the_lane_loads_is_downloaded(hub):

@@ -170,10 +170,10 @@ def test_files_that_the_engine_cannot_load(board, hub):
         )
 
 
-@pytest.mark.parametrize("lists_sizes", [True, False])
-def test_models_and_images_on_one_disk_add_up(board, hub, monkeypatch, tmp_path, lists_sizes):
+@pytest.mark.parametrize("is_lagging_mirror", [True, False])
+def test_models_and_images_on_one_disk_add_up(board, hub, monkeypatch, tmp_path, is_lagging_mirror):
     hub.add("org/m", {"config.json": {}, "model.safetensors": 20 * GIB, "onnx/model.onnx": 20 * GIB})
-    hub.lists_sizes = lists_sizes
+    hub.is_lagging_mirror = is_lagging_mirror
     board.set(info=info(root=str(tmp_path)))
     for free_gib, expected in ((47, "pass: "), (40, "fail: "), (0.2, "fail: ")):
         free_disk(monkeypatch, free_gib)

@@ -45,23 +45,30 @@ def snapshot_folder(repo: str, commit: str) -> Path:
 
 
 def list_files(repo: str, revision: str | None) -> list[str]:
+    """List the files that can be fetched. A mirror's description of a model may name others."""
     with _explained(repo):
-        from huggingface_hub import model_info
+        from huggingface_hub import HfApi
 
-        info = model_info(repo, revision=revision, token=secret("HF_TOKEN") or None, timeout=30)
-    return [sibling.rfilename for sibling in info.siblings or []]
+        api = HfApi(token=secret("HF_TOKEN") or None)
+        api.model_info(repo, revision=revision, timeout=30)  # finds a dead network, for the listing has no timeout
+        return api.list_repo_files(repo, revision=revision)
 
 
 def download(repo: str, revision: str | None, names: list[str]) -> Path:
+    """Fetch all files from the commit that the first comes from. A mirror may describe one that it does not hold."""
+    if not names:
+        raise CouldNotRun(f"{repo} holds no files of a checkpoint.")
     with _explained(repo):
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download, snapshot_download
 
+        token = secret("HF_TOKEN") or None
+        first = hf_hub_download(repo, names[0], revision=revision, cache_dir=paths.hub(), token=token)
         folder = snapshot_download(
             repo,
-            revision=revision,
+            revision=Path(first).parents[names[0].count("/")].name,
             allow_patterns=[glob.escape(name) for name in names],
             cache_dir=paths.hub(),
-            token=secret("HF_TOKEN") or None,
+            token=token,
             max_workers=4,
         )
     # Offline, the library hands back whatever part of a snapshot it has.

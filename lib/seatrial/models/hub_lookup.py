@@ -6,7 +6,6 @@ import functools
 import json
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,13 +29,13 @@ class HubRefused(CouldNotRun):
 @dataclass(frozen=True, eq=False)
 class HubRepository:
     name: str
-    commit: str | None
-    sizes: dict[str, int | None]  # by file. A mirror may list none
+    revision: str | None
+    commit: str | None  # as the hub describes it. A mirror may hold another, so files are read by `revision`
+    sizes: dict[str, int]  # by file
     endpoint: str | None
 
     def total_bytes(self, names: Iterable[str]) -> int:
-        with ThreadPoolExecutor(8) as pool:
-            return sum(pool.map(self._size, names))
+        return sum(self.sizes[name] for name in names)
 
     def read(self, name: str, most: int) -> bytes:
         """Return the start of a file."""
@@ -51,20 +50,10 @@ class HubRepository:
             raise CouldNotRun(f"{name} of {self.name} is not valid JSON")
         return value
 
-    def _size(self, name: str) -> int:
-        if self.sizes[name] is None:
-            with _request("HEAD", self._url(name), self.name) as response:
-                self.sizes[name] = (
-                    int(length) if (length := response.headers.get("Content-Length", "")).isdigit() else None
-                )
-        if (size := self.sizes[name]) is None:
-            raise CouldNotRun(f"the hub gives no size for {name}")
-        return size
-
     def _url(self, name: str) -> str:
         from huggingface_hub import hf_hub_url
 
-        return hf_hub_url(self.name, name, revision=self.commit, endpoint=self.endpoint)
+        return hf_hub_url(self.name, name, revision=self.revision, endpoint=self.endpoint)
 
 
 def look_up(repo: str, revision: str | None) -> HubRepository:
@@ -80,10 +69,13 @@ def look_up(repo: str, revision: str | None) -> HubRepository:
 @functools.cache
 def _look_up(repo: str, revision: str | None, endpoint: str | None) -> HubRepository | CouldNotRun:
     from huggingface_hub import HfApi, errors
+    from huggingface_hub.hf_api import RepoFile
 
     try:
         api = HfApi(endpoint, token=secret("HF_TOKEN") or None)
-        info = api.model_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT_S)
+        info = api.model_info(repo, revision=revision, timeout=TIMEOUT_S)
+        tree = api.list_repo_tree(repo, revision=revision, recursive=True)
+        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         return HubRefused(f"the hub does not give out {repo}. {REFUSED}")
     except errors.HfHubHTTPError as error:
@@ -91,15 +83,13 @@ def _look_up(repo: str, revision: str | None, endpoint: str | None) -> HubReposi
     except Exception:  # the hub's errors come from several libraries, which change between its versions
         _unreachable.add(endpoint)
         return CouldNotRun("the hub cannot be reached")
-    return HubRepository(
-        repo, info.sha or revision, {file.rfilename: file.size for file in info.siblings or []}, endpoint
-    )
+    return HubRepository(repo, revision, info.sha or revision, sizes, endpoint)
 
 
 @functools.lru_cache(maxsize=32)
 def _read_start(url: str, repo: str, most: int) -> bytes:
     data = bytearray()
-    with _request("GET", url, repo, Range=f"bytes=0-{most - 1}") as response:
+    with _get(url, repo, Range=f"bytes=0-{most - 1}") as response:
         try:
             for block in response.iter_content(MIB):
                 data += block
@@ -110,12 +100,12 @@ def _read_start(url: str, repo: str, most: int) -> bytes:
     return bytes(data[:most])
 
 
-def _request(method: str, url: str, repo: str, **headers: str) -> requests.Response:
+def _get(url: str, repo: str, **headers: str) -> requests.Response:
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     headers |= {**build_hf_headers(token=secret("HF_TOKEN") or None), "Accept-Encoding": "identity"}
     try:
-        response = requests.request(method, url, headers=headers, timeout=TIMEOUT_S, stream=True, allow_redirects=True)
+        response = requests.get(url, headers=headers, timeout=TIMEOUT_S, stream=True)
     except requests.RequestException:
         raise CouldNotRun("the hub cannot be reached") from None
     if not response.ok:
