@@ -1,13 +1,9 @@
 """llama.cpp's programs: from the PATH if they are there, else conda-forge's CPU build, fetched once."""
 
-import asyncio
 import shutil
-import sys
 from pathlib import Path
 
-from filelock import FileLock
-
-from seatrial.base import paths, runner
+from seatrial.base import conda_forge, paths, runner
 from seatrial.base.console import say
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import write_whole
@@ -41,29 +37,14 @@ def describe() -> str:
 
 def install() -> Path:
     if not _marker().exists():
-        paths.cache().mkdir(parents=True, exist_ok=True)
-        with FileLock(paths.cache() / "llama.cpp.lock"):
-            if not _marker().exists():
-                say("Fetching llama.cpp from conda-forge, once.")
-                write_whole(_marker(), asyncio.run(_install()))
+        say("Fetching llama.cpp from conda-forge, once.")
+        try:
+            build = conda_forge.install(PACKAGE, prefix())
+        except CouldNotRun as error:
+            raise CouldNotRun(f"Cannot fetch llama.cpp: {error}\nRetry, or put {SERVER} on the PATH.") from None
+        write_whole(_marker(), f"{build} (conda-forge)")
     return prefix()
 
 
 def _marker() -> Path:
     return prefix() / "installed.txt"
-
-
-async def _install() -> str:
-    import rattler
-
-    downloads = paths.cache() / "conda"
-    try:
-        gateway = rattler.Gateway(cache_dir=downloads / "repodata")
-        machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], [PACKAGE], gateway=gateway, virtual_packages=machine)
-        await rattler.install(records, prefix(), cache_dir=downloads / "packages", show_progress=sys.stderr.isatty())
-    except Exception as error:  # rattler's errors share no narrower base
-        cause = str(error).strip().partition("\n")[0]
-        raise CouldNotRun(f"Cannot fetch llama.cpp: {cause}\nRetry, or put {SERVER} on the PATH.") from None
-    record = next(record for record in records if record.name.normalized == "llama.cpp")
-    return f"llama.cpp {record.version} {record.build} (conda-forge)"
