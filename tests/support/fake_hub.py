@@ -25,6 +25,7 @@ class Handler(BaseHTTPRequestHandler):
         files = hub.repositories[repo]
         sizes = {name: body if isinstance(body, int) else len(body) for name, body in files.items()}
         if api and api[2]:
+            hub.may_list.wait()
             tree = [{"type": "file", "path": name, "size": sizes[name], "oid": etag(files[name])} for name in files]
             return self.answer(200, json.dumps(tree).encode())
         if api:
@@ -62,6 +63,8 @@ class FakeHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.downloads, self.gated = {}, [], set()
         self.is_lagging_mirror = False  # describes a commit whose files it does not hold
+        self.may_list = threading.Event()  # cleared, a listing of files stalls
+        self.may_list.set()
 
     def add(self, repo, files):
         is_json = (dict, list)
@@ -75,4 +78,5 @@ def fake_hub():
     with FakeHub() as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
+        hub.may_list.set()
         hub.shutdown()

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.box.preflight import require_files
+from seatrial.models import hub as hub_cache
+from seatrial.models import hub_lookup
 from seatrial.models.gguf_support import CheckpointFiles, pooling, require_convertible, rope_theta
 from seatrial.render.shapefile import load_shape
 from seatrial.scripts.export_gguf import export_gguf
@@ -125,6 +127,17 @@ def test_a_model_is_fetched_from_the_commit_that_the_hub_holds(hub, tmp_path, is
     (repository,) = (tmp_path / "cache").rglob("models--org--m/snapshots")
     assert {name: (repository / COMMIT / name).read_bytes() for name in files} == files
     assert (repository.parent / "refs" / "main").read_text() == COMMIT  # by which an offline engine finds it
+
+
+def test_a_hub_that_stalls_on_its_list_of_files_hangs_neither_a_plan_nor_a_fetch(hub, monkeypatch):
+    hub.add("org/m", {"config.json": b"{}"})
+    hub.may_list.clear()
+    monkeypatch.setattr(hub_lookup, "TIMEOUT_S", 0.2)
+    monkeypatch.setattr(hub_cache, "LISTING_TIMEOUT_S", 0.2)
+    with pytest.raises(CouldNotRun, match="the hub cannot be reached"):
+        hub_lookup.look_up("org/m", None)
+    with pytest.raises(CouldNotRun, match=r"Cannot fetch org/m: the hub did not list its files in 0\.2 s"):
+        hub_cache.fetch_snapshot("org/m", None)
 
 
 def test_only_the_copy_of_mistrals_weights_that_the_lane_loads_is_downloaded(hub):

@@ -12,7 +12,9 @@ from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.files import content_hash, write_json
 from seatrial.base.memory_cap import is_out_of_memory
 from seatrial.base.secrets import secret
+from seatrial.models.hub_lookup import file_sizes
 
+LISTING_TIMEOUT_S = 30
 OTHER_FORMATS = (".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".gguf")
 OTHER_FOLDERS = ("onnx", "openvino", "coreml", "original", "metal")
 PICKLED_WEIGHTS = re.compile(r"(pytorch_model|consolidated|training_args).*\.(bin|pth?)")
@@ -45,13 +47,8 @@ def snapshot_folder(repo: str, commit: str) -> Path:
 
 
 def list_files(repo: str, revision: str | None) -> list[str]:
-    """List the files that can be fetched. A mirror's description of a model may name others."""
     with _explained(repo):
-        from huggingface_hub import HfApi
-
-        api = HfApi(token=secret("HF_TOKEN") or None)
-        api.model_info(repo, revision=revision, timeout=30)  # finds a dead network, for the listing has no timeout
-        return api.list_repo_files(repo, revision=revision)
+        return list(file_sizes(repo, revision, LISTING_TIMEOUT_S))
 
 
 def download(repo: str, revision: str | None, names: list[str]) -> Path:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import os
+import threading
 from collections.abc import Iterable
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,16 +68,36 @@ def look_up(repo: str, revision: str | None) -> HubRepository:
     return found
 
 
+def file_sizes(repo: str, revision: str | None, timeout_s: float) -> dict[str, int]:
+    """List the files that can be fetched. A mirror's description of a model may name others."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
+
+    api = HfApi(os.environ.get("HF_ENDPOINT"), token=secret("HF_TOKEN") or None)
+    tree = api.list_repo_tree(repo, revision=revision, recursive=True)
+    sizes: futures.Future[dict[str, int]] = futures.Future()
+
+    def read_tree() -> None:
+        try:
+            sizes.set_result({entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)})
+        except Exception as error:
+            sizes.set_exception(error)
+
+    # The library's listing has no timeout, and an executor would wait for its stuck thread when Python exits.
+    threading.Thread(target=read_tree, daemon=True).start()
+    if futures.wait([sizes], timeout_s).not_done:
+        raise CouldNotRun(f"the hub did not list its files in {timeout_s:g} s")
+    return sizes.result()
+
+
 @functools.cache
 def _look_up(repo: str, revision: str | None, endpoint: str | None) -> HubRepository | CouldNotRun:
     from huggingface_hub import HfApi, errors
-    from huggingface_hub.hf_api import RepoFile
 
     try:
         api = HfApi(endpoint, token=secret("HF_TOKEN") or None)
         info = api.model_info(repo, revision=revision, timeout=TIMEOUT_S)
-        tree = api.list_repo_tree(repo, revision=revision, recursive=True)
-        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        sizes = file_sizes(repo, revision, TIMEOUT_S)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         return HubRefused(f"the hub does not give out {repo}. {REFUSED}")
     except errors.HfHubHTTPError as error:
