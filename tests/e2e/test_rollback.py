@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -149,6 +150,8 @@ def test_a_terminal_is_asked_before_live_lanes_stop(box):
 
 
 def test_a_detached_run_is_followed_to_its_exit_code(box):
+    box.command = [Path(sys.executable).with_name("seatrial")]
+    (box.folder / "random.py").write_text("raise SystemExit('a script in the current folder was imported')")
     old = box.roll_out()
     detached = box.roll_out({"chat": box.fake_lane({"answer": "Lyon", "boot_s": 1})}, "--detach")
     followed = box.run("follow", code=1)

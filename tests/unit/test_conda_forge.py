@@ -14,6 +14,7 @@ def crash():
     os.kill(os.getpid(), signal.SIGKILL)
 
 atexit.register(crash)
+print("a word from the library", flush=True)
 Gateway = dict
 VirtualPackage = SimpleNamespace(detect=list)
 
@@ -54,8 +55,10 @@ REMEDY = "Retry, or put llama-server on the PATH."
 def test_a_program_that_fetches_llama_cpp_learns_how_it_went_and_exits_cleanly(tmp_path, fault, said):
     (library := tmp_path / "library").mkdir()
     (library / "rattler.py").write_text(CRASHING_RATTLER)
+    (library / "describe.py").write_text(DESCRIBE)
+    (tmp_path / "random.py").write_text("raise SystemExit('a script in the current folder was imported')")
     env = os.environ | {"PYTHONPATH": str(library), "PATH": "", "SEATRIAL_CACHE": str(tmp_path / "new"), "FAULT": fault}
 
-    done = subprocess.run([sys.executable, "-c", DESCRIBE], env=env, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, library / "describe.py"], env=env, capture_output=True, text=True)
 
     assert (done.returncode, done.stdout.splitlines()) == (0, said), done.stderr

@@ -1,7 +1,6 @@
 """Running a stage of adapt, or skipping it when its inputs and outputs have not changed."""
 
 import json
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -49,7 +48,7 @@ class Stages:
 
 def run_in_subprocess(script: str, flags: list[str]) -> Summary:
     """Run a script in its own process, so that its memory is free again when the lane boots."""
-    argv = [sys.executable, "-m", f"seatrial.scripts.{script}", *flags, "--json"]
+    argv = runner.module_argv(f"seatrial.scripts.{script}", *flags, "--json")
     done = runner.outcome(argv, timeout_s=None, stdout=PIPE, stderr=None)
     try:
         summary: Summary = json.loads(done.stdout.splitlines()[-1])

@@ -17,12 +17,12 @@ from seatrial.base.errors import CouldNotRun
 
 def install(spec: str, prefix: Path) -> str:
     """Install a package, given as `name [version [build]]`. Return the name, version and build that were chosen."""
-    argv: list[str | Path] = [sys.executable, "-m", __name__, spec, prefix]
+    argv = runner.module_argv(__name__, spec, str(prefix))
     done = runner.outcome(argv, timeout_s=None, stderr=None)  # progress is drawn on stderr
-    answer = done.stdout.strip().partition("\n")[0]
-    if done.returncode:
-        raise CouldNotRun(answer or f"the installer exited {done.returncode}")
-    return answer
+    answer = done.stdout.strip().rpartition("\n")[2]
+    if done.returncode == 0:
+        return answer
+    raise CouldNotRun(answer if done.returncode == CouldNotRun.exit_code else f"the installer exited {done.returncode}")
 
 
 async def _install(spec: str, prefix: Path) -> str:
@@ -39,14 +39,15 @@ async def _install(spec: str, prefix: Path) -> str:
 
 
 def _main(spec: str, prefix: Path) -> None:
+    exit_code = CouldNotRun.exit_code
     try:
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{prefix}.lock"):  # held here, since this process outlives a parent that is killed
-            answer, exit_code = asyncio.run(_install(spec, prefix)), 0
+        with FileLock(f"{prefix}.installing.lock"):  # this process outlives a parent that is killed, and its lock
+            print(asyncio.run(_install(spec, prefix)), flush=True)
+        exit_code = 0
     except Exception as error:  # rattler's errors share no narrower base
-        answer, exit_code = str(error), 1
-    print(answer, flush=True)
-    os._exit(exit_code)
+        print(str(error).strip().partition("\n")[0] or type(error).__name__, flush=True)
+    finally:
+        os._exit(exit_code)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,17 @@ from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import MIB, open_private
 from seatrial.base.signals import Signals
 
+# `python -m` would import a user's own random.py from the current folder, and Python 3.10 has no -P to prevent that.
+RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
+
+def module_argv(module: str, *arguments: str) -> list[str]:
+    """Return the command that runs one of Seatrial's modules with this Python."""
+    return [sys.executable, "-c", RUN_MODULE, module, *arguments]
+
 
 def run(
     argv: Sequence[str | Path],

@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from filelock import FileLock
+
 from seatrial.base import conda_forge, paths, runner
 from seatrial.base.console import say
 from seatrial.base.errors import CouldNotRun
@@ -37,14 +39,20 @@ def describe() -> str:
 
 def install() -> Path:
     if not _marker().exists():
-        say("Fetching llama.cpp from conda-forge, once.")
-        try:
-            build = conda_forge.install(PACKAGE, prefix())
-        except CouldNotRun as error:
-            raise CouldNotRun(f"Cannot fetch llama.cpp: {error}\nRetry, or put {SERVER} on the PATH.") from None
-        write_whole(_marker(), f"{build} (conda-forge)")
+        paths.cache().mkdir(parents=True, exist_ok=True)
+        with FileLock(paths.cache() / "llama.cpp.lock"):
+            if not _marker().exists():
+                say("Fetching llama.cpp from conda-forge, once.")
+                write_whole(_marker(), _install())
     return prefix()
 
 
 def _marker() -> Path:
     return prefix() / "installed.txt"
+
+
+def _install() -> str:
+    try:
+        return f"{conda_forge.install(PACKAGE, prefix())} (conda-forge)"
+    except CouldNotRun as error:
+        raise CouldNotRun(f"Cannot fetch llama.cpp: {error}\nRetry, or put {SERVER} on the PATH.") from None

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -110,7 +109,7 @@ class Remote:
         return paths.evidence() / "hosts" / self.name / Path(record).name
 
     def _request(self, request: dict[str, Any], timeout_s: float | None, shown: bool = False) -> tuple[int, list[str]]:
-        find = FIND_PROGRAM if self.host.ssh else f"set -- {shlex.quote(sys.executable)} -m seatrial"
+        find = FIND_PROGRAM if self.host.ssh else f"set -- {shlex.join(runner.module_argv('seatrial'))}"
         return self._shell(
             f'{SAY_BOX}; {find}; exec "$@" fleet.answer --json', json.dumps(request).encode(), timeout_s, shown
         )

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +24,7 @@ class Detached(Result):
 def detach(script: str, *flags: str) -> Detached:
     """Start a script that journals its run, and return once it has. If it is refused before that, so is this."""
     earlier, log = load_state().last_record, paths.home() / "logs" / f"detached-{os.getpid()}.log"
-    argv = [sys.executable, "-m", f"seatrial.scripts.{script}", *flags, "--yes", "--json"]
+    argv = runner.module_argv(f"seatrial.scripts.{script}", *flags, "--yes", "--json")
     child = runner.spawn(argv, os.environ, log, Path.cwd())
     while True:
         has_ended = child.poll() is not None
