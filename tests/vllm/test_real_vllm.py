@@ -80,6 +80,8 @@ def test_a_context_past_the_models_is_warned_of_diagnosed_and_can_be_allowed(box
 
 
 def test_calibrated_scales_are_served(box, built_in):
+    if "avx512f" not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip("vLLM's FP8 cache on the CPU needs AVX-512")
     lane = built_in["lanes"]["chat"] | {
         "context": 2048,
         "args": {"enforce-eager": True},
