@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from seatrial.cli.command import Result
 from seatrial.cli.pipeline import collection, pipeline
-from seatrial.task_groups import fleet, research
+from seatrial.task_groups import fleet, keys, research
 
 if TYPE_CHECKING:
     from seatrial.ab.request import ABRequest, Compared
@@ -32,6 +32,7 @@ def roll_out(request: RolloutRequest, *, yes: bool = False, session: BoxSession 
         steps.boot()
         steps.accept()
         steps.commit()
+        steps.retire()
     return steps.result()
 
 
@@ -271,4 +272,4 @@ def wave(target: str = "", address: str = "", check: bool = False) -> Result:
     return run_wave(target, address, check=check)
 
 
-namespace = collection(globals() | vars(research) | vars(fleet), "research", "fleet")
+namespace = collection(globals() | vars(research) | vars(fleet) | vars(keys), "research", "fleet", "keys")

@@ -14,7 +14,7 @@ import requests
 
 from bench.measure import at_most, peak_mib, wall_s
 from seatrial.base import paths
-from seatrial.scripts.gateway import MAX_BODY_BYTES
+from seatrial.gateway.body import MAX_BODY_BYTES
 from tests.support.servers import fake_engine, free_port, gateway
 
 INVOKE = str(Path(sys.executable).with_name("invoke"))
@@ -59,7 +59,7 @@ def gateway_cost():
             "gateway.peak_memory",
             "Gateway's peak memory",
             peak_mib(front.process.pid),
-            80,
+            60,
             "{value:.0f} MiB (target: at most {target:g})",
         )
 

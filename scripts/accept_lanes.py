@@ -59,7 +59,7 @@ def accept_lanes(
     with locked("accept"):
         box = read_box()
         release = box.require_live()
-        before = {seen.name: seen for seen in box.observed if seen.runtime == release.runtime}
+        before = box.instances
         with Sampler(release.board) as sampler:
             evidence = accept(release_checks(release, before, sampler), release)
         record_box(evidence, before, sampler)

@@ -14,7 +14,6 @@ from typing import Any
 
 from seatrial.base.errors import BadInput, CheckFailed
 from seatrial.base.tables import table
-from seatrial.box.boot import bring_up
 from seatrial.box.live import read_box
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence, Recorded
@@ -25,8 +24,10 @@ from seatrial.probes.target import Target
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import live_or_chosen_shape
 from seatrial.rollout.fetch import prepare_trial
+from seatrial.rollout.plan import plan_release
 from seatrial.rollout.request import RolloutRequest
 from seatrial.rollout.session import BoxSession
+from seatrial.rollout.staging import readmit
 from seatrial.rollout.steps import show_plan
 
 
@@ -51,19 +52,22 @@ def accuracy_bench(target: Target, args: Sequence[str] = (), config: str = "") -
 
 
 def accuracy_of_arm(arm: str, shape: str = "", args: Sequence[str] = (), *, yes: bool = False) -> Accuracy:
-    """Measure an arm's accuracy in place of the live release, and then restore that."""
+    """Measure an arm's accuracy beside the live lane or in its place, and then restore the box."""
     require_tool(args)
     with BoxSession(f"the accuracy of arm {arm}", yes=yes) as session:
         source, runtime = live_or_chosen_shape(read_box().live, "", shape, arm)
         release, lane, suites = render_release(source, runtime), source.shape.arms[arm].lane, []
         session.box = read_box(release.runtime)
-        if show_plan(RolloutRequest(release, "accuracy", source.copied_files), session).stops_something:
+        if show_plan(RolloutRequest(release, "accuracy", source.copied_files), session).interrupts_users:
             session.confirm("This stops live services until the run ends. Continue?")
         session.begin("accuracy", release)
         if (budget := prepare_trial(release, source.copied_files, session.box, session.journal)).verdict == "fail":
             raise CheckFailed(budget.detail)
-        bring_up(release, session.journal)
-        suites = run_tool(Target.at(release.url, lane), args, release.configuration(lane), session.evidence)
+        stage = session.stage(release, plan_release(release, session.box).beside)
+        stage.bring_up(session.journal)
+        if live := session.box.live:  # a lane that had to restart to make room
+            readmit(live, stage.release, set(release.lanes) - {lane}, session.journal)
+        suites = run_tool(Target.at(stage.release.url, lane), args, release.configuration(lane), session.evidence)
         session.conclude(_judge(suites, session.evidence))
     return _result(session.recorded, suites)
 

@@ -14,8 +14,11 @@ from seatrial.base.secrets import known_values, secret
 from seatrial.base.signals import Signals
 from seatrial.box.live import Box, read_box
 from seatrial.cli import command
+from seatrial.client.access import read_routes
 from seatrial.render.store import load_release
 from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.observed import newest_of_each
+from seatrial.spec.release import split_instance_name
 
 
 @dataclass
@@ -32,7 +35,11 @@ def show_logs(lane: str = "", lines: int = 100, *, follow: bool = False) -> Logs
     box = read_box()
     # What runs comes last and wins: in mid-rollout it is the new lane's log that is wanted.
     runtimes = dict.fromkeys(box.live.services, box.live.runtime) if box.live else {}
-    runtimes |= {seen.name: seen.runtime for seen in box.observed}
+    newest, routes = newest_of_each(box.observed), read_routes()
+    runtimes |= {name: seen.runtime for name, seen in newest.items()}
+    # A process that has died is not observed, and its route says which log is its own.
+    slots = dict(split_instance_name(route.instance) for route in routes.users.lanes.values()) if routes else {}
+    slots |= {name: seen.slot for name, seen in newest.items()}
     if not runtimes:
         raise BadInput("Nothing is running. The transcript of a failed boot holds the end of its log.")
     if lane and lane not in runtimes:
@@ -43,13 +50,14 @@ def show_logs(lane: str = "", lines: int = 100, *, follow: bool = False) -> Logs
     if follow:
         if not lane:
             raise BadInput(f"--follow needs --lane. Choose from: {', '.join(runtimes)}.")
-        followed = runner.lines(RUNTIMES[runtimes[lane]].follow_command(lane, lines), merge_stderr=True)
+        argv = RUNTIMES[runtimes[lane]].follow_command(lane, lines, slots.get(lane))
+        followed = runner.lines(argv, merge_stderr=True)
         with Signals(), closing(followed), suppress(BrokenPipeError):  # so that SIGTERM ends the command too
             for line in followed:
                 print(mask(plain(line)), end="", flush=True)
         return Logs({})
     names = [lane] if lane else list(runtimes)
-    return Logs({name: mask(RUNTIMES[runtimes[name]].logs(name, lines)) for name in names})
+    return Logs({name: mask(RUNTIMES[runtimes[name]].logs(name, lines, slots.get(name))) for name in names})
 
 
 def _mask(box: Box) -> Mask:

@@ -12,6 +12,7 @@ from seatrial.box.changes import changed_files, drift
 from seatrial.box.live import Box, read_box
 from seatrial.box.state import lock_holder
 from seatrial.cli import command
+from seatrial.client.access import read_routes
 from seatrial.render.store import load_release
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.shape import GATEWAY
@@ -26,11 +27,15 @@ class ServiceStatus:
     pid: int | None = None
     started_at: str | None = None
     restarts: int | None = None
+    state: str = "down"  # serving, booting or down: what users find
+    instance: str | None = None
 
     def __str__(self) -> str:
         if not self.running:
-            return "not running"
-        return f"{'healthy' if self.healthy else 'NOT healthy'}, pid {self.pid}, since {self.started_at!s:.19}Z"
+            return "booting" if self.state == "booting" else "not running"
+        health = "healthy" if self.healthy else "NOT healthy"
+        held = {"serving": "", "booting": ", users wait", "down": ", not serving" if self.healthy else ""}[self.state]
+        return f"{health}{held}, pid {self.pid}, since {self.started_at!s:.19}Z"
 
 
 @dataclass
@@ -71,7 +76,7 @@ class Status(command.Result):
 
 def show_status() -> Status:
     holder, box = lock_holder(), read_box()
-    status, run = _of_services(box), box.state.run
+    status, run = _of_services(box, has_driver=holder is not None), box.state.run
     status.locked_by = str(holder) if holder else None
     if run and holder:
         status.step, status.verdict = run.step, "inconclusive"
@@ -84,15 +89,17 @@ def show_status() -> Status:
     return status
 
 
-def _of_services(box: Box) -> Status:
-    live = box.live
-    ours = {s.name: s for s in box.observed if live and s.runtime == live.runtime and s.name in live.services}
-    strays = [f"{s.name}: it belongs to no live release" for s in box.observed if ours.get(s.name) is not s]
+def _of_services(box: Box, *, has_driver: bool) -> Status:
+    live, ours = box.live, box.instances
+    strays = [f"{s.instance}: it belongs to no live release" for s in box.observed if ours.get(s.name) is not s]
     if live is None:
         return Status("fail" if strays else None, drift=strays)
-    services = {name: _service_status(ours.get(name)) for name in live.services}
+    routes = read_routes() if has_driver else None
+    held = [name for name, lane in routes.users.lanes.items() if lane.state != "serving"] if routes else []
+    services = {name: _service_status(ours.get(name), is_held=name in held) for name in live.services}
     drifted = [f"{name}: {why}" for name, service in live.services.items() for why in drift(service, ours.get(name))]
-    drifted += changed_files(live)
+    unrouted = [name for name, seen in ours.items() if not (seen.is_routed or drift(live.services[name], seen))]
+    drifted += [*(f"{name}: the gateway does not send users to it" for name in unrouted), *changed_files(live)]
     return Status(
         verdict=passes_if(all(service.healthy for service in services.values()) and not (drifted or strays)),
         release=live.hash,
@@ -107,10 +114,11 @@ def _of_services(box: Box) -> Status:
     )
 
 
-def _service_status(seen: Observed | None) -> ServiceStatus:
+def _service_status(seen: Observed | None, *, is_held: bool) -> ServiceStatus:
+    state = "booting" if is_held else "serving" if seen and seen.healthy and seen.is_routed else "down"
     if seen is None:
-        return ServiceStatus(healthy=False, running=False)
-    return ServiceStatus(seen.healthy, seen.running, seen.pid, seen.started_at, seen.restarts)
+        return ServiceStatus(healthy=False, running=False, state=state)
+    return ServiceStatus(seen.healthy, seen.running, seen.pid, seen.started_at, seen.restarts, state, seen.instance)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -47,7 +47,8 @@ def _stop_all(state: State, yes: bool) -> list[str]:
     if observed and not yes:
         confirm(f"This stops {', '.join(seen.name for seen in observed)}. Continue?")
     for seen in observed:
-        RUNTIMES[seen.runtime].stop(seen.name)
+        RUNTIMES[seen.runtime].stop(seen.name, seen.slot)
+    paths.routes_file().unlink(missing_ok=True)
     for name in {*state.runtimes, *(seen.runtime for seen in observed)}:
         RUNTIMES[name].clean()
     return [seen.name for seen in observed]

@@ -74,6 +74,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "scripts.export_gguf": "engines.llamacpp_models Exported=ExportedModel",
     "scripts.export_leg_corpus": "adapt.export Options=ExportOptions Exported=ExportedCorpus",
     "scripts.fetch_shape": "rollout.fetch",
+    "scripts.gateway": "gateway.body gateway.endpoints gateway.errors gateway.aiohttp_app Lane=LaneRoute",
     "scripts.kv_calibrate": "Options=CalibrateOptions",
     "scripts.load_bench": "probes.load_cell Work=LoadWork Cell=LoadCell",
     "scripts.measure_arm": "ab.measurement ab.arm_runner Turns=ArmRunner",

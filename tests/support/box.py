@@ -12,7 +12,7 @@ import tomlkit
 
 from tests.support.servers import FAKE_ENGINE, free_port
 
-IMAGE = "seatrial-test-root:1"
+IMAGE = "seatrial-test-root:2"
 # For a long test of `either_box`: `make test` runs it on processes, and `nox -s drills` on Compose.
 compose_as_a_drill = pytest.mark.parametrize(
     "either_box", ["box", pytest.param("compose_box", marks=pytest.mark.drill)], indirect=True

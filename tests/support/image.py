@@ -1,4 +1,4 @@
-"""A small image made from this machine's own files (sh, curl, Python, aiohttp), so no test needs a registry."""
+"""A small image made from this machine's own files (sh, curl, Python, a few packages), so no test needs a registry."""
 
 import os
 import re
@@ -15,6 +15,8 @@ from packaging.requirements import Requirement
 
 from tests.support.box import IMAGE
 
+PACKAGES = ("aiohttp", "httptools", "prometheus_client", "uvloop")  # the scripted engine's, and the gateway's
+
 
 def ensure_image():
     if subprocess.run(["docker", "image", "inspect", IMAGE], capture_output=True).returncode == 0:
@@ -26,7 +28,8 @@ def ensure_image():
         top = path.relative_to(stdlib).parts[0]
         if path.is_file() and top not in left_out and not top.startswith("config-") and ".opt-" not in path.name:
             files[path] = path
-    files |= {Path("/site") / file: Path(file.locate()) for file in _files_of("aiohttp") if ".." not in file.parts}
+    packaged = [file for name in PACKAGES for file in _files_of(name) if ".." not in file.parts]
+    files |= {Path("/site") / file: Path(file.locate()) for file in packaged}
     programs = [source for source in files.values() if source.suffix == ".so"] + list(files.values())[:3]
     linked = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
     files |= {Path(path): Path(path) for path in re.findall(r"(/\S+) \(0x", linked)}

@@ -12,8 +12,13 @@ from unittest.mock import patch
 from seatrial.__main__ import main
 from seatrial.base.files import utc_now
 from seatrial.base.secrets import secret
+from seatrial.client.access import read_routes
+from seatrial.gateway.endpoints import ACTIVITY
+from seatrial.gateway.keys import key_hash
+from seatrial.gateway.routes import Routes
 from seatrial.runtimes import RUNTIMES, process
-from seatrial.runtimes.observed import Observed
+from seatrial.runtimes.observed import Observed, newest_of_each
+from seatrial.spec.release import instance_name
 from tests.support.box import ScratchBox
 
 
@@ -32,29 +37,35 @@ class MemoryRuntime:
     def __getattr__(self, name):
         return getattr(process, name)
 
+    def instances(self, name=None):
+        return [seen for seen in self.services.values() if name in (None, seen.name)]
+
     def observe(self, name=None):
-        return {key: seen for key, seen in self.services.items() if name in (None, key)}
+        return newest_of_each(self.instances(name))
 
     def start(self, release, service):
         env = service.env | {name: secret(name) for name in service.secrets}
-        script = self.scripts[service.name] = json.loads(env.get("FAKE", "{}"))
-        self.log[service.name] = self._boot_error(script, env) or ""
-        is_up = not self.log[service.name]
-        self.services[service.name] = Observed(
+        script = self.scripts[service.instance] = json.loads(env.get("FAKE", "{}"))
+        self.log[service.instance] = self._boot_error(script, env) or ""
+        is_up = not self.log[service.instance]
+        self.services[service.instance] = Observed(
             *(service.name, "process", service.hash, is_up, is_up, utc_now()),
             exit_code=None if is_up else 1,
             pid=next(self._pids),
             argv=service.argv,
             ports=[service.port],
             env=env,
+            slot=service.slot,
         )
         self.after_start(service.name)
 
-    def stop(self, name):
-        self.services.pop(name, None)
+    def stop(self, name, slot=None):
+        for seen in self.instances(name):
+            if slot in (None, seen.slot):
+                del self.services[seen.instance]
 
-    def logs(self, name, lines):
-        return self.log.get(name, "")
+    def logs(self, name, lines, slot=None):
+        return self.log.get(instance_name(name, slot or 0), "")
 
     def _boot_error(self, script, env):
         if script.get("die_once") and not Path(script["die_once"]).exists():
@@ -68,20 +79,30 @@ class MemoryRuntime:
 
 
 class Front(BaseHTTPRequestHandler):
-    """Answers on the gateway's port, for the lanes that the runtime holds."""
+    """Answers on the gateway's port, for the instances that the routes file names. It holds no request."""
 
     def do_GET(self):
-        runtime = self.server.runtime
-        lanes = {name: seen for name, seen in runtime.services.items() if name != "gateway" and seen.healthy}
-        contexts = {name: int(seen.argv[seen.argv.index("--ctx-size") + 1]) for name, seen in lanes.items()}
-        models = [{"id": name, "max_model_len": runtime.scripts[name].get("context", contexts[name])} for name in lanes]
-        self._send(self.path == "/v1/models", {"data": models})
+        if self.path == ACTIVITY:
+            return self._send(True, {"started": 0, "active": [], "admitted": {}, "answered": {}})
+        scripts, models = self.server.runtime.scripts, []
+        for name, seen in self._reachable().items():
+            context = int(seen.argv[seen.argv.index("--ctx-size") + 1])
+            models.append({"id": name, "max_model_len": scripts[seen.instance].get("context", context)})
+        return self._send(self.path == "/v1/models", {"data": models})
 
     def do_POST(self):
-        runtime, lane = self.server.runtime, json.loads(self.rfile.read(int(self.headers["Content-Length"])))["model"]
-        message = {"content": runtime.scripts[lane].get("answer", "Paris.")}
-        is_up = lane in runtime.services and runtime.services[lane].healthy
-        self._send(is_up, {"choices": [{"message": message, "finish_reason": "stop"}]})
+        if self.path == ACTIVITY:
+            return self.do_GET()
+        seen = self._reachable().get(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["model"])
+        message = {"content": seen and self.server.runtime.scripts[seen.instance].get("answer", "Paris.")}
+        return self._send(seen, {"choices": [{"message": message, "finish_reason": "stop"}]})
+
+    def _reachable(self):
+        routes, services = read_routes() or Routes(), self.server.runtime.services
+        is_probe = key_hash(self.headers.get("Authorization", "").removeprefix("Bearer ")) == routes.token_hash
+        lanes = (routes.candidates if is_probe else routes.users).lanes
+        found = {name: services.get(lane.instance) for name, lane in lanes.items()}
+        return {name: seen for name, seen in found.items() if seen and seen.healthy}
 
     def _send(self, is_found, body):
         self.send_response(200 if is_found and "gateway" in self.server.runtime.services else 404)

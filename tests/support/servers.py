@@ -52,9 +52,9 @@ class Started:
 
 
 @contextmanager
-def serving(*argv, env=None):
+def serving(*argv, env=None, **options):
     port = free_port()
-    process = subprocess.Popen([*map(str, argv), "--port", str(port)], env={**os.environ, **(env or {})})
+    process = subprocess.Popen([*map(str, argv), "--port", str(port)], env={**os.environ, **(env or {})}, **options)
     try:
         url = f"http://127.0.0.1:{port}"
         wait_until(lambda: process.poll() is not None or is_healthy(f"{url}/health"))

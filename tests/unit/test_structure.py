@@ -41,8 +41,9 @@ def test_a_script_imports_from_another_only_its_own_function():
 
 def test_the_source_imports_no_module_by_its_old_name():
     gone = {f"seatrial.{name}" for name in MOVES if name not in TREES}
-    imported = {node.module for _, node in nodes(ast.ImportFrom) if node.module[9:] + ".__init__" not in TREES}
-    imported |= {f"{node.module}.{alias.name}" for _, node in nodes(ast.ImportFrom) for alias in node.names}
+    absolute = [node for _, node in nodes(ast.ImportFrom) if not node.level]
+    imported = {node.module for node in absolute if node.module[9:] + ".__init__" not in TREES}
+    imported |= {f"{node.module}.{alias.name}" for node in absolute for alias in node.names}
     assert imported & gone == set()
 
 
@@ -51,8 +52,7 @@ def test_only_engines_and_runtimes_compare_their_names_and_nothing_compares_a_ta
     compared = [
         f"{module}:{node.lineno}"
         for module, node in nodes(ast.Compare)
-        if module != "scripts.gateway"  # it stands alone
-        and not module.startswith(("engines.", "runtimes."))
+        if not module.startswith(("engines.", "runtimes.", "gateway."))  # the gateway stands alone
         and any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node))
     ]
     assert compared == []

@@ -1,9 +1,10 @@
 """An arm's turn in an A/B: boot it, check it the first time, and measure it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 
+from seatrial.ab.disturbance import UserTraffic
 from seatrial.ab.measurement import TimedReplies, measure_arm
 from seatrial.ab.progress import ABProgress, ABRecord
 from seatrial.ab.trial import ABTrial, samples_csv
@@ -12,7 +13,7 @@ from seatrial.base.errors import CheckFailed, CouldNotRun, Rejected
 from seatrial.base.files import write_whole
 from seatrial.base.tables import shown
 from seatrial.base.verdict import Check, Finding, passes_if
-from seatrial.box.boot import bring_up, make_room
+from seatrial.box.drain import drain_lanes
 from seatrial.box.journal import Journal
 from seatrial.box.measured import measure_memory
 from seatrial.box.sampler import Sampler
@@ -22,6 +23,8 @@ from seatrial.client.api import Refused, Server, Silent
 from seatrial.probes.accuracy import TOOL_SUITE, paired_check
 from seatrial.probes.accuracy_tool import run_tool
 from seatrial.probes.target import Target
+from seatrial.rollout.staging import Stage, readmit
+from seatrial.spec.release import Release
 
 
 @dataclass
@@ -31,17 +34,27 @@ class ArmRunner:
     trial: ABTrial
     progress: ABProgress
     journal: Journal
+    stages: dict[str, Stage] = field(default_factory=dict)  # by arm. One without a stage replaces what differs
+    live: Release | None = None
+    is_beside: bool = False  # the live lane goes on serving
+
+    def __post_init__(self) -> None:
+        self.users = UserTraffic(self.journal.traffic, self.trial.lane, self.journal.evidence.note)
 
     def take(self, arm: str, number: int) -> None:
         """Boot, check and measure the arm. A failed check is saved in its progress, and does not end the run."""
-        release, found, evidence = self.trial.releases[arm], self.progress.arms[arm], self.journal.evidence
-        make_room(release, self.journal)  # first, so that the last arm's memory is not held against this one
+        stage, found, evidence = self._stage(arm), self.progress.arms[arm], self.journal.evidence
+        release, kept = stage.release, stage.make_room(self.journal)  # first: the last arm's memory is not this one's
+        if not self.is_beside and self.trial.lane in kept:  # the live instance is this arm, and is measured alone
+            drain_lanes([kept[self.trial.lane]], self.journal.traffic, evidence)
         with Sampler(release.board) as sampler:
             try:
-                healthy = bring_up(release, self.journal)
+                healthy = stage.bring_up(self.journal)
+                if self.live:  # a lane that had to restart to make room
+                    readmit(self.live, release, set(release.lanes) - {self.trial.lane}, self.journal)
                 if not found.accepted:
                     with evidence.step("accept", arm):
-                        self.require(arm, run_checks(release_checks(release, healthy, sampler)))
+                        self.require(arm, run_checks(stage.own(release_checks(release, healthy, sampler))))
                         memory, _ = measure_memory(release, self.trial.lane, self.journal)
                         found.kv_tokens, found.kv_gib = memory["kv_tokens"], memory["kv_gib"]
                         self.require(arm, self._divergence(arm))
@@ -82,8 +95,9 @@ class ArmRunner:
         with evidence.step("round", f"{number} of {arm}"):
             server = self._server(arm)
             target, deciding = Target(server, server.chat_model(trial.lane), silence_s=None), trial.rule.deciding
+            guard = self.users.undisturbed
             try:
-                samples = measure_arm(target, trial.work, arm, number, deciding, evidence.note, replies).samples
+                samples = measure_arm(target, trial.work, arm, number, deciding, evidence.note, replies, guard).samples
             finally:
                 self.progress.arms[arm].texts |= replies.texts
                 for kind, text in replies.texts.items():
@@ -92,8 +106,11 @@ class ArmRunner:
             means = {s.metric: geometric_mean(t.value for t in samples if t.metric == s.metric) for s in samples}
             evidence.note(", ".join(f"{metric} {shown(mean)}" for metric, mean in means.items()))
 
+    def _stage(self, arm: str) -> Stage:
+        return self.stages.get(arm) or Stage(self.trial.releases[arm])
+
     def _server(self, arm: str) -> Server:
-        release = self.trial.releases[arm]
+        release = self._stage(arm).release
         lane = release.shape.lanes[self.trial.lane]
         return Server(release.url, lane.answer_timeout_s, lane.accept.chat_options)
 
@@ -117,7 +134,7 @@ class ArmRunner:
         return [Check("kl", passes_if(found.divergence.kl <= most), f"{found.divergence}; the limit is {most:g}")]
 
     def _accuracy(self, arm: str) -> list[Check]:
-        trial, release, found = self.trial, self.trial.releases[arm], self.progress.arms[arm]
+        trial, release, found = self.trial, self._stage(arm).release, self.progress.arms[arm]
         if (max_loss := trial.settings.max_accuracy_loss) is None:
             return []
         target, filed_under = Target.at(release.url, trial.lane), release.configuration(trial.lane)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from seatrial.ab.rule import Sample
@@ -61,8 +62,12 @@ def measure_arm(
     needed: Collection[str],
     note: Callable[[str], None] = say,
     replies: TimedReplies | None = None,
+    guard: Callable[[Callable[[], Figures]], Figures] = lambda window: window(),
 ) -> Measured:
-    """Measure one round. A failed request raises CheckFailed, and a missing `needed` metric CouldNotRun."""
+    """Measure one round. A failed request raises CheckFailed, and a missing `needed` metric CouldNotRun.
+
+    `guard` runs each timed window, and may run it again.
+    """
     timed = replies or TimedReplies()
     load = LoadWork(work.concurrency, None, work.concurrency * LOAD_REQUESTS, work.prompt_tokens, work.gen_tokens)
     jobs: dict[tuple[str, ...], Callable[[], Figures]] = {
@@ -77,10 +82,8 @@ def measure_arm(
         figures: Figures = {}
         cause = ""
         for _ in range(TRIES):
-            wait_for_idle(target.metrics_url, confirm=1)
             try:
-                with Elapsed(metrics[0]):
-                    figures = job()
+                figures = guard(partial(_once_idle, target, metrics[0], job))
                 break
             except Spoiled as why:
                 note(f"{metrics[0]} was discarded: {(cause := str(why))}")
@@ -88,6 +91,12 @@ def measure_arm(
             raise CouldNotRun(f"{missing[0]} of {arm} could not be measured in {TRIES} tries: {cause}.")
         samples += [Sample(arm, number, name, round(v, 6), BETTER[name]) for name in figures for v in figures[name]]
     return Measured(samples)
+
+
+def _once_idle(target: Target, label: str, job: Callable[[], Figures]) -> Figures:
+    wait_for_idle(target.metrics_url, confirm=1)
+    with Elapsed(label):
+        return job()
 
 
 def _recall_check_name(work: Workload) -> str:

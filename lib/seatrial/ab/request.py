@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ from seatrial.base.stats import LEAST_ROUNDS
 from seatrial.base.tables import clock
 from seatrial.base.waivers import Waiver, read_waivers
 from seatrial.box import preflight
-from seatrial.box.live import read_box
+from seatrial.box.changes import plan_changes
+from seatrial.box.handover import Handover, plan_handover
+from seatrial.box.live import Box, read_box
 from seatrial.box.state import operator
 from seatrial.checks.acceptance import check_names
 from seatrial.checks.readiness import Readiness
@@ -99,8 +101,27 @@ def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgres
     lines += [f"Resuming after round {progress.rounds}."] if progress.path.exists() else []
     if trial.rule.rounds < LEAST_ROUNDS:
         lines.append(f"Warning: with fewer than {LEAST_ROUNDS} rounds, no arm can be adopted.")
-    summary = "\n".join([*lines, f"Downtime: {span}. It ends within {clock(trial.max_hours * 3600)}."])
-    say(summary)
+    handovers = plan_handovers(trial, box, trial.releases)
+    if refusal := next((handover.refusal for handover in handovers.values() if handover.refusal), None):
+        raise BadInput(f"An arm does not fit beside the live lane: {refusal}.")
+    is_beside = box.live is not None and not any(handover.replaced for handover in handovers.values())
+    lines += [who_is_down(handovers)] if box.live else []
+    lines += [f"{'Time' if is_beside else 'Downtime'}: {span}. It ends within {clock(trial.max_hours * 3600)}."]
+    say(summary := "\n".join(lines))
     if any(seen.running for seen in box.observed):
-        session.confirm("The live release is down, or serves an arm, for that long. Continue?")
+        session.confirm("The arms share the board with users. Continue?" if is_beside else "Continue?")
     return progress, past, summary
+
+
+def plan_handovers(trial: ABTrial, box: Box, arms: Iterable[str]) -> dict[str, Handover]:
+    releases = {arm: trial.releases[arm] for arm in arms}
+    return {arm: plan_handover(new, box, plan_changes(new, box.observed, box.live)) for arm, new in releases.items()}
+
+
+def who_is_down(handovers: dict[str, Handover]) -> str:
+    replaced = {lane: f"for {arm}, {why}" for arm, found in handovers.items() for lane, why in found.replaced.items()}
+    if not replaced:
+        return (
+            "Every lane goes on serving, since each arm fits beside them. A window with users' requests is discarded."
+        )
+    return " ".join([*(f"{lane} stops serving: {why}." for lane, why in replaced.items()), "Other lanes go on."])

@@ -7,7 +7,7 @@ from seatrial.ab.adoption import Edit, plan_edit
 from seatrial.ab.arm_runner import ArmRunner
 from seatrial.ab.downtime import Costs, Deadline, TimedRun, held_back_s
 from seatrial.ab.progress import ABRecord
-from seatrial.ab.request import ABRequest, Compared, confirm_downtime
+from seatrial.ab.request import ABRequest, Compared, confirm_downtime, plan_handovers, who_is_down
 from seatrial.ab.rule import Judgement, judge, next_round
 from seatrial.ab.summary import arms_table, conclusion, gains_table
 from seatrial.ab.trial import ABTrial
@@ -70,7 +70,8 @@ class ABSteps:
         """Apply the rule to the whole rounds, and record the decision."""
         trial, progress, evidence, judgement = self.trial, self._progress, self.session.evidence, self._judge()
         undecided = "No decision." if self._is_complete else OUT_OF_TIME
-        self.session.conclude(conclusion(judgement) if judgement.winner else undecided)
+        load = f" It was measured while {lanes} served users." if (lanes := self._runner.users.background) else ""
+        self.session.conclude((conclusion(judgement) if judgement.winner else undecided) + load)
         self._runner.save()
         if self._is_complete or judgement.winner:
             progress.path.unlink(missing_ok=True)
@@ -119,14 +120,15 @@ class ABSteps:
     def _run_rounds(self, deadline: Deadline) -> bool:
         """Return True if the rule ended the rounds, and False if the time did."""
         trial, progress = self.trial, self._progress
+        if self._next_arms():
+            self._stage_arms()
         while arms := self._next_arms():
             costs = self._reserve_restore_time(deadline)
             if self.session.journal.run.touched:
                 round_s = costs.rounds_s(1, len(arms), sum(not progress.arms[arm].accepted for arm in arms))
                 most_s = max(min(round_s * (trial.rule.rounds - progress.rounds), deadline.left_s), 0)
-                self.session.evidence.note(
-                    f"down for {clock(deadline.spent_s)}, and at most {clock(most_s)} of rounds to go"
-                )
+                so_far = f"{'running' if self._runner.is_beside else 'down'} for {clock(deadline.spent_s)}"
+                self.session.evidence.note(f"{so_far}, and at most {clock(most_s)} of rounds to go")
                 if round_s > deadline.left_s:
                     return False
             for arm in arms:
@@ -136,6 +138,20 @@ class ABSteps:
             progress.rounds += 1
             self._runner.save()
         return True
+
+    def _stage_arms(self) -> None:
+        """Decide which live lanes stay up, now that each arm's files can be read. Their lane stays for all or none."""
+        trial, session, runner = self.trial, self.session, self._runner
+        arms = [arm for arm, found in self._progress.arms.items() if not found.fault]
+        handovers = plan_handovers(trial, session.box, arms)
+        if refusal := next((handover.refusal for handover in handovers.values() if handover.refusal), None):
+            raise CouldNotRun(f"An arm does not fit beside the live lane: {refusal}.")
+        runner.is_beside = not any(trial.lane in handover.replaced for handover in handovers.values())
+        session.evidence.note(who_is_down(handovers), quiet=session.box.live is None)
+        for arm, handover in handovers.items():
+            beside = [lane for lane in handover.beside if runner.is_beside or lane != trial.lane]
+            runner.stages[arm] = session.stage(trial.releases[arm], beside)
+        runner.live = session.box.live
 
     def _reserve_restore_time(self, deadline: Deadline) -> Costs:
         so_far = TimedRun(self.trial.source.name, self.session.evidence.run.steps, [], asdict(self.trial.work))

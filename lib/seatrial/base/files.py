@@ -59,6 +59,17 @@ def write_whole(path: Path, content: str | bytes) -> None:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def write_even_if_full(path: Path, content: bytes) -> None:
+    """Write JSON whole. If the disk has no room for a new file, the old one is written over."""
+    try:
+        write_whole(path, content)
+    except OSError:
+        with path.open("r+b") as file:
+            file.write(content.ljust(os.fstat(file.fileno()).st_size))
+            file.flush()
+            os.fsync(file.fileno())
+
+
 def write_json(path: Path, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2, default=str) + "\n")
 

@@ -68,5 +68,23 @@ def release_folder(release_hash: str) -> Path:
     return home() / "releases" / release_hash
 
 
+def routing_folder() -> Path:
+    """Return the folder of the two files that the gateway reloads. Its container can read it, so it holds no secret."""
+    return home() / "gateway"
+
+
+def routes_file() -> Path:
+    return routing_folder() / "routes.json"
+
+
+def keys_file() -> Path:
+    return routing_folder() / "keys.json"
+
+
+def own_key_file() -> Path:
+    """Return the file of the key that Seatrial's own commands use, once the gateway has named keys."""
+    return home() / "own.key"
+
+
 def gateway_folder(files_hash: str) -> Path:
     return home() / "files" / files_hash

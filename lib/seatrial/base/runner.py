@@ -38,6 +38,7 @@ def run(
     merge_stderr: bool = False,
     progress: bool = False,
     cwd: Path | None = None,
+    feed: str | None = None,
 ) -> str:
     """Run a command and return its output. With `progress`, a terminal shows it instead. `env` adds variables."""
     live = progress and sys.stderr.isatty()
@@ -45,7 +46,7 @@ def run(
         "stdout": sys.stderr if live else PIPE,
         "stderr": subprocess.STDOUT if merge_stderr else PIPE,
     }
-    done = outcome(argv, env=env, timeout_s=timeout_s, cwd=cwd, **streams)
+    done = outcome(argv, env=env, timeout_s=timeout_s, cwd=cwd, feed=feed, **streams)
     if done.returncode:
         last_lines = (done.stderr or done.stdout or "").strip().splitlines()[-2:]
         raise CouldNotRun(f"`{_short(argv)}` exited {done.returncode}: {' '.join(last_lines)}")
@@ -62,10 +63,12 @@ def outcome(
     env: Mapping[str, str] | None = None,
     timeout_s: float | None = 120,
     inherit: bool = True,
+    feed: str | None = None,
     **options: Any,
 ) -> subprocess.CompletedProcess[str]:
     """Run a command, whatever its exit code. Its stderr joins its stdout unless `options` for Popen say otherwise."""
-    given: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": PIPE, "stderr": subprocess.STDOUT, **options}
+    stdin = subprocess.DEVNULL if feed is None else PIPE
+    given: dict[str, Any] = {"stdin": stdin, "stdout": PIPE, "stderr": subprocess.STDOUT, **options}
     try:
         process = subprocess.Popen(
             argv,
@@ -79,7 +82,7 @@ def outcome(
         raise CouldNotRun(f"Cannot run {argv[0]}: {error.strerror}.") from None
     with process:
         try:
-            stdout, stderr = process.communicate(timeout=timeout_s)
+            stdout, stderr = process.communicate(feed, timeout=timeout_s)
         except BaseException as error:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)  # its children too

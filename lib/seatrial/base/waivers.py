@@ -16,7 +16,7 @@ class Waiver:
     approver: str
 
     def covers(self, name: str) -> bool:
-        return f"{name}.".startswith(f"{self.check}.") and name.partition(".")[2] not in UNWAIVABLE
+        return f"{name}.".startswith(f"{self.check}.") and name.rpartition(".")[2] not in UNWAIVABLE
 
     def __str__(self) -> str:
         return f"{self.check}, approved by {self.approver}: {self.reason}"

@@ -7,25 +7,31 @@ a rollback, and the repair of a run that died halfway.
 import shlex
 import signal
 import time
+from collections.abc import Collection
+from contextlib import suppress
 
+from seatrial.base import paths
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import CheckFailed
 from seatrial.box.budget_inputs import memory_by_pool
-from seatrial.box.changes import plan_changes
+from seatrial.box.changes import kept_instances, plan_changes
+from seatrial.box.drain import drain
 from seatrial.box.journal import Journal
-from seatrial.box.live import observe
+from seatrial.box.live import has_own_routes, observe
 from seatrial.box.page_cache import drop_caches
 from seatrial.box.preflight import require_port
 from seatrial.client.api import is_healthy
 from seatrial.engines import ENGINES
 from seatrial.engines.common import diagnose
-from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes import RUNTIMES, find_instance
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
+from seatrial.spec.shape import GATEWAY
 
 LOG_LINES = 2000  # searched for a good boot's memory figures
 WHOLE_LOG_LINES = 10**7  # each runtime bounds its logs' size
 QUOTED_LINES = 30
+SLOTS = 8  # two are enough, unless another program has the port of one
 POLL_S = (0.02, 2.0)  # it grows with the wait: a quick boot is seen quickly, and a long one is left in peace
 
 
@@ -35,39 +41,89 @@ class BootFailed(CheckFailed):
         self.would_repeat = would_repeat
 
 
-def bring_up(release: Release, journal: Journal, *, is_restore: bool = False) -> dict[str, Observed]:
-    """Stop what differs and boot what is missing. Return each service as it was when it became healthy."""
-    healthy = make_room(release, journal, is_restore=is_restore)
-    for name, service in release.services.items():
-        if name not in healthy:
-            healthy[name] = _boot_with_one_retry(release, service, journal)
+def bring_up(
+    release: Release, journal: Journal, *, is_restore: bool = False, leave: Collection[str] = ()
+) -> dict[str, Observed]:
+    """Stop what differs and boot what is missing. Return each service as it was when it became healthy.
+
+    What boots is a candidate: this run's own requests reach it, and users' do not. `leave` is as for `make_room`.
+    """
+    healthy = make_room(release, journal, is_restore=is_restore, leave=leave)
+    for name in release.services:
+        if name not in healthy and name == GATEWAY:
+            healthy[name] = restart_gateway(release, journal)
+        elif name not in healthy:
+            healthy[name] = _boot_with_one_retry(release, _in_free_slot(release, name), journal)
         journal.evidence.add_facts(name, program=healthy[name].program_for_evidence)
+    journal.traffic.show(release, healthy)
     return healthy
 
 
-def make_room(release: Release, journal: Journal, *, is_restore: bool = False) -> dict[str, Observed]:
-    """Stop what differs from the release. Return what stays."""
+def make_room(
+    release: Release, journal: Journal, *, is_restore: bool = False, leave: Collection[str] = ()
+) -> dict[str, Observed]:
+    """Drain and stop what differs from the release, and return what the release keeps.
+
+    `leave` names the services whose live instance goes on serving users although it differs.
+    """
     journal.touch(release)
     observed = observe(journal.state)
+    journal.traffic.open(release, journal.state, observed)
     changes = plan_changes(release, observed, is_restore=is_restore)
-    kept = {change.service for change in changes if change.action == "keep"}
-    healthy = {seen.name: seen for seen in observed if seen.name in kept and seen.runtime == release.runtime}
-    stop([seen for seen in observed if healthy.get(seen.name) is not seen], journal)
+    healthy = kept_instances(release, observed, changes, is_restore=is_restore)
+    staying = [*healthy.values(), *(seen for seen in observed if seen.name in leave and seen.is_routed)]
+    for seen in observed:
+        if seen.name == GATEWAY and _can_route(seen, release):  # if it must restart, that comes last
+            staying.append(seen)
+            healthy |= {GATEWAY: seen} if GATEWAY in leave else {}
+    stop([seen for seen in observed if seen not in staying], journal)
+    journal.traffic.hold_all_but(staying)
     for other in set(journal.state.runtimes) - {release.runtime}:
         RUNTIMES[other].clean()
     return healthy
 
 
+def restart_gateway(release: Release, journal: Journal) -> Observed:
+    """Drain and stop any gateway that runs, and boot the release's."""
+    stop(RUNTIMES[release.runtime].instances(GATEWAY), journal)
+    journal.traffic.move_to(release.url)
+    return _boot_with_one_retry(release, release.services[GATEWAY], journal)
+
+
 def take_down(journal: Journal) -> None:
     stop(observe(journal.state), journal)
+    journal.traffic.close()
+    paths.routes_file().unlink(missing_ok=True)
     for runtime in journal.state.runtimes:
         RUNTIMES[runtime].clean()
 
 
 def stop(observed: list[Observed], journal: Journal) -> None:
+    """Let users' requests on these instances finish, and stop them, the newest first."""
+    drain(observed, journal.traffic, journal.evidence)
     for seen in sorted(observed, key=lambda seen: seen.started_at or "", reverse=True):
         with journal.evidence.step("stop", seen.name):
-            RUNTIMES[seen.runtime].stop(seen.name)
+            RUNTIMES[seen.runtime].stop(seen.name, seen.slot)
+
+
+def _can_route(gateway: Observed, release: Release) -> bool:
+    is_current = release.has_routes_file and not has_own_routes(gateway)
+    return is_current and gateway.healthy and gateway.runtime == release.runtime
+
+
+def _in_free_slot(release: Release, name: str) -> Service:
+    """Return the lane's service in the first slot that is free. Only the first slot has a port that a shape can fix."""
+    runtime = RUNTIMES[release.runtime]
+    taken = {seen.slot for seen in runtime.instances(name)}
+    reserved = {service.port for service in release.services.values() if runtime.listen_address(service)}
+    for slot in sorted(set(range(SLOTS)) - taken):
+        service = runtime.in_slot(release.services[name], slot)
+        with suppress(CheckFailed):
+            if slot:
+                require_port(release, service)
+            if not slot or not runtime.listen_address(service) or service.port not in reserved:
+                return service
+    raise CheckFailed(f'{name} has no free port for a second instance. Set rollout.strategy to "replace".')
 
 
 def _boot_with_one_retry(release: Release, service: Service, journal: Journal) -> Observed:
@@ -81,7 +137,7 @@ def _boot_with_one_retry(release: Release, service: Service, journal: Journal) -
         evidence.note(str(failure))
         evidence.add_facts(service.name, first_boot_failed=str(failure))
     with evidence.step("retry", service.name):
-        RUNTIMES[release.runtime].stop(service.name)
+        RUNTIMES[release.runtime].stop(service.name, service.slot)
         return _boot(release, service, journal)
 
 
@@ -96,7 +152,7 @@ def _boot(release: Release, service: Service, journal: Journal) -> Observed:
     runtime.start(release, service)
     with Elapsed(f"waiting for {service.name}"):
         while True:
-            seen, waited_s = runtime.observe(service.name).get(service.name), time.monotonic() - began
+            seen, waited_s = find_instance(release.runtime, service.name, service.slot), time.monotonic() - began
             if seen and seen.healthy and not seen.restarts:
                 break
             # Docker restarts a container that died, so a restart counts as an exit.
@@ -121,7 +177,7 @@ def _ending(exit_code: int | None) -> str:
 
 
 def _failure(release: Release, service: Service, journal: Journal, what: str) -> BootFailed:
-    log, evidence = RUNTIMES[release.runtime].logs(service.name, WHOLE_LOG_LINES), journal.evidence
+    log, evidence = RUNTIMES[release.runtime].logs(service.name, WHOLE_LOG_LINES, service.slot), journal.evidence
     evidence.note("\n".join(f"| {line:.400}" for line in log.splitlines()[-QUOTED_LINES:]), quiet=True)
     kept = evidence.keep_log(service.name, log)
     lane = release.shape.lanes.get(service.name)

@@ -154,7 +154,7 @@ def _predict_one(demands: Sequence[Demand], pool: MemoryPool) -> Budget:
         )
         free -= holds or sure_kv_gib
         at_most -= (holds or 0) if measured else sure_kv_gib
-    if all(lane.holds_gib is not None for lane in budget.lanes.values()) and all(map(_is_hold_known, demands)):
+    if all(lane.holds_gib is not None for lane in budget.lanes.values()) and all(map(is_hold_known, demands)):
         budget.left_gib = round(free, 2)
     if free < pool.min_left_gib:
         report(f"{free:.2f} GiB would be left, and the minimum is {pool.min_left_gib:.2f}", at_most < pool.min_left_gib)
@@ -184,7 +184,7 @@ def evictions(demands: Sequence[Demand], kept: set[str], pool: MemoryPool, *more
     return evicted
 
 
-def _is_hold_known(demand: Demand) -> bool:
+def is_hold_known(demand: Demand) -> bool:
     is_cache_missing = demand.cache.contexts and demand.token_bytes is None and demand.facts.resident_gib is None
     return demand.is_size_known and not is_cache_missing
 

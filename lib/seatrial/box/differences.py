@@ -8,7 +8,7 @@ from typing import Any
 from seatrial.base.files import content_hash
 from seatrial.base.masking import Mask, secrets_in, without_url_passwords
 from seatrial.runtimes.observed import Observed
-from seatrial.spec.release import Release, Service
+from seatrial.spec.release import ROUTES_FLAG, Release, Service
 from seatrial.spec.shape import BOOT_TIMEOUT_S, GATEWAY
 
 MAX_VALUE_CHARS = 80  # a longer value is not shown. Of a path half as long, only the parts that differ are
@@ -19,8 +19,8 @@ def service_differences(old: Service | Observed, new: Service) -> list[str]:
     """Name each flag, variable and mount that changed, such as `--batch-size 512 -> 256`."""
     before, after = _flag_values(old.argv), _flag_values(new.argv)
     changes = {flag: _flag_change(flag, before.get(flag), after.get(flag)) for flag in {**before, **after} if flag}
-    if new.name == GATEWAY and changes.get("--lanes"):  # nobody writes this flag, whose value is a JSON table
-        changes["--lanes"] = "its routes changed"
+    if new.name == GATEWAY and (ROUTES_FLAG in before) != (ROUTES_FLAG in after):
+        return ["a gateway that reloads its routes" if ROUTES_FLAG in after else "its earlier gateway"]
     found = list(changes.values())
     if isinstance(old, Service):  # an observed process shows no mounts, and more variables and words than were rendered
         found += [f"env {name} changed" for name in {**old.env, **new.env} if old.env.get(name) != new.env.get(name)]

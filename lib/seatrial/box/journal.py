@@ -10,7 +10,8 @@ from seatrial.base import paths
 from seatrial.base.files import MIB, utc_now, write_whole
 from seatrial.base.secrets import secret
 from seatrial.base.waivers import Waiver
-from seatrial.box.state import Booted, JournalEntry, State, boot_id, operator
+from seatrial.box.state import Booted, Commit, JournalEntry, State, boot_id, operator
+from seatrial.box.traffic import Traffic
 from seatrial.evidence.writer import Evidence
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
@@ -25,7 +26,7 @@ def free_reserve() -> None:
 
 class Journal:
     def __init__(self, state: State, evidence: Evidence, release: Release) -> None:
-        self.state, self.evidence = state, evidence
+        self.state, self.evidence, self.traffic = state, evidence, Traffic()
         earlier = state.run
         if earlier:
             evidence.run.recovers = earlier.record
@@ -53,24 +54,28 @@ class Journal:
         self._save()
 
     def booted(self, seen: Observed, held_gib: float | None, held_by_gpu: Sequence[float] = ()) -> None:
-        self.state.booted[seen.name] = Booted(
+        self.state.booted[seen.instance] = Booted(
             pid=seen.pid, boot_id=boot_id(), held_gib=held_gib, held_by_gpu=[*held_by_gpu]
         )
         self._save()
 
     def commit(self, release: Release, waivers: list[Waiver]) -> None:
-        """Make the release live, in one rename. If that fails, this state still names the one to restore."""
-        accepted = [*(digest for digest in self.state.accepted if digest != release.hash), release.hash]
+        """Make the release live by switching the routes, in one rename. If that fails, the old one is still live."""
         waived = [check.name for check in self.evidence.checks if check.waived]
-        changes: dict[str, object] = {"live": release.hash, "accepted": accepted, "waived": waived}
         used = [waiver for waiver in waivers if any(map(waiver.covers, waived))]
-        changes["waivers"] = self.state.waivers | {release.hash: used}
-        changes["unset_secrets"] = _unset_secrets(release)
-        changes["runtimes"] = [release.runtime]
-        self.state.model_copy(update=changes | {"run": self.run.model_copy(update={"touched": False})}).save()
-        for name, value in changes.items():
-            setattr(self.state, name, value)
-        self.run.touched = False
+        self.run.commit = Commit(
+            live=release.hash,
+            accepted=[*(digest for digest in self.state.accepted if digest != release.hash), release.hash],
+            runtimes=[release.runtime],
+            waived=waived,
+            waivers=self.state.waivers | {release.hash: used},
+            unset_secrets=_unset_secrets(release),
+        )
+        self.state.save()
+        self.traffic.switch(release, committed_by=self.run.id)
+        self.state.apply_commit()
+        self.evidence.must_write = False
+        self._save()
         with suppress(OSError):
             write_whole(
                 paths.state_backup_file(), self.state.model_dump_json(include={"version", "accepted", "waivers"})
@@ -81,6 +86,7 @@ class Journal:
         free_reserve()
 
     def close(self, *, needs_person: bool = False) -> None:
+        self.traffic.close()
         self.run.gave_up = needs_person
         self.state.run = self.run if needs_person else None
         self._save()

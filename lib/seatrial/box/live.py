@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 from seatrial.base.errors import BadInput, suggest
 from seatrial.box.state import State, boot_id, load_state
+from seatrial.client.access import read_routes
 from seatrial.render.store import load_release
 from seatrial.runtimes import observe_all
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import RuntimeName
-from seatrial.spec.release import Release
+from seatrial.spec.release import ROUTES_FLAG, Release
+from seatrial.spec.shape import GATEWAY
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,15 @@ class Box:
     state: State
     live: Release | None
     observed: list[Observed]
+
+    @property
+    def instances(self) -> dict[str, Observed]:
+        """Return, for each service of the live release, the instance that users reach, or else the likeliest."""
+        services = self.live.services if self.live else {}
+        ours = [seen for seen in self.observed if self.live and seen.runtime == self.live.runtime]
+        ours = [seen for seen in ours if seen.name in services]
+        ours.sort(key=lambda seen: (seen.is_routed, seen.hash == services[seen.name].hash))
+        return {seen.name: seen for seen in ours}
 
     def require_live(self) -> Release:
         if self.live is None:
@@ -26,6 +37,7 @@ class Box:
         """Return the values that the live release's services were running with. One that was unset is empty."""
         services = self.live.services if self.live else {}
         ours = [seen for seen in self.observed if seen.name in services and seen.hash == services[seen.name].hash]
+        ours.sort(key=lambda seen: seen.is_routed)  # a candidate may differ by its secrets alone
         running = [(name, seen.env.get(name, "")) for seen in ours for name in services[seen.name].secrets]
         unset = [*self.state.unset_secrets, *(name for name, value in running if not value and not self._needs(name))]
         return dict.fromkeys(unset, "") | {name: value for name, value in running if value}
@@ -44,14 +56,24 @@ def read_box(*also: RuntimeName) -> Box:
 
 
 def observe(state: State, *also: RuntimeName) -> list[Observed]:
-    """Return the services that exist. `also` names more runtimes to ask, as after a plain `docker compose up`."""
-    marked = []
-    for seen in observe_all(state.runtimes, if_present=also):
-        booted = state.booted.get(seen.name)
+    """Return the instances that exist. `also` names more runtimes to ask, as after a plain `docker compose up`."""
+    marked, instances = [], observe_all(state.runtimes, if_present=also)
+    routes = None if any(map(has_own_routes, instances)) else read_routes()
+    routed = {lane.instance for lane in routes.users.lanes.values()} if routes else None
+    for seen in instances:
+        is_routed = seen.slot == 0 if routed is None or seen.name == GATEWAY else seen.instance in routed
+        booted = state.booted.get(seen.instance)
         is_same = booted is not None and (booted.pid, booted.boot_id) == (seen.pid, boot_id())
         held_gib, held_by_gpu = (booted.held_gib, booted.held_by_gpu) if booted and is_same else (None, [])
-        marked.append(replace(seen, is_as_booted=is_same, held_gib=held_gib, held_by_gpu=held_by_gpu))
+        marked.append(
+            replace(seen, is_as_booted=is_same, held_gib=held_gib, held_by_gpu=held_by_gpu, is_routed=is_routed)
+        )
     return marked
+
+
+def has_own_routes(seen: Observed) -> bool:
+    """Tell whether this is a gateway with its routes in its argv: an earlier Seatrial's, or one from a plain `up`."""
+    return seen.name == GATEWAY and seen.running and ROUTES_FLAG not in seen.argv
 
 
 def first_rollout_died() -> bool:

@@ -10,16 +10,16 @@ from seatrial.box.journal import Journal
 from seatrial.client.metrics import read_metrics
 from seatrial.engines import ENGINES
 from seatrial.runtimes import RUNTIMES
-from seatrial.spec.release import Release
+from seatrial.spec.release import Release, instance_name
 
 LABELS = {"holds_gib": "GiB in all", "kv_gib": "GiB of KV cache", "kv_tokens": "tokens of KV cache"}
 
 
 def measure_memory(release: Release, name: str, journal: Journal) -> tuple[dict[str, float | None], dict[str, float]]:
     """Return a lane's measured KV cache and memory use, and the memory table that its boot log gives."""
-    lane = release.shape.lanes[name]
-    boot = ENGINES[lane.engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES), lane)
-    booted = journal.state.booted.get(name)
+    lane, slot = release.shape.lanes[name], seen.slot if (seen := journal.traffic.candidates.get(name)) else 0
+    boot = ENGINES[lane.engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES, slot), lane)
+    booted = journal.state.booted.get(instance_name(name, slot))
     holds_gib = booted.held_gib if booted else None
     if booted and release.board.gpu_access == "none":
         holds_gib = resident_gib(booted.pid, with_files=True)

@@ -15,6 +15,7 @@ from seatrial.base import paths
 from seatrial.base.errors import CouldNotRun, NeedsPerson
 from seatrial.base.files import utc_now, write_whole
 from seatrial.base.waivers import Waiver
+from seatrial.client.access import read_routes
 from seatrial.spec.board import RuntimeName
 
 
@@ -28,6 +29,17 @@ class Holder(BaseModel):
         return f"{self.who} (pid {self.pid}) since {self.when}, for {self.why}"
 
 
+class Commit(BaseModel):
+    """What the state becomes when a run's release goes live."""
+
+    live: str
+    accepted: list[str]
+    runtimes: list[RuntimeName]
+    waived: list[str]
+    waivers: dict[str, list[Waiver]]
+    unset_secrets: list[str]
+
+
 class JournalEntry(BaseModel):
     kind: str
     release: str
@@ -38,6 +50,11 @@ class JournalEntry(BaseModel):
     step: str = "start"  # written before the step is taken
     touched: bool = False  # the box may differ from the live release
     gave_up: bool = False  # it ended, but could not restore the box
+    commit: Commit | None = None  # written just before the routes are switched, and true once they are
+
+    @property
+    def id(self) -> str:
+        return f"{self.release} {self.started}"
 
     def __str__(self) -> str:
         kind = {"ab": "A/B", "accuracy": "accuracy run"}.get(self.kind, self.kind)
@@ -46,7 +63,7 @@ class JournalEntry(BaseModel):
 
 
 class Booted(BaseModel):
-    """A service as a driver last saw it become healthy."""
+    """An instance as a driver last saw it become healthy."""
 
     pid: int | None
     boot_id: str  # pids start again after a reboot
@@ -61,11 +78,17 @@ class State(BaseModel):
     runtimes: list[RuntimeName] = Field(default_factory=list)  # those that may hold services of ours
     waived: list[str] = Field(default_factory=list)  # the live release's checks that a restore cannot expect to pass
     waivers: dict[str, list[Waiver]] = Field(default_factory=dict)  # by release: those that it was accepted with
-    booted: dict[str, Booted] = Field(default_factory=dict)
+    booted: dict[str, Booted] = Field(default_factory=dict)  # by instance
     run: JournalEntry | None = None  # if no one holds the lock, its driver died
     last_record: str | None = None
     unset_secrets: list[str] = Field(default_factory=list)  # optional ones that the live release runs without
     maybe_accepted: list[str] = Field(default_factory=list)  # those on disk when a damaged state had no backup
+
+    def apply_commit(self) -> None:
+        if self.run and self.run.commit:
+            for name, value in self.run.commit:
+                setattr(self, name, value)
+            self.run.commit, self.run.touched = None, False
 
     def save(self) -> None:
         write_whole(paths.state_file(), self.model_dump_json(indent=2))
@@ -90,13 +113,20 @@ def load_state() -> State:
     except FileNotFoundError:
         return State()
     with suppress(ValidationError):
-        return State.model_validate_json(stored)
+        return _as_committed(State.model_validate_json(stored))
     with suppress(ValidationError):
         if _Versioned.model_validate_json(stored).version > State().version:
             raise NewerState(f"{path} is from a newer Seatrial. Upgrade. This one can only run `seatrial down`.")
     raise DamagedState(
         f"{path} is damaged. `seatrial down` keeps a copy and rebuilds it. Then run `seatrial rollback`."
     )
+
+
+def _as_committed(state: State) -> State:
+    """The switch of routes is the commit, so it counts even if its driver died before it saved the state."""
+    if state.run and state.run.commit and (routes := read_routes()) and routes.committed_by == state.run.id:
+        state.apply_commit()
+    return state
 
 
 def boot_id() -> str:

@@ -1,13 +1,13 @@
 """The state file in trouble: rebuilding a damaged one, and saving one on a full disk."""
 
 import itertools
-import os
 from contextlib import suppress
 from pathlib import Path
 
 import pydantic_core
 
 from seatrial.base import paths
+from seatrial.base.files import write_even_if_full
 from seatrial.base.waivers import Waiver
 from seatrial.box.journal import free_reserve
 from seatrial.box.state import State
@@ -39,15 +39,9 @@ def set_damaged_state_aside() -> Path:
 
 
 def save_smaller_state(state: State) -> None:
-    """Save a state that has shrunk. If the disk has no room for a new file, the old one is written over."""
+    """Save a state that has shrunk, which a full disk does not stop."""
     free_reserve()
-    try:
-        state.save()
-    except OSError:
-        with paths.state_file().open("r+b") as file:
-            file.write(state.model_dump_json().encode().ljust(os.fstat(file.fileno()).st_size))
-            file.flush()
-            os.fsync(file.fileno())
+    write_even_if_full(paths.state_file(), state.model_dump_json(indent=2).encode())
 
 
 def _backup() -> State:

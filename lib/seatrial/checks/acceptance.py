@@ -15,7 +15,7 @@ from seatrial.evidence.writer import Evidence
 from seatrial.probes.agent_sessions import run_sessions
 from seatrial.probes.needle_cell import NeedleWork, probe_cell
 from seatrial.probes.target import Target
-from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes import find_instance
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 from seatrial.spec.shape import Accept, Shape
@@ -56,13 +56,17 @@ class Subject:
 
 def release_checks(release: Release, before: dict[str, Observed], sampler: Sampler) -> CheckList:
     """List all checks of a release: that it is what runs, each lane's own, and that the box stayed stable."""
-    subjects = subjects_of_shape(Server(release.url), release.shape)
+    slow = slow_checks(subjects_of_shape(Server(release.url), release.shape))
+    return first_checks(release, before) | slow | stability_checks(release, before, sampler)
+
+
+def first_checks(release: Release, before: dict[str, Observed]) -> CheckList:
+    """List the checks that come before the long ones. With `serve_after = "quick"`, users wait only for these."""
     scales: CheckList = {
         f"{name}.kv_scales": partial(scales_checks.scales_in_use, release, name, before.get(name))
         for name in release.overlays
     }
-    quick = serving_checks(release, before) | scales | checks_of_adapters(release)
-    return quick | slow_checks(subjects) | stability_checks(release, before, sampler)
+    return serving_checks(release, before) | scales | checks_of_adapters(release)
 
 
 def check_names(release: Release) -> list[str]:
@@ -192,4 +196,5 @@ def _needle(subject: Subject, work: NeedleWork) -> Finding:
 
 
 def _stayed_up(release: Release, name: str, before: dict[str, Observed]) -> Finding:
-    return box_checks.stayed_up(before.get(name), RUNTIMES[release.runtime].observe(name).get(name))
+    seen = before.get(name)
+    return box_checks.stayed_up(seen, seen and find_instance(release.runtime, name, seen.slot))

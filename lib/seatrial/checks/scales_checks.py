@@ -40,7 +40,7 @@ def scales_in_use(release: Release, name: str, seen: Observed | None) -> Finding
         verify_overlay(Path(overlay.folder), scales)
     except BadInput as error:
         return Finding("fail", str(error))
-    log = RUNTIMES[release.runtime].logs(name, LOG_LINES)
+    log = RUNTIMES[release.runtime].logs(name, LOG_LINES, seen.slot)
     if warning := ENGINES[release.shape.lanes[name].engine].scales_warning(log):
         return Finding("fail", f"the engine did not load the scales. Its log says: {warning}")
     finding = _calibration_finding(scales)

@@ -37,6 +37,7 @@ HELP = {
     "adopt": "If a challenger wins, write it into the shape and roll that out.",
     "check": "Write nothing, and exit 1 if something would change.",
     "lane": "Only this lane, or `gateway`.",
+    "name": "The key's name, such as laptop. It labels that key's requests in the metrics and the log.",
     "lines": "How many lines, from the end.",
     "follow": "Keep printing new lines.",
     "tag": "The research run's name. Default: for a new one the date and the board, else the branch's.",

@@ -10,11 +10,13 @@ from urllib.parse import urlsplit
 import requests
 
 from seatrial.base.errors import BadInput, CouldNotRun, suggest
-from seatrial.base.secrets import API_KEY, api_key
+from seatrial.base.secrets import API_KEY
+from seatrial.client.access import key_for
 from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, is_chat
 
 CONNECT_TIMEOUT_S = 10
 VERSION_SUFFIX = re.compile(r"(-20\d\d-?\d\d-?\d\d|:latest)$")  # a server may add it to the name that was asked for
+NO_ANSWER = "the lane did not answer"
 MAX_COUNT = 2**53  # of tokens. A float holds no more exactly
 # A request gets one answer timeout, and one more for each of these. At 120 s, that is 4 tokens a second in and 1 out.
 BYTES_PER_TIMEOUT, TOKENS_PER_TIMEOUT = 2000, 128
@@ -92,6 +94,7 @@ class Server:
         entries = listed.get("data") if isinstance(listed, dict) else None
         if not (isinstance(entries, list) and all(map(_is_model_entry, entries))):
             raise CouldNotRun(f"{self.root}/v1/models is not an OpenAI model list. Check the URL.")
+        entries = [entry for entry in entries if not entry.get("alias_of")]  # a gateway's lane lists them too
         by_id = {entry["id"]: entry for entry in entries}
         return [_served(entry, by_id.get(entry.get("parent")) or entry, entries) for entry in entries]
 
@@ -99,7 +102,8 @@ class Server:
         """Return the named model, or else the only one that chats."""
         models = self.models()
         if name:
-            if matches := [m for m in models if m.id == name] or [m for m in models if m.root == name]:
+            by_alias, by_root = [m for m in models if name in m.aliases], [m for m in models if m.root == name]
+            if matches := [m for m in models if m.id == name] or (by_root if len(by_alias) != 1 else by_alias):
                 return matches[0]
             raise BadInput(f"{self.root} serves no model {name!r}. {suggest(name, [m.id for m in models])}")
         chats = [model for model in models if is_chat(model.task)]
@@ -132,7 +136,7 @@ def root_url(url: str) -> str:
 
 
 def send(method: str, url: str, body: dict[str, Any] | None, timeout_s: float) -> requests.Response:
-    headers = {"Authorization": f"Bearer {key}"} if (key := api_key()) else {}
+    headers = {"Authorization": f"Bearer {key}"} if (key := key_for(url)) else {}
     try:
         with _session() as session:
             timeout = (CONNECT_TIMEOUT_S, timeout_s)
@@ -163,7 +167,7 @@ def error_text(status: int, body: str) -> str:
 
 
 def no_answer(timeout_s: float) -> str:
-    return f"the lane did not answer in {timeout_s:.0f} s. If it is only slow or busy, raise its answer_timeout_s"
+    return f"{NO_ANSWER} in {timeout_s:.0f} s. If it is only slow or busy, raise its answer_timeout_s"
 
 
 def is_count(value: Any) -> bool:
@@ -195,6 +199,7 @@ def _served(entry: dict[str, Any], base: dict[str, Any], entries: list[dict[str,
     context, root = base.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx"), entry.get("root")
     # A gateway's lanes have a task. Two of them on one model are still two engines.
     twins = [other for other in entries if root and other.get("root") == root and not other.get("task")]
+    own = entry["aliases"] if entry.get("task") and isinstance(entry.get("aliases"), list) else []
     return ServedModel(
         id=str(entry["id"]),
         root=root,
@@ -202,5 +207,5 @@ def _served(entry: dict[str, Any], base: dict[str, Any], entries: list[dict[str,
         task=entry.get("task"),
         context=context if is_count(context) else None,
         ready=entry.get("ready", True),
-        aliases=tuple(str(other["id"]) for other in twins if other is not entry),
+        aliases=(*(str(other["id"]) for other in twins if other is not entry), *map(str, own)),
     )

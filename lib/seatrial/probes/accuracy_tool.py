@@ -13,7 +13,8 @@ from seatrial.base import paths, runner
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.files import utc_now
-from seatrial.base.secrets import API_KEY, api_key
+from seatrial.base.secrets import API_KEY
+from seatrial.client.access import key_for
 from seatrial.evidence.provenance import Scrubber
 from seatrial.evidence.writer import Evidence
 from seatrial.probes.accuracy import Suite, keep_newest, load_results, read_database
@@ -50,7 +51,8 @@ def run_tool(target: Target, args: Sequence[str], filed_under: Mapping[str, Any]
     with evidence.step("accuracy", f"of {filed_under['config'] or target.model.id}"), Elapsed(TOOL):
         evidence.add_versions({TOOL: runner.run([argv[0], "--version"]).split()[-1]})
         evidence.note(f"$ {shlex.join([TOOL, *argv[1:]])}\nIts reports go to {folder}.")
-        runner.run(argv, env={"TOOL_EVAL_API_KEY": api_key() or ""}, timeout_s=None, progress=True, cwd=folder)
+        env = {"TOOL_EVAL_API_KEY": key_for(target.server.root)}
+        runner.run(argv, env=env, timeout_s=None, progress=True, cwd=folder)
     database = folder / "data" / "benchmarks.sqlite"
     if not (database.exists() and (suites := read_database(database))):
         raise CouldNotRun(f"{TOOL} finished no run with scores. Check its flags.")

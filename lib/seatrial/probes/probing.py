@@ -77,6 +77,6 @@ def _live_lane(target: Target) -> dict[str, Any] | None:
         box = read_box()
         live = box.require_live()
         is_ours = live.url == target.server.root.replace("localhost", "127.0.0.1") and name in live.lanes
-        if is_ours and any(seen.name == name and not drift(live.services[name], seen) for seen in box.observed):
+        if is_ours and not drift(live.services[name], box.instances.get(name)):
             return live.configuration(name)
     return None

@@ -19,7 +19,7 @@ import httptools
 import uvloop
 
 from seatrial.base.files import MIB
-from seatrial.base.secrets import api_key
+from seatrial.client.access import key_for
 from seatrial.client.api import BYTES_PER_TIMEOUT, CONNECT_TIMEOUT_S, TOKENS_PER_TIMEOUT, no_answer
 from seatrial.probes.reply import Reply, Response, read_reply
 
@@ -53,7 +53,7 @@ class Client:
             "Connection: close",
             "Accept-Encoding: identity",
             "Content-Type: application/json",
-            *([f"Authorization: Bearer {key}"] if (key := api_key()) else []),
+            *([f"Authorization: Bearer {key}"] if (key := key_for(root)) else []),
         ]
         self._head = "\r\n".join(lines).encode()
 

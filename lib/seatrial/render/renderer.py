@@ -13,7 +13,9 @@ from seatrial.runtimes import RUNTIMES, Runtime
 from seatrial.runtimes.common import LaneInputs
 from seatrial.spec.board import RuntimeName
 from seatrial.spec.release import Adapter, Overlay, Release, Service
-from seatrial.spec.shape import GATEWAY, LaneSpec
+from seatrial.spec.shape import GATEWAY, GatewaySpec, LaneSpec
+
+GATEWAY_LAUNCHER = "from seatrial_gateway.main import main\n\nraise SystemExit(main())\n"
 
 
 def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = True) -> Release:
@@ -22,9 +24,8 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
     renderer = RUNTIMES[chosen]
     inputs = {name: _lane_inputs(source, name) for name in source.shape.lanes}
     lanes = {name: _lane_service(source, inputs[name], renderer, own_copies) for name in boot_order(source)}
-    files = {"gateway.py": paths.packaged("scripts/gateway.py").read_text()}
-    files |= renderer.gateway_files(source.shape.gateway)
-    services = {**lanes, GATEWAY: _hashed(renderer.gateway_service(source.shape, lanes, content_hash(files)), [])}
+    gateway, files = _gateway(source.shape.gateway, renderer)
+    services = {**lanes, GATEWAY: _hashed(gateway, [])}
     _refuse_port_clash(source, [service for service in lanes.values() if renderer.listen_address(service)])
     return Release(
         hash=content_hash([source.name, source.hash, [service.hash for service in services.values()]]),
@@ -42,6 +43,15 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
         overlays={name: lane.overlay for name, lane in inputs.items() if lane.overlay},
         adapters={name: lane.adapter for name, lane in inputs.items() if lane.adapter},
     )
+
+
+def with_routes_file(release: Release) -> Release:
+    """Give today's gateway to a release that an earlier Seatrial stored. It keeps its lanes and its hash."""
+    if release.has_routes_file:
+        return release
+    gateway, files = _gateway(release.shape.gateway, RUNTIMES[release.runtime])
+    gateway = _hashed(gateway.model_copy(update={"secrets": release.services[GATEWAY].secrets}), [])
+    return release.model_copy(update={"services": release.services | {GATEWAY: gateway}, "gateway_files": files})
 
 
 def boot_order(source: ShapeFile) -> list[str]:
@@ -65,6 +75,14 @@ def runtime_named(name: str) -> RuntimeName:
         if choice == name:
             return choice
     raise BadInput(f"--runtime: {name!r} is not a runtime. {suggest(name, choices)}")
+
+
+def _gateway(spec: GatewaySpec, runtime: Runtime) -> tuple[Service, dict[str, str]]:
+    """Return the gateway's service, without its hash, and its files."""
+    modules = sorted(path for path in paths.packaged("gateway").glob("*.py") if path.name != "aiohttp_app.py")
+    files = {"gateway.py": GATEWAY_LAUNCHER, **{f"seatrial_gateway/{path.name}": path.read_text() for path in modules}}
+    files |= runtime.gateway_files(spec)
+    return runtime.gateway_service(spec, content_hash(files)), files
 
 
 def _lane_inputs(source: ShapeFile, name: str) -> LaneInputs:

@@ -100,7 +100,8 @@ def preflight_and_fetch(
         evidence.add_versions(RUNTIMES[release.runtime].versions(release))
         preflight.require_ports(release, box.observed)
         journal.keep_reserve()
-        store_release(release, copied_files)
+        if not (box.live and box.live.hash == release.hash and not box.live.has_routes_file):
+            store_release(release, copied_files)  # else the takeover does, once the new gateway has booted
         readiness = Readiness.of(release, plan.argv, is_rollback=evidence.run.kind == "rollback")
         _require_ready(readiness, evidence)
     with evidence.step("fetch"):
@@ -136,10 +137,10 @@ def prepare_trial(release: Release, copied_files: dict[str, bytes], box: Box, jo
     """Fetch and budget a release that will be booted but not go live. Return whether it fits."""
     plan = plan_release(release, box)
     if plan.verdict == "fail" and not any(waiver.covers("budget") for waiver in journal.evidence.run.waivers):
-        return plan.budget.finding()
+        return plan.finding()
     preflight_and_fetch(release, copied_files, box, plan, journal)
     for check in map(journal.evidence.with_waivers, adapter_checks.refusals(release)):
         if not check.waived:
             raise BadInput(f"{release.title}: {check.name}: {check.detail}.")
     plan = plan_release(release, box)
-    return plan.budget.finding() if plan.starts_a_lane else Finding("pass", "it runs already")
+    return plan.finding() if plan.starts_a_lane else Finding("pass", "it runs already")

@@ -7,15 +7,17 @@ from typing import Any
 
 from seatrial.base import paths
 from seatrial.base.masking import without_url_passwords
-from seatrial.base.verdict import Check, Verdict
+from seatrial.base.verdict import Check, Finding, Verdict
 from seatrial.box.budget_plan import BudgetPlan, plan_budget
 from seatrial.box.changes import Change, plan_changes
 from seatrial.box.differences import shape_differences
+from seatrial.box.handover import plan_handover
 from seatrial.box.live import Box
 from seatrial.box.state import lock_holder
 from seatrial.checks.scales_checks import unscaled_caches
 from seatrial.cli import command
 from seatrial.render.shapefile import known_shapes
+from seatrial.rollout.downtime import Downtime, expected_downtime
 from seatrial.spec.release import Release
 
 
@@ -39,10 +41,29 @@ class Plan(command.Result):
     warnings: list[str] = field(default_factory=list)
     refusals: list[Check] = field(default_factory=list)  # besides the budget's
     replaces: str | None = None  # if another shape is live: that it is, and how to name it
+    downtime: Downtime = field(default_factory=lambda: Downtime([], None, ""))
+    no_room: str | None = None  # if the shape insists on `beside`, and its lanes do not fit there
+
+    @property
+    def beside(self) -> list[str]:
+        """The lanes whose live instance serves until the commit."""
+        return [change.service for change in self.changes if change.strategy == "beside"]
+
+    @property
+    def interrupts_users(self) -> bool:
+        return any(change.action in ("stop", "restart") and change.strategy != "beside" for change in self.changes)
 
     @property
     def stops_something(self) -> bool:
         return any(change.action in ("stop", "restart") for change in self.changes)
+
+    def finding(self) -> Finding:
+        return (
+            Finding("fail", f"{self.no_room}.") if self.no_room and not self.budget.refusals else self.budget.finding()
+        )
+
+    def steps(self) -> list[str]:
+        return [line for change in self.changes for line in (str(change), *_how(change))]
 
     def summary(self) -> str:
         lines = [self.replaces] if self.replaces else []
@@ -50,7 +71,9 @@ class Plan(command.Result):
         if self.differences:
             lines += [f"Differences from the live release ({self.live}):", *(f"  {d}" for d in self.differences)]
         lines += ["In this order:" if self.has_changes else "It is live already:"]
-        lines += [f"  {change}" for change in self.changes]
+        lines += [f"  {line}" for line in self.steps()]
+        lines += [self.downtime.text] if self.live and self.has_changes and not self.no_room else []
+        lines += [f"Does not fit beside: {self.no_room}."] if self.no_room else []
         lines += [f"This also recovers the box: {self.interrupted}."] if self.interrupted else []
         lines += [self.budget.text(), *(f"Warning: {warning}" for warning in self.warnings), *map(str, self.refusals)]
         return "\n".join(lines)
@@ -67,10 +90,15 @@ class Plan(command.Result):
 
 def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan:
     changes = plan_changes(release, box.observed, box.live)
+    handover = plan_handover(release, box, changes)
+    changes = [handover.marked(change) for change in changes]
     starting = [change.service for change in changes if change.action in ("start", "restart")]
     budget, starts_a_lane = plan_budget(release, box.observed), bool(set(starting) & set(release.lanes))
     return Plan(
-        verdict="fail" if budget.refusals and starts_a_lane else "pass",  # what already runs needs no admission
+        # What already runs needs no admission.
+        verdict="fail" if (budget.refusals or handover.refusal) and starts_a_lane else "pass",
+        no_room=handover.refusal,
+        downtime=expected_downtime(release, changes),
         budget=budget,
         interrupted=str(box.state.run) if box.state.run and (is_driver or not lock_holder()) else None,
         starts_a_lane=starts_a_lane,
@@ -91,6 +119,15 @@ def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan
         warnings=list(unscaled_caches(release)),
         replaces=_replacement(box.live, release),
     )
+
+
+def _how(change: Change) -> list[str]:
+    if change.strategy == "beside":
+        how = "beside: the live instance serves until the new one has passed"
+        return [f"{'':8}{how if change.action == 'restart' else 'it serves until the release has passed'}"]
+    if change.strategy == "replace":
+        return [f"{'':8}{'replace' if change.action == 'restart' else 'it stops first'}, since {change.why_replaced}"]
+    return []
 
 
 def _replacement(live: Release | None, release: Release) -> str | None:

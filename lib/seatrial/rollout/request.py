@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from seatrial.base import paths
 from seatrial.base.secrets import API_KEY, api_key, secrets_file
 from seatrial.base.verdict import Check
 from seatrial.base.waivers import Waiver, read_waivers
@@ -17,7 +18,7 @@ from seatrial.box.state import load_state, operator
 from seatrial.checks.acceptance import check_names
 from seatrial.checks.readiness import Readiness
 from seatrial.evidence.writer import Recorded
-from seatrial.render.renderer import render_release
+from seatrial.render.renderer import render_release, with_routes_file
 from seatrial.render.shapefile import ShapeFile
 from seatrial.spec.release import Release
 
@@ -39,7 +40,7 @@ class RolloutRequest:
     @classmethod
     def of_rollback(cls, release: str = "") -> RolloutRequest:
         """Request a rollback. It keeps the waivers that the release was accepted with, or it would fail again."""
-        target = rollback_target(release)
+        target = with_routes_file(rollback_target(release))
         waivers = load_state().waivers.get(target.hash, [])
         return cls(target, "rollback", waivers=waivers, kept_waivers=waivers)
 
@@ -70,8 +71,9 @@ class Rollout(Recorded):
 
 
 def example_curl(release: Release) -> str:
-    key = f' -H "Authorization: Bearer ${API_KEY}"' if api_key() else ""
-    curl = "curl" if os.environ.get(API_KEY) or not key else f". {shlex.quote(str(secrets_file()))} && curl"
+    variable = API_KEY if api_key() else "YOUR_KEY" if paths.keys_file().exists() else None
+    key = f' -H "Authorization: Bearer ${variable}"' if variable else ""
+    curl = "curl" if os.environ.get(API_KEY) or not api_key() else f". {shlex.quote(str(secrets_file()))} && curl"
     for name, lane in release.shape.lanes.items():
         if lane.kind.is_chat:
             body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}]})

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from seatrial.base.errors import INTERRUPTED, CheckFailed, NeedsPerson, Rejected, SeatrialError
+from seatrial.base.errors import INTERRUPTED, CheckFailed, CouldNotRun, NeedsPerson, Rejected, SeatrialError
 from seatrial.base.secrets import pinned
 from seatrial.base.verdict import Check, Verdict
 from seatrial.box.boot import bring_up, make_room, stop, take_down
-from seatrial.box.changes import changed_files
+from seatrial.box.changes import best_instances, changed_files
 from seatrial.box.journal import Journal
 from seatrial.box.live import Box, observe
 from seatrial.checks.acceptance import run_checks, serving_checks
+from seatrial.client.api import NO_ANSWER
 from seatrial.evidence.writer import Evidence, Recorded
+from seatrial.rollout.staging import readmit
 from seatrial.spec.release import Release
 
 CHECKS_WITHOUT_A_PROMPT = ("release", "health", "context")
@@ -54,35 +56,58 @@ def restore(live: Release | None, journal: Journal, record: Callable[[Check], ob
             take_down(journal)
             return True, "No release was live before, so nothing is left running."
         kept = make_room(live, journal, is_restore=True)
-        while (checks := _boot_and_verify(live, journal))[-1].verdict != "pass":
-            # A lane can pass /health and answer nothing. One that was left running is restarted once.
-            if (wedged := kept.pop(checks[-1].name.partition(".")[0], None)) is None:
-                break
-            evidence.note(f"restarting {wedged.name}, since: {checks[-1]}")
+        checks, failure = _boot_and_verify(live, journal)
+        # A lane can pass /health and answer nothing. One that was left running is restarted once.
+        while failure and (wedged := kept.pop(live.lane_of(failure.name) or "", None)):
+            evidence.note(f"restarting {wedged.name}, since: {failure}")
             stop([wedged], journal)
+            checks, failure = _boot_and_verify(live, journal)
         for check in checks:
             record(check)
-        if checks[-1].verdict != "pass":
-            return False, _what_to_do(live, journal, checks[-1].name)
-        return True, _what_serves(live, checks)
+        if failure is None:
+            journal.traffic.switch(live)
+            return True, _what_serves(live, checks)
+        where = failure.name
     except (SeatrialError, OSError) as error:
-        record(Check(evidence.current_step, "fail" if isinstance(error, CheckFailed) else "inconclusive", str(error)))
-        return False, _what_to_do(live, journal, evidence.current_step)
+        where = evidence.current_step
+        record(Check(where, "fail" if isinstance(error, CheckFailed) else "inconclusive", str(error)))
+    if live:
+        _serve_what_is_sound(live, journal)
+    return False, _what_to_do(live, journal, where)
 
 
-def _boot_and_verify(live: Release, journal: Journal) -> list[Check]:
-    """Boot the release and run its quick checks, up to the first that does not pass."""
+def _boot_and_verify(live: Release, journal: Journal) -> tuple[list[Check], Check | None]:
+    """Boot the release and run its quick checks. Return them, and the one that stopped them by not passing."""
     by_name, checks = serving_checks(live, bring_up(live, journal, is_restore=True)), []
     with journal.evidence.step("prove"):
+        answered = _answered(journal)
         for check in run_checks({name: check for name, check in by_name.items() if name not in journal.state.waived}):
+            lane = live.lane_of(check.name) or ""
+            if check.detail.startswith(NO_ANSWER) and _answered(journal).get(lane, 0) > answered.get(lane, 0):
+                checks.append(Check(check.name, "inconclusive", "it is busy, and has answered users meanwhile"))
+                continue
             checks.append(check)
             if check.verdict != "pass":
-                break
-    return checks
+                return checks, check
+    return checks, None
+
+
+def _answered(journal: Journal) -> dict[str, int]:
+    with suppress(CouldNotRun):
+        return journal.traffic.activity().answered
+    return {}
+
+
+def _serve_what_is_sound(live: Release, journal: Journal) -> None:
+    """Let users back to the lanes that did come back, when another did not."""
+    with suppress(SeatrialError, OSError):
+        up = best_instances(live, observe(journal.state), is_restore=True)
+        journal.traffic.show(live, {name: seen for name, seen in up.items() if seen.healthy})
+        readmit(live, live, live.lanes, journal)
 
 
 def _what_serves(live: Release, checks: list[Check]) -> str:
-    asked = {check.name.split(".")[0] for check in checks if check.name.split(".")[1] not in CHECKS_WITHOUT_A_PROMPT}
+    asked = {live.lane_of(check.name) for check in checks if check.name.split(".")[-1] not in CHECKS_WITHOUT_A_PROMPT}
     unproven = ", ".join(name for name in live.lanes if name not in asked)
     answers = f". The answers of {unproven} are waived, so they are not proven." if unproven else ", and answers."
     changes = "".join(f" But {change}." for change in changed_files(live))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Literal
@@ -12,13 +12,16 @@ from seatrial.base.errors import NeedsPerson
 from seatrial.base.secrets import pinned
 from seatrial.base.signals import Signals
 from seatrial.base.waivers import Waiver
+from seatrial.box.changes import plan_changes
 from seatrial.box.journal import Journal, free_reserve
 from seatrial.box.live import Box, read_box
 from seatrial.box.state import locked
 from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.rollout.restore import restore, restore_and_finish
+from seatrial.rollout.staging import Stage, take_over_gateway
 from seatrial.spec.board import RuntimeName
 from seatrial.spec.release import Release
+from seatrial.spec.shape import GATEWAY
 
 
 class BoxSession:
@@ -90,13 +93,21 @@ class BoxSession:
             free_reserve()
         self.evidence = self._held.enter_context(Evidence(kind, release.name, release, waivers, must_write=not is_down))
         self.journal = Journal(self.box.state, self.evidence, release)
+        self._held.callback(self.journal.traffic.close)
         if self.takes_over:
             self.takes_over()
         self._phase, self.evidence.must_write = "running", must_write
         self._held.enter_context(self._signals)
 
+    def stage(self, release: Release, beside: Collection[str] = ()) -> Stage:
+        """Prepare to boot a release while users are served. `beside` names the live lanes that stay up."""
+        self.box = take_over_gateway(self.box, release, self.journal)
+        gateway = [seen for seen in self.box.observed if seen.name == GATEWAY]
+        restarts = plan_changes(release, gateway)[-1].action == "restart"
+        return Stage.of(release, self.box, beside, restarts_gateway=restarts)
+
     def commit(self, release: Release, waivers: list[Waiver]) -> None:
-        """Make the release live, so that nothing is restored."""
+        """Switch users to the release and make it live, so that nothing is restored."""
         with self.evidence.step("commit"):
             self.conclude(f"{release.title} is live at {release.url}.")
             self.journal.commit(release, waivers)

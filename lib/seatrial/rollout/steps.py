@@ -1,15 +1,24 @@
-"""The steps of a rollout, which tasks.py chains: plan, fetch, budget, boot, accept and commit."""
+"""The steps of a rollout, which tasks.py chains: plan, fetch, budget, boot, accept, commit and retire."""
 
 from seatrial.base.console import say
 from seatrial.base.errors import Rejected
 from seatrial.base.waivers import as_flags
 from seatrial.box import preflight
-from seatrial.box.boot import bring_up, make_room
-from seatrial.box.budget_plan import plan_budget
+from seatrial.box.boot import restart_gateway, stop
+from seatrial.box.live import observe
 from seatrial.box.measured import record_memory
 from seatrial.box.sampler import Sampler
 from seatrial.checks import adapter_checks
-from seatrial.checks.acceptance import record_box, release_checks, run_checks
+from seatrial.checks.acceptance import (
+    CheckList,
+    first_checks,
+    record_box,
+    release_checks,
+    run_checks,
+    serving_checks,
+    stability_checks,
+)
+from seatrial.render.renderer import with_routes_file
 from seatrial.render.store import store_release
 from seatrial.rollout.detach import Detached, detach
 from seatrial.rollout.fetch import preflight_and_fetch
@@ -17,13 +26,14 @@ from seatrial.rollout.plan import Plan, plan_release
 from seatrial.rollout.request import Rollout, RolloutRequest, example_curl
 from seatrial.rollout.session import BoxSession
 from seatrial.runtimes.observed import Observed
+from seatrial.spec.shape import GATEWAY
 
 
 class RolloutSteps:
     """Call the steps in order, inside `with steps.session`. A step that fails raises, and the session restores."""
 
     def __init__(self, request: RolloutRequest, *, yes: bool = False, session: BoxSession | None = None) -> None:
-        self.request, self.release = request, request.release
+        self.request, self.release = request, with_routes_file(request.release)
         self.session = session or _session_for(request, yes)
         self.session.note_after_restore = "Rolled back."
         self._healthy: dict[str, Observed] = {}
@@ -36,7 +46,7 @@ class RolloutSteps:
         session.evidence.describe(plan.summary())
         session.evidence.attach(plan.budget, "budget")
         if plan.verdict == "fail" and not any(waiver.covers("budget") for waiver in request.waivers):
-            session.evidence.require(plan.budget.finding().named("budget"))
+            session.evidence.require(plan.finding().named("budget"))
 
     def fetch(self) -> None:
         """Download, convert and build everything while the live release still serves."""
@@ -47,35 +57,71 @@ class RolloutSteps:
             raise Rejected(", ".join(evidence.add_check(check).name for check in refused))
 
     def budget(self) -> None:
-        """Check the memory budget again, now that the models' own files can be read."""
-        evidence = self.session.evidence
+        """Check the memory budget again, and which lanes fit beside the live ones, now that the models can be read."""
+        evidence, before = self.session.evidence, self._plan
         with evidence.step("budget"):
-            self._budget = budget = plan_budget(self.release, self.session.box.observed)
-            evidence.attach(budget, "budget")
-            if budget.text() != self._plan.budget.text():
-                evidence.note(budget.text(), quiet=not budget.warnings)
-            if self._plan.starts_a_lane:
-                evidence.require(budget.finding().named("budget"))
+            self._plan = plan = plan_release(self.release, self.session.box)
+            evidence.attach(plan.budget, "budget")
+            if plan.budget.text() != before.budget.text():
+                evidence.note(plan.budget.text(), quiet=not plan.budget.warnings)
+            if [change.strategy for change in plan.changes] != [change.strategy for change in before.changes]:
+                evidence.note("\n".join([*plan.steps(), plan.downtime.text]))
+            if plan.starts_a_lane:
+                evidence.require(plan.finding().named("budget"))
 
     def boot(self) -> None:
-        """Stop what differs, and boot the release one service at a time. Downtime starts here."""
+        """Stop the lanes that are replaced, and boot the candidates one at a time. No user reaches them."""
         session = self.session
-        make_room(self.release, session.journal)  # first, so that the old release's memory is not sampled
+        self._stage = session.stage(self.release, self._plan.beside)
+        self._stage.make_room(session.journal)  # first, so that the replaced lanes' memory is not sampled
         self._sampler = session.resources.enter_context(Sampler(self.release.board))
         session.resources.callback(lambda: record_box(session.evidence, self._healthy, self._sampler))
-        self._healthy = bring_up(self.release, session.journal)
+        self._healthy = self._stage.bring_up(session.journal)
 
     def accept(self) -> None:
-        """Run the release's checks, and stop at the first that does not pass."""
-        evidence = self.session.evidence
-        with self.session.resources, evidence.step("accept"):
-            record_memory(self.release, self._budget.lanes, self.session.journal)
-            for check in run_checks(release_checks(self.release, self._healthy, self._sampler)):
-                evidence.require(check)
+        """Run the release's checks, and stop at the first that does not pass. A gateway that changed restarts last."""
+        session, stage = self.session, self._stage
+        with session.resources:
+            with session.evidence.step("accept"):
+                record_memory(stage.release, self._plan.budget.lanes, session.journal)
+                checks = stage.own(release_checks(stage.release, self._healthy, self._sampler))
+                quick = stage.own(first_checks(stage.release, self._healthy))
+                self._require(quick)
+                if self.release.shape.rollout.serve_after == "quick":
+                    self._serve_early()
+                self._require({name: check for name, check in checks.items() if name not in quick})
+            if stage.borrows_gateway:
+                self._restart_gateway()
 
     def commit(self) -> None:
-        """Make the release the live one."""
+        """Switch users to the release, and make it the live one."""
         self.session.commit(self.release, self.request.waivers)
+
+    def retire(self) -> None:
+        """Drain and stop the old instances that served until the commit."""
+        journal, live = self.session.journal, {seen.instance for seen in self._healthy.values()}
+        stop(
+            [seen for seen in observe(journal.state) if seen.instance not in live] if self._plan.beside else [], journal
+        )
+
+    def _require(self, checks: CheckList) -> None:
+        for check in run_checks(checks):
+            self.session.evidence.require(check)
+
+    def _serve_early(self) -> None:
+        traffic = self.session.journal.traffic
+        if lanes := [name for name in traffic.held_lanes if name in self.release.lanes]:
+            traffic.admit(self.release, lanes)
+            self.session.evidence.note(f'users reach {", ".join(lanes)} from now on, since serve_after is "quick"')
+
+    def _restart_gateway(self) -> None:
+        """Restart the gateway, and verify that every lane still runs and answers through the new one."""
+        journal = self.session.journal
+        self._healthy[GATEWAY] = restart_gateway(self.release, journal)
+        journal.traffic.show(self.release, self._healthy)
+        with journal.evidence.step("verify", GATEWAY):
+            self._require(serving_checks(self.release, self._healthy))
+            self._require(stability_checks(self.release, self._healthy, self._sampler))
 
     def result(self) -> Rollout:
         session, tried = self.session, self.release
@@ -102,7 +148,7 @@ def show_plan(request: RolloutRequest, session: BoxSession) -> Plan:
 def plan_and_confirm(request: RolloutRequest, session: BoxSession) -> Plan:
     plan = show_plan(request, session)
     if plan.stops_something and (plan.verdict == "pass" or request.waivers):
-        session.confirm("This stops live services. Continue?")
+        session.confirm(f"This {'stops' if plan.interrupts_users else 'changes'} live services. Continue?")
     return plan
 
 
@@ -110,7 +156,8 @@ def detach_rollout(request: RolloutRequest, *, yes: bool = False) -> Detached:
     """Start the rollout in the background. Its release is stored first, so a later edit of the shape has no effect."""
     with _session_for(request, yes) as session:
         plan_and_confirm(request, session)
-        store_release(request.release, request.copied_files)
+        if request.kind != "rollback":
+            store_release(request.release, request.copied_files)
     flag = "--release" if request.kind == "rollback" else "--stored"
     new = [waiver for waiver in request.waivers if waiver not in request.kept_waivers]
     return detach("run_rollout", f"{flag}={request.release.hash}", *as_flags(new))

@@ -11,7 +11,7 @@ from seatrial.runtimes.common import ImageNeeds, LaneInputs
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import Board, RuntimeName
 from seatrial.spec.release import Release, Service
-from seatrial.spec.shape import GatewaySpec, Shape
+from seatrial.spec.shape import GatewaySpec
 
 
 class Runtime(Protocol):
@@ -23,8 +23,14 @@ class Runtime(Protocol):
     def gateway_files(self, gateway: GatewaySpec) -> dict[str, str]:
         """Return the files that the gateway needs besides its source, by name."""
 
-    def gateway_service(self, shape: Shape, lanes: dict[str, Service], files_hash: str) -> Service:
+    def gateway_service(self, gateway: GatewaySpec, files_hash: str) -> Service:
         """Render the gateway's service, without its hash."""
+
+    def in_slot(self, service: Service, slot: int) -> Service:
+        """Return a lane's service as it runs in that slot, at an address of its own and with the same hash."""
+
+    def lane_url(self, service: Service) -> str:
+        """Return the URL at which the gateway reaches this instance."""
 
     def listen_address(self, service: Service) -> str | None:
         """Return the address of the box on which the service takes its port, if it takes one there."""
@@ -56,33 +62,41 @@ class Runtime(Protocol):
     def program_change(self, service: Service, seen: Observed) -> str | None:
         """Say so if the service would now start on another program than the one that runs. This fetches nothing."""
 
+    def instances(self, name: str | None = None) -> list[Observed]:
+        """Return this home's instances as they are now, or only those of the named service."""
+
     def observe(self, name: str | None = None) -> dict[str, Observed]:
-        """Return this home's services as they are now, or only the named one."""
+        """Return the newest of those for each service."""
 
     def start(self, release: Release, service: Service) -> None:
-        """Start a service that does not exist, without waiting for it."""
+        """Start an instance that does not exist, without waiting for it."""
 
-    def stop(self, name: str) -> None:
-        """Return once nothing is left of the service."""
+    def stop(self, name: str, slot: int | None = None) -> None:
+        """Return once nothing is left of the service's instance in that slot, or of any."""
 
     def clean(self) -> None:
         """Remove what the services shared, once all are stopped."""
 
-    def logs(self, name: str, lines: int) -> str: ...
+    def logs(self, name: str, lines: int, slot: int | None = None) -> str:
+        """Return the end of the log of the service's instance in that slot, or of its newest."""
 
-    def follow_command(self, name: str, lines: int) -> list[str]: ...
+    def follow_command(self, name: str, lines: int, slot: int | None = None) -> list[str]: ...
 
 
 RUNTIMES: dict[RuntimeName, Runtime] = {"compose": compose, "process": process}
 
 
 def observe_all(runtimes: Iterable[RuntimeName], if_present: Iterable[RuntimeName] = ()) -> list[Observed]:
-    """List the services of these runtimes. One that cannot be asked is an error: unknown must not read as empty."""
+    """List the instances of these runtimes. One that cannot be asked is an error: unknown must not read as empty."""
     required, observed = set(runtimes), list[Observed]()
     for name in sorted({*required, *if_present}):
         try:
-            observed += RUNTIMES[name].observe().values()
+            observed += RUNTIMES[name].instances()
         except CouldNotRun:
             if name in required:
                 raise
     return observed
+
+
+def find_instance(runtime: RuntimeName, name: str, slot: int) -> Observed | None:
+    return next((seen for seen in RUNTIMES[runtime].instances(name) if seen.slot == slot), None)

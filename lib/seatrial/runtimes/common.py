@@ -1,14 +1,17 @@
-"""What the runtimes share: the inputs that a lane is rendered from, and the gateway's service."""
+"""What the runtimes share: the inputs that a lane is rendered from, and the gateway's service and routes."""
 
-import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from seatrial.base import paths
+from seatrial.base.files import content_hash, write_if_different
 from seatrial.base.secrets import API_KEY, api_key
+from seatrial.gateway.routes import LaneRoute, RouteTable
 from seatrial.spec.board import Board
-from seatrial.spec.release import Adapter, Overlay, Service
-from seatrial.spec.shape import GATEWAY, LaneSpec, Mount, Shape
+from seatrial.spec.release import ROUTES_FLAG, Adapter, Overlay, Release, Service
+from seatrial.spec.shape import GATEWAY, GatewaySpec, LaneSpec, Mount
 
 
 @dataclass(frozen=True)
@@ -30,21 +33,40 @@ class ImageNeeds:
     folder: Path  # where it is pulled to
 
 
-def render_gateway(shape: Shape, lane_urls: dict[str, str], bind: str, flags: list[str], **fields: Any) -> Service:
-    """Return the gateway's service. `flags` and `fields` are the parts that differ by runtime."""
-    gateway = shape.gateway
-    routes = {
-        name: {"url": lane_urls[name], "engine": lane.engine, "task": lane.task, "model": lane.model_id}
-        for name, lane in shape.lanes.items()
-    }
+def render_gateway(gateway: GatewaySpec, bind: str, folder: Path, flags: list[str], **fields: Any) -> Service:
+    """Return the gateway's service. It holds nothing about the lanes, so changing them does not restart it.
+
+    `folder` is where it finds the routes and the keys. `flags` and `fields` are the parts that differ by runtime.
+    """
     return Service(
         name=GATEWAY,
         arguments=[
-            *("--bind", bind, "--port", str(gateway.port), "--read-timeout-s", f"{gateway.read_timeout_s:g}"),
-            *("--lanes", json.dumps(routes), *flags),
+            *("--bind", bind, "--port", str(gateway.port), ROUTES_FLAG, str(folder / paths.routes_file().name)),
+            *("--keys", str(folder / paths.keys_file().name), "--log-requests", *flags),
         ],
         port=gateway.port,
         secrets={API_KEY: gateway.is_exposed or bool(api_key())},  # so a plain `up` cannot drop the key
         publish_on=gateway.bind,
         **fields,
     )
+
+
+def route_table(release: Release, addresses: Mapping[str, tuple[str, str]]) -> RouteTable:
+    """Return the release's routes to these instances, each a name and a URL, by lane. Any other lane is booting."""
+    gateway, lanes = release.shape.gateway, {}
+    for name, lane in release.shape.lanes.items():
+        instance, url = addresses.get(name, ("", ""))
+        state: Literal["serving", "booting"] = "serving" if url else "booting"
+        lanes[name] = LaneRoute(
+            name, url, lane.task, lane.model_id, lane.engine, lane.aliases, lane.max_active, state, instance
+        )
+    return RouteTable(lanes, gateway.hold_s, gateway.read_timeout_s, gateway.cors_origins, release.hash)
+
+
+def write_gateway_files(release: Release, folder: Path | None = None) -> Path:
+    """Write the gateway's source, by default into a folder that its hash names. Return the folder."""
+    folder = folder or paths.gateway_folder(content_hash(release.gateway_files))
+    for name, text in release.gateway_files.items():
+        write_if_different(folder / name, text.encode())
+    paths.routing_folder().mkdir(parents=True, exist_ok=True)  # a container mounts it
+    return folder

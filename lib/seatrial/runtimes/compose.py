@@ -5,6 +5,7 @@ Going by label means that `status` and `down` need neither the release's file no
 
 import functools
 import json
+from pathlib import Path
 from typing import Any
 
 from seatrial.base import paths, runner
@@ -14,25 +15,29 @@ from seatrial.base.paths import release_folder
 from seatrial.base.secrets import secret
 from seatrial.engines import ENGINES
 from seatrial.engines.common import CONTAINER_HUB, known_image, python_health_command
-from seatrial.runtimes.common import LaneInputs, render_gateway
-from seatrial.runtimes.compose_file import COMPOSE_FILE, HASH_LABEL, STOP_GRACE_S, write_compose_folder
+from seatrial.runtimes.common import LaneInputs, render_gateway, write_gateway_files
+from seatrial.runtimes.compose_file import HASH_LABEL, STOP_GRACE_S, instance_yaml, write_compose_folder
+from seatrial.runtimes.compose_file import lane_url as lane_url
 from seatrial.runtimes.compose_images import docker_info, image_id
 from seatrial.runtimes.compose_images import gpu_access as gpu_access
 from seatrial.runtimes.compose_images import image_needs as image_needs
 from seatrial.runtimes.compose_images import program_id as program_id
 from seatrial.runtimes.compose_images import run_once as run_once
-from seatrial.runtimes.observed import Observed
-from seatrial.spec.release import Release, Service
-from seatrial.spec.shape import GATEWAY, GatewaySpec, Mount, Shape
+from seatrial.runtimes.observed import Observed, newest_of_each
+from seatrial.spec.release import Release, Service, instance_name, split_instance_name
+from seatrial.spec.shape import GATEWAY, GatewaySpec, Mount
 
 PROJECT_LABEL = "com.docker.compose.project"
 SERVICE_LABEL = "com.docker.compose.service"
 BINDS_AS_ROOT = True
 CONTAINER_PORT = 8000
-GATEWAY_AIOHTTP = "aiohttp==3.14.5"
+GATEWAY_PACKAGES = "httptools==0.9.0 prometheus-client==0.27.0 uvloop==0.24.0"
+GATEWAY_MOUNT = Path("/etc/seatrial")
 DOCKERFILE = """\
 FROM {base_image}
-RUN python3 -c "import aiohttp" 2>/dev/null || python3 -m pip install --no-cache-dir {aiohttp}
+RUN python3 -c "import httptools, prometheus_client, uvloop" 2>/dev/null \\
+ || python3 -m pip install --no-cache-dir {packages}
+COPY seatrial_gateway /seatrial_gateway
 COPY gateway.py /gateway.py
 """
 
@@ -65,21 +70,27 @@ def lane_service(inputs: LaneInputs) -> Service:
 
 
 def gateway_files(gateway: GatewaySpec) -> dict[str, str]:
-    return {"Dockerfile": DOCKERFILE.format(base_image=gateway.base_image, aiohttp=GATEWAY_AIOHTTP)}
+    return {"Dockerfile": DOCKERFILE.format(base_image=gateway.base_image, packages=GATEWAY_PACKAGES)}
 
 
-def gateway_service(shape: Shape, lanes: dict[str, Service], files_hash: str) -> Service:
-    health_url = f"http://127.0.0.1:{shape.gateway.port}/health"
+def gateway_service(gateway: GatewaySpec, files_hash: str) -> Service:
+    health_url = f"http://127.0.0.1:{gateway.port}/health"
     return render_gateway(
-        shape,
-        {name: f"http://{name}:{service.port}" for name, service in lanes.items()},
+        gateway,
         bind="0.0.0.0",
-        flags=[] if shape.gateway.is_exposed else ["--behind-published-port"],
+        folder=GATEWAY_MOUNT,
+        flags=[] if gateway.is_exposed else ["--behind-published-port"],
         image=f"seatrial-gateway:{files_hash}",
         command=["python3", "/gateway.py"],
+        # The folder, since the mount of a file would not show the one that replaces it.
+        mounts=[Mount(source=str(paths.routing_folder()), target=str(GATEWAY_MOUNT))],
         health_url=health_url,
         health_command=python_health_command(health_url),
     )
+
+
+def in_slot(service: Service, slot: int) -> Service:
+    return service.model_copy(update={"slot": slot})
 
 
 def listen_address(service: Service) -> str | None:
@@ -110,11 +121,12 @@ def versions(release: Release) -> dict[str, str]:
 
 def prepare(release: Release) -> dict[str, str]:
     programs = {}
+    paths.routing_folder().mkdir(parents=True, exist_ok=True)  # the gateway mounts it
     for name, service in release.services.items():
         image = str(service.image)
         if image_id(image) is None:
             if name == GATEWAY:
-                argv = ["docker", "build", "--force-rm", "--tag", image, str(release_folder(release.hash) / name)]
+                argv = ["docker", "build", "--force-rm", "--tag", image, str(write_gateway_files(release))]
             else:
                 argv = ["docker", "pull", image]
             say(f"{name}: docker {argv[1]} {image}")
@@ -129,22 +141,26 @@ def program_change(service: Service, seen: Observed) -> str | None:
     return None if is_same else f"its image, {service.image}, was replaced since it started"
 
 
-def observe(name: str | None = None) -> dict[str, Observed]:
+def instances(name: str | None = None) -> list[Observed]:
     ids = _containers(name)
-    containers = json.loads(runner.run(["docker", "inspect", *ids])) if ids else []
-    return {seen.name: seen for seen in map(_observed, containers)}
+    return [*map(_observed, json.loads(runner.run(["docker", "inspect", *ids])))] if ids else []
+
+
+def observe(name: str | None = None) -> dict[str, Observed]:
+    return newest_of_each(instances(name))
 
 
 def start(release: Release, service: Service) -> None:
-    file = release_folder(release.hash) / COMPOSE_FILE
-    command = [*compose_command()[0], "--project-name", paths.project(), "--file", str(file)]
-    # Compose fills in the whole file, whichever service it starts.
-    secrets = {name: secret(name) for service in release.services.values() for name in service.secrets}
-    runner.run([*command, "up", "--detach", "--no-deps", "--no-build", service.name], env=secrets, timeout_s=300)
+    """Start the instance from a Compose file of its own, which needs no room on the disk."""
+    project = ["--project-name", paths.project(), "--project-directory", str(release_folder(release.hash))]
+    env = {name: secret(name) for name in service.secrets}
+    env |= {"COMPOSE_IGNORE_ORPHANS": "true", "COMPOSE_REMOVE_ORPHANS": "false"}  # to this file, the others are orphans
+    argv = [*compose_command()[0], *project, "--file", "-", "up", "--detach", "--no-build"]
+    runner.run(argv, env=env, timeout_s=300, feed=instance_yaml(release, service))
 
 
-def stop(name: str) -> None:
-    if ids := _containers(name):
+def stop(name: str, slot: int | None = None) -> None:
+    if ids := _containers(name, slot):
         runner.run(["docker", "stop", "-t", str(STOP_GRACE_S), *ids])
         runner.run(["docker", "rm", "--force", "--volumes", *ids])
 
@@ -155,19 +171,23 @@ def clean() -> None:
         runner.run(["docker", "network", "rm", *networks])
 
 
-def logs(name: str, lines: int) -> str:
-    ids = _containers(name)
+def logs(name: str, lines: int, slot: int | None = None) -> str:
+    ids = _containers(name, slot)
     return runner.run(["docker", "logs", "--tail", str(lines), ids[0]], merge_stderr=True) if ids else ""
 
 
-def follow_command(name: str, lines: int) -> list[str]:
-    return ["docker", "logs", "--follow", "--tail", str(lines), *_containers(name)[:1]]
+def follow_command(name: str, lines: int, slot: int | None = None) -> list[str]:
+    return ["docker", "logs", "--follow", "--tail", str(lines), *_containers(name, slot)[:1]]
 
 
-def _containers(name: str | None) -> list[str]:
+def _containers(name: str | None, slot: int | None = None) -> list[str]:
+    """Return the ids of this home's containers, or of one service's or one instance's, the newest first."""
     labels = [f"{PROJECT_LABEL}={paths.project()}", "com.docker.compose.oneoff=False"]
-    labels += [f"{SERVICE_LABEL}={name}"] if name else []
-    return runner.run(["docker", "ps", "--all", "--quiet", *(f"--filter=label={label}" for label in labels)]).split()
+    labels += [f"{SERVICE_LABEL}={instance_name(name, slot)}"] if name and slot is not None else []
+    columns = f'--format={{{{.ID}}}} {{{{.Label "{SERVICE_LABEL}"}}}}'
+    listed = runner.run(["docker", "ps", "--all", columns, *(f"--filter=label={label}" for label in labels)])
+    rows = [line.partition(" ") for line in listed.splitlines()]
+    return [container for container, _, instance in rows if name in (None, split_instance_name(instance)[0])]
 
 
 def _observed(container: dict[str, Any]) -> Observed:
@@ -178,8 +198,10 @@ def _observed(container: dict[str, Any]) -> Observed:
         argv = ["docker", "exec", container["Id"], *config["Healthcheck"]["Test"][1:]]
         health = "starting" if runner.attempt(argv) is None else "healthy"
     bindings = (container["HostConfig"]["PortBindings"] or {}).values()
+    name, slot = split_instance_name(config["Labels"][SERVICE_LABEL])
     return Observed(
-        name=config["Labels"][SERVICE_LABEL],
+        name=name,
+        slot=slot,
         runtime="compose",
         hash=config["Labels"].get(HASH_LABEL, ""),
         running=running,

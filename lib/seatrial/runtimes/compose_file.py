@@ -1,7 +1,10 @@
-"""Writing a release as one flat Compose file."""
+"""Writing a release as one flat Compose file, and one of its instances as a file of its own."""
 
 import io
+import itertools
+import json
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +12,10 @@ from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from seatrial.base import paths
-from seatrial.base.files import write_whole
+from seatrial.base.files import content_hash, write_whole
 from seatrial.engines import ENGINES
-from seatrial.spec.release import Release, Service
+from seatrial.runtimes.common import route_table, write_gateway_files
+from seatrial.spec.release import ROUTES_FLAG, Release, Service
 from seatrial.spec.shape import GATEWAY
 
 HASH_LABEL = "seatrial.hash"
@@ -24,29 +28,71 @@ COMPILE_CACHE = "/var/tmp"
 
 
 def compose_yaml(release: Release, project: str) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 2**31  # never fold a value across lines
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.dump(_quoted(compose_document(release, project)), text)
-    return f"# Release {release.hash}, rendered by Seatrial. Edit the shape, not this file.\n{text.getvalue()}"
+    text = _as_yaml(compose_document(release, project))
+    return f"# Release {release.hash}, rendered by Seatrial. Edit the shape, not this file.\n{text}"
+
+
+def instance_yaml(release: Release, service: Service) -> str:
+    """Return a Compose file of one instance, as a rollout starts it."""
+    return _as_yaml(_document(release, paths.project(), [service]))
 
 
 def compose_document(release: Release, project: str) -> dict[str, Any]:
+    """Return the whole release, for a plain `docker compose up`."""
+    services = [*(release.services[name] for name in release.lanes), _gateway_with_own_routes(release)]
+    document = _document(release, project, services)
+    # A chain, so that each boots alone, and a plain `up` boots as a rollout does.
+    for before, name in itertools.pairwise(release.services):
+        document["services"][name]["depends_on"] = {before: {"condition": "service_healthy"}}
+    document["services"][GATEWAY]["build"] = {"context": f"./{GATEWAY}"}
+    return document
+
+
+def lane_url(service: Service) -> str:
+    return f"http://{_host(service.instance)}:{service.port}"
+
+
+def _host(instance: str) -> str:
+    """Return the instance's host name. A dotted one could be looked up outside, and digits are an address."""
+    is_plain = "." not in instance and not re.fullmatch(r"\d+|0x[\da-f]+", instance)
+    return instance if is_plain else f"{instance.lower().replace('.', '-')}-{content_hash(instance)[:6]}"
+
+
+def _gateway_with_own_routes(release: Release) -> Service:
+    """Put the routes in the gateway's argv: the box's routes file may be of another release, or of none."""
+    gateway = release.services[GATEWAY]
+    if not release.has_routes_file:
+        return gateway
+    table = route_table(release, {name: (name, lane_url(release.services[name])) for name in release.lanes})
+    lanes = {
+        name: {key: value for key, value in asdict(lane).items() if value and key not in ("name", "state")}
+        for name, lane in table.lanes.items()
+    }
+    flags = ["--lanes", json.dumps(lanes), f"--hold-s={table.hold_s:g}", f"--read-timeout-s={table.read_timeout_s:g}"]
+    flags += [f"--cors-origin={origin}" for origin in table.cors_origins]
+    at = gateway.arguments.index(ROUTES_FLAG)
+    return gateway.model_copy(update={"arguments": [*gateway.arguments[:at], *flags, *gateway.arguments[at + 2 :]]})
+
+
+def _document(release: Release, project: str, instances: list[Service]) -> dict[str, Any]:
     services: dict[str, Any] = {}
     volumes: dict[str, Any] = {}
-    before = None
-    for name, service in release.services.items():
-        services[name] = _service(service)
+    for service in instances:
+        entry = services[service.instance] = _service(service)
         if caches := _compile_caches(release, service):
-            volumes[f"{name}-compiled"] = {}
-            services[name]["environment"] = caches | services[name]["environment"]
-            services[name]["volumes"].insert(
-                0, {"type": "volume", "source": f"{name}-compiled", "target": COMPILE_CACHE}
-            )
-        if before:  # a chain, so that each boots alone, and a plain `up` boots as a rollout does
-            services[name]["depends_on"] = {before: {"condition": "service_healthy"}}
-        before = name
+            volume = f"{service.name}-compiled"
+            volumes[volume] = {}
+            entry["environment"] = caches | entry["environment"]
+            entry["volumes"].insert(0, {"type": "volume", "source": volume, "target": COMPILE_CACHE})
     return {"name": project, "services": services} | ({"volumes": volumes} if volumes else {})
+
+
+def _as_yaml(document: dict[str, Any]) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 2**31  # never fold a value across lines
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.dump(_quoted(document), text)
+    return text.getvalue()
 
 
 def _compile_caches(release: Release, service: Service) -> dict[str, str]:
@@ -92,8 +138,8 @@ def _service(service: Service) -> dict[str, Any]:
         },
         "logging": {"driver": "json-file", "options": {"max-size": "20m", "max-file": "3"}},
     }
-    if service.name == GATEWAY:
-        entry["build"] = {"context": f"./{GATEWAY}"}
+    if (host := _host(service.instance)) != service.instance:
+        entry["networks"] = {"default": {"aliases": [host]}}
     if service.publish_on:
         entry["ports"] = [{"host_ip": service.publish_on, "published": str(service.port), "target": service.port}]
     if service.gpu_access != "none":
@@ -125,6 +171,5 @@ def _quoted(value: Any) -> Any:
 
 def write_compose_folder(release: Release, folder: Path) -> None:
     """Write all that a plain `docker compose up` needs in that folder."""
-    for name, text in release.gateway_files.items():
-        write_whole(folder / GATEWAY / name, text)
+    write_gateway_files(release, folder / GATEWAY)
     write_whole(folder / COMPOSE_FILE, compose_yaml(release, paths.project()))

@@ -1,8 +1,10 @@
-"""A service as its runtime really finds it."""
+"""An instance of a service, as its runtime really finds it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from seatrial.spec.board import RuntimeName
+from seatrial.spec.release import instance_name
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,18 @@ class Observed:
     program: str | None = None
     program_files: str = ""  # their fingerprint
     held_by_gpu: list[float] = field(default_factory=list)  # from the box's state, as held_gib is
+    slot: int = 0
+    is_routed: bool = True  # from the routes file: the gateway sends users to it
+
+    @property
+    def instance(self) -> str:
+        return instance_name(self.name, self.slot)
 
     @property
     def program_for_evidence(self) -> str:
         return self.program or "not recorded, since an earlier Seatrial started it"
+
+
+def newest_of_each(instances: Iterable[Observed]) -> dict[str, Observed]:
+    """Return each service's newest instance. One that has exited may not say when it started, and counts as that."""
+    return {seen.name: seen for seen in sorted(instances, key=lambda seen: (not seen.started_at, seen.started_at))}

@@ -13,15 +13,14 @@ import psutil
 
 from seatrial.base import paths, runner
 from seatrial.base.errors import CouldNotRun
-from seatrial.base.files import content_hash, write_if_different
 from seatrial.base.secrets import secret
 from seatrial.client.api import is_healthy
 from seatrial.engines import ENGINES, llamacpp_programs
 from seatrial.engines.common import KnownImage
 from seatrial.runtimes import process_logs, process_programs
-from seatrial.runtimes.common import ImageNeeds, LaneInputs, render_gateway
+from seatrial.runtimes.common import ImageNeeds, LaneInputs, render_gateway, write_gateway_files
 from seatrial.runtimes.compose_file import STOP_GRACE_S
-from seatrial.runtimes.observed import Observed
+from seatrial.runtimes.observed import Observed, newest_of_each
 from seatrial.runtimes.process_table import (
     MARK_HASH,
     MARK_HEALTH,
@@ -38,23 +37,22 @@ from seatrial.runtimes.process_table import (
 )
 from seatrial.spec.board import Board
 from seatrial.spec.lane_paths import path_on_box
-from seatrial.spec.release import Release, Service
-from seatrial.spec.shape import GATEWAY, GatewaySpec, Shape
+from seatrial.spec.release import Release, Service, instance_name, split_instance_name
+from seatrial.spec.shape import GATEWAY, GatewaySpec
 
 # Only what it takes to find programs and libraries. Engines read their flags from variables too
 # (LLAMA_ARG_*, VLLM_*), and the shape alone must reproduce a deployment.
 INHERITED = ("PATH", "HOME", "USER", "LANG", "TMPDIR", "LD_LIBRARY_PATH", "CUDA_HOME")
 BINDS_AS_ROOT = False
 
-_children: dict[str, subprocess.Popen[bytes]] = {}  # started by this driver, so their exit codes are known
+_children: dict[str, subprocess.Popen[bytes]] = {}  # by instance: started by this driver, so their exit codes are known
 _trimmers: dict[str, subprocess.Popen[bytes]] = {}
 PROCESS_PORTS = range(20000, 30000)  # below the ports that Linux hands to outgoing connections
 
 
 def lane_service(inputs: LaneInputs) -> Service:
     name, lane, engine = inputs.name, inputs.lane, ENGINES[inputs.lane.engine]
-    # From the name, not the position, so that adding a lane restarts no other.
-    port = lane.port or PROCESS_PORTS[zlib.crc32(f"{paths.project()}/{name}".encode()) % len(PROCESS_PORTS)]
+    port = lane.port or _port_of(name)
     on_box = functools.partial(path_on_box, inputs.mounts)  # a process has no mounts
     model = inputs.overlay.folder if inputs.overlay else inputs.model
     program, *leading = lane.command or engine.COMMAND
@@ -79,15 +77,28 @@ def gateway_files(gateway: GatewaySpec) -> dict[str, str]:
     return {}
 
 
-def gateway_service(shape: Shape, lanes: dict[str, Service], files_hash: str) -> Service:
+def gateway_service(gateway: GatewaySpec, files_hash: str) -> Service:
     return render_gateway(
-        shape,
-        {name: f"http://127.0.0.1:{service.port}" for name, service in lanes.items()},
-        bind=shape.gateway.bind,
+        gateway,
+        bind=gateway.bind,
+        folder=paths.routing_folder(),
         flags=[],
         command=["python3", str(paths.gateway_folder(files_hash) / "gateway.py")],
-        health_url=f"{shape.gateway.url}/health",
+        health_url=f"{gateway.url}/health",
     )
+
+
+def in_slot(service: Service, slot: int) -> Service:
+    if slot == service.slot:
+        return service
+    port, arguments = _port_of(instance_name(service.name, slot)), list(service.arguments)
+    arguments[arguments.index("--port") + 1] = str(port)
+    moved = {"slot": slot, "port": port, "arguments": arguments, "health_url": f"http://127.0.0.1:{port}/health"}
+    return service.model_copy(update=moved)
+
+
+def lane_url(service: Service) -> str:
+    return f"http://127.0.0.1:{service.port}"
 
 
 def listen_address(service: Service) -> str | None:
@@ -96,12 +107,12 @@ def listen_address(service: Service) -> str | None:
 
 def store(release: Release) -> None:
     process_logs.make_logs_private()
-    for name, text in release.gateway_files.items():
-        write_if_different(paths.gateway_folder(content_hash(release.gateway_files)) / name, text.encode())
+    write_gateway_files(release)
 
 
 def has_argv(service: Service, seen: Observed) -> bool:
-    return seen.argv[-len(service.arguments) :] == service.arguments  # an interpreter or a wrapper may come first
+    arguments = in_slot(service, seen.slot).arguments
+    return seen.argv[-len(arguments) :] == arguments  # an interpreter or a wrapper may come first
 
 
 def versions(release: Release) -> dict[str, str]:
@@ -132,6 +143,7 @@ def run_once(service: Service, argv: list[str], timeout_s: float) -> subprocess.
 
 
 def prepare(release: Release) -> dict[str, str]:
+    write_gateway_files(release)
     return {name: process_programs.describe(release.services[name]) for name in (GATEWAY, *release.lanes)}
 
 
@@ -149,16 +161,21 @@ def program_change(service: Service, seen: Observed) -> str | None:
     return None if files == seen.program_files else f"its program, {program}, was replaced since it started"
 
 
-def observe(name: str | None = None) -> dict[str, Observed]:
+def instances(name: str | None = None) -> list[Observed]:
     found = {}
-    for service, child in _children.items():
+    for instance, child in _children.items():
+        service, slot = split_instance_name(instance)
         if name in (None, service) and child.poll() is not None:
-            found[service] = Observed(service, "process", "", running=False, exit_code=child.returncode)
-    for service, processes in _services().items():
-        if name in (None, service) and service not in found and processes.members:
+            found[instance] = Observed(service, "process", "", running=False, exit_code=child.returncode, slot=slot)
+    for instance, processes in _services().items():
+        if name in (None, split_instance_name(instance)[0]) and instance not in found and processes.members:
             with suppress(psutil.Error, ProcessLookupError):  # it ended while we looked
-                found[service] = _observed(service, processes)
-    return found
+                found[instance] = _observed(instance, processes)
+    return list(found.values())
+
+
+def observe(name: str | None = None) -> dict[str, Observed]:
+    return newest_of_each(instances(name))
 
 
 def start(release: Release, service: Service) -> None:
@@ -167,12 +184,18 @@ def start(release: Release, service: Service) -> None:
     env = own | service.env | {name: secret(name) for name in service.secrets} | marks
     env["SPT_NOENV"] = "1"  # or setproctitle, which vLLM's workers call, overwrites the marks
     with marks_file(marks) as stdin:
-        _children[service.name] = runner.spawn(argv, env, process_logs.start_new_log(service.name), paths.home(), stdin)
-    trimmer = process_logs.trimmer_command(service.name)
-    _trimmers[service.name] = runner.spawn(trimmer, own | marks | {MARK_TRIMMER: "1"}, None, paths.home())
+        log = process_logs.start_new_log(service.instance)
+        _children[service.instance] = runner.spawn(argv, env, log, paths.home(), stdin)
+    trimmer = process_logs.trimmer_command(service.instance)
+    _trimmers[service.instance] = runner.spawn(trimmer, own | marks | {MARK_TRIMMER: "1"}, None, paths.home())
 
 
-def stop(name: str) -> None:
+def stop(name: str, slot: int | None = None) -> None:
+    for instance in _instance_names(name) if slot is None else [instance_name(name, slot)]:
+        _stop_instance(instance)
+
+
+def _stop_instance(name: str) -> None:
     members: list[psutil.Process] = []
     for end, patience_s in ((psutil.Process.terminate, STOP_GRACE_S), (psutil.Process.kill, 60)):
         found = _services().get(name, ServiceProcesses())
@@ -194,12 +217,26 @@ def clean() -> None:
     """Do nothing: processes share nothing, and their logs stay to be read."""
 
 
-def logs(name: str, lines: int) -> str:
-    return process_logs.last_lines(name, lines)
+def logs(name: str, lines: int, slot: int | None = None) -> str:
+    return process_logs.last_lines(_logged_as(name, slot), lines)
 
 
-def follow_command(name: str, lines: int) -> list[str]:
-    return ["tail", "-n", str(lines), "-F", str(process_logs.log_file(name))]
+def follow_command(name: str, lines: int, slot: int | None = None) -> list[str]:
+    return ["tail", "-n", str(lines), "-F", str(process_logs.log_file(_logged_as(name, slot)))]
+
+
+def _logged_as(name: str, slot: int | None) -> str:
+    newest = observe(name).get(name) if slot is None else None
+    return newest.instance if newest else instance_name(name, slot or 0)
+
+
+def _instance_names(name: str) -> set[str]:
+    return {instance for instance in (*_children, *_services()) if split_instance_name(instance)[0] == name}
+
+
+def _port_of(instance: str) -> int:
+    """Derive the port from the name, not the position, so that adding a lane restarts no other."""
+    return PROCESS_PORTS[zlib.crc32(f"{paths.project()}/{instance}".encode()) % len(PROCESS_PORTS)]
 
 
 def _inherited(names: tuple[str, ...]) -> dict[str, str]:
@@ -212,7 +249,7 @@ def _marks(service: Service) -> dict[str, str]:
         program = process_programs.describe(service)
     return {
         MARK_PROJECT: paths.project(),
-        MARK_NAME: service.name,
+        MARK_NAME: service.instance,
         MARK_HASH: service.hash,
         MARK_HEALTH: service.health_url,
         MARK_PROGRAM: program,
@@ -228,14 +265,16 @@ def _services() -> dict[str, ServiceProcesses]:
     return find_services(leaders)
 
 
-def _observed(name: str, processes: ServiceProcesses) -> Observed:
+def _observed(instance: str, processes: ServiceProcesses) -> Observed:
     first = min(processes.members, key=lambda member: (member.create_time(), member.pid))
     env = first.environ()
     marks = processes.marks.get(first.pid, {})
     running = os.getsid(first.pid) == first.pid  # else the engine is gone, and these are its workers
     health_url = marks.get(MARK_HEALTH, "")
+    name, slot = split_instance_name(instance)
     return Observed(
         name=name,
+        slot=slot,
         runtime="process",
         hash=marks.get(MARK_HASH, ""),
         running=running,

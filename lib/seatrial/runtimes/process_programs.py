@@ -9,7 +9,7 @@ from pathlib import Path
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import content_hash
 from seatrial.engines import ENGINES, llamacpp_programs
-from seatrial.spec.release import Service
+from seatrial.spec.release import ROUTES_FLAG, Service
 from seatrial.spec.shape import GATEWAY
 
 
@@ -27,7 +27,8 @@ def executable(service: Service) -> str:
 def describe(service: Service) -> str:
     """Name the program for the evidence: by its version where that is quick to ask, and else by its path."""
     if service.name == GATEWAY:
-        return f"aiohttp {metadata.version('aiohttp')}"
+        packages = ("httptools", "uvloop") if ROUTES_FLAG in service.arguments else ("aiohttp",)
+        return ", ".join(f"{package} {metadata.version(package)}" for package in packages)
     return llamacpp_programs.describe() if service.command[0] == llamacpp_programs.SERVER else executable(service)
 
 

@@ -48,7 +48,7 @@ def marks_file(marks: dict[str, str]) -> Iterator[BinaryIO | None]:
 
 
 def find_services(leaders: dict[int, str]) -> dict[str, ServiceProcesses]:
-    """Return this home's services by name. `leaders` names the processes that this driver started, by pid."""
+    """Return this home's instances by name. `leaders` names the processes that this driver started, by pid."""
     project, prefix, services = paths.project(), _marks_prefix(), defaultdict[str, ServiceProcesses](ServiceProcesses)
     sessions, unmarked = dict(leaders), []
     for pid in psutil.pids():

@@ -1,11 +1,24 @@
 """A release: a rendered shape, named by its content hash. It holds all that a runtime needs to start it."""
 
+from string import ascii_uppercase
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from seatrial.spec.board import Board, GpuAccess, RuntimeName
 from seatrial.spec.shape import GATEWAY, Mount, Shape
+
+ROUTES_FLAG = "--routes"
+
+
+def instance_name(service: str, slot: int) -> str:
+    """Name a lane's instance: `chat` in its first slot, then `chat.B`. No lane's own name has a capital."""
+    return f"{service}.{ascii_uppercase[slot]}" if slot else service
+
+
+def split_instance_name(instance: str) -> tuple[str, int]:
+    service, dot, letter = instance.rpartition(".")
+    return (service, ascii_uppercase.index(letter)) if dot and letter in set(ascii_uppercase) else (instance, 0)
 
 
 class Service(BaseModel):
@@ -28,6 +41,11 @@ class Service(BaseModel):
     health_url: str
     health_command: list[str] = Field(default_factory=list)
     boot_timeout_s: int = 60
+    slot: int = Field(default=0, exclude=True)  # chosen as it starts, so that it can run beside another instance
+
+    @property
+    def instance(self) -> str:
+        return instance_name(self.name, self.slot)
 
     @property
     def argv(self) -> list[str]:
@@ -80,6 +98,22 @@ class Release(BaseModel):
     @property
     def title(self) -> str:
         return f"{self.name}{f' with arm {self.arm}' if self.arm else ''} ({self.hash})"
+
+    @property
+    def has_routes_file(self) -> bool:
+        """False if an earlier Seatrial stored it, whose gateway had its routes in its argv."""
+        return ROUTES_FLAG in self.services[GATEWAY].arguments
+
+    def lane_of(self, check: str) -> str | None:
+        """Return the service that a check such as `qwen2.5.health` is of."""
+        return next((name for name in self.services if check.startswith(f"{name}.")), None)
+
+    def behind_gateway_of(self, other: "Release") -> "Release":
+        """Return this release's lanes and routes, with the other's gateway at the other's address."""
+        address = other.shape.gateway.model_dump(include={"bind", "port", "base_image"})
+        shape = self.shape.model_copy(update={"gateway": self.shape.gateway.model_copy(update=address)})
+        services = self.services | {GATEWAY: other.services[GATEWAY]}
+        return self.model_copy(update={"shape": shape, "services": services, "gateway_files": other.gateway_files})
 
     def configuration(self, lane: str) -> dict[str, str]:
         """Return the keys that a lane's measurements are filed under."""

@@ -12,6 +12,7 @@ from seatrial.base.errors import BadKey, closest, suggest
 from seatrial.base.masking import SECRET_NAME
 from seatrial.base.secrets import API_KEY, SECRET_VALUE
 from seatrial.base.tomlfile import Table
+from seatrial.gateway.routes import HOLD_S, READ_TIMEOUT_S
 from seatrial.spec.board import EngineName, RuntimeName
 from seatrial.spec.flags import flag_name
 from seatrial.spec.lane_paths import PATH_STARTS
@@ -50,7 +51,16 @@ def _address(text: str) -> str:
         raise ValueError(f"{text!r:.60} is not an IP address. Write 127.0.0.1, or 0.0.0.0 for all.") from None
 
 
-Name = Annotated[str, _matching(r"[a-z0-9][a-z0-9_-]{0,39}", "Use up to 40 of a-z, 0-9, - and _.")]
+def _origin(text: str) -> str:
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
+        raise ValueError(f'{text!r:.60} is not an origin. Write it like "https://chat.example.com", or "*" for any.')
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)  # as a browser sends it
+
+
+NAME_RULE = "Use up to 40 of a-z, 0-9, - and _, with single dots between them."
+Name = Annotated[str, _matching(r"(?=.{1,40}$)[a-z0-9][a-z0-9_-]*(\.[a-z0-9_-]+)*", NAME_RULE)]
+Alias = Annotated[str, _matching(r"\S(.{0,126}\S)?", "Use up to 128 characters, with no space at either end.")]
 Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "Name an environment variable.")]
 Flag = Annotated[str, _matching(r"-{0,2}[A-Za-z][\w.-]*", "Write the flag's name, then = and its value.")]
 Word = Annotated[str, _matching(r"[^\s-]\S*", "Write it without spaces.")]
@@ -65,8 +75,10 @@ Amount = Annotated[float, Field(ge=0)]
 class GatewaySpec(Table):
     bind: Annotated[str, AfterValidator(_address)] = "127.0.0.1"
     port: Port = 8001
-    read_timeout_s: float = Field(default=7200, gt=0)
+    read_timeout_s: float = Field(default=READ_TIMEOUT_S, gt=0)
     base_image: Word = "python:3.12-slim"
+    hold_s: float = Field(default=HOLD_S, ge=0, le=86_400)
+    cors_origins: list[Annotated[str, AfterValidator(_origin)]] = Field(default_factory=list, max_length=100)
 
     @property
     def is_exposed(self) -> bool:
@@ -77,6 +89,12 @@ class GatewaySpec(Table):
         """How this box itself reaches the gateway."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.bind, self.bind)
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+class RolloutSpec(Table):
+    strategy: Literal["auto", "beside", "replace"] = "auto"
+    drain_s: float = Field(default=300, ge=0, le=86_400)
+    serve_after: Literal["all", "quick"] = "all"
 
 
 class Limits(Table):
@@ -130,6 +148,8 @@ class LaneSpec(Table):
     engine: EngineName
     task: Task = "chat"
     model: Text
+    aliases: list[Alias] = Field(default_factory=list, max_length=100)
+    max_active: Count | None = None
     revision: Word | None = None
     quantization: str | None = None
     gguf_file: Annotated[str, _matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
@@ -235,6 +255,7 @@ class Shape(Table):
     runtime: RuntimeName | None = None
     boot_order: list[str] | None = None
     gateway: GatewaySpec = GatewaySpec()
+    rollout: RolloutSpec = RolloutSpec()
     limits: Limits = Limits()
     lanes: dict[Name, LaneSpec] = Field(min_length=1, max_length=MAX_LANES)
     arms: dict[Name, Arm] = Field(default_factory=dict)
@@ -252,6 +273,7 @@ class Shape(Table):
     def mistakes(self) -> Iterator[BadKey]:
         if GATEWAY in self.lanes:
             yield BadKey(f"lanes.{GATEWAY}", "that name is taken by the gateway. Rename the lane.")
+        yield from self._clashing_names()
         if self.boot_order is not None:
             for name in self.boot_order:
                 if name not in self.lanes:
@@ -270,6 +292,17 @@ class Shape(Table):
         for name, arm in self.arms.items():
             if arm.lane not in self.lanes:
                 yield BadKey(f"arms.{name}.lane", f"{arm.lane!r} is not a lane. {suggest(arm.lane, self.lanes)}")
+
+    def _clashing_names(self) -> Iterator[BadKey]:
+        owners = {name: name for name in self.lanes}
+        for name, lane in self.lanes.items():
+            # A check is named LANE.CHECK, so one lane's waiver would cover the other.
+            if start := next((other for other in (*self.lanes, GATEWAY) if name.startswith(f"{other}.")), None):
+                yield BadKey(f"lanes.{name}", f"it starts with the name {start!r} and a dot. Rename one of the two.")
+            for alias in lane.aliases:
+                if alias in owners:
+                    yield BadKey(f"lanes.{name}.aliases", f"{alias!r} already names lane {owners[alias]!r}. Keep one.")
+                owners.setdefault(alias, name)
 
 
 def _repeated(values: list[str]) -> str | None:

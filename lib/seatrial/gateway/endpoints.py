@@ -1,0 +1,25 @@
+"""The paths that the gateway relays, and the headers that it does not."""
+
+GENERATION = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/infill"]
+ENDPOINTS = {
+    "chat": [*GENERATION, "/v1/messages/count_tokens", "/tokenize", "/detokenize", "/apply-template"],
+    "embed": ["/v1/embeddings", "/pooling"],
+    "rerank": ["/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/classify"],
+}
+TASK_OF = {path: task for task, paths in ENDPOINTS.items() for path in paths}
+MODELS = "/v1/models"
+ACTIVITY = "/gateway/activity"  # for a driver, which sends its token
+
+# These describe one connection, or hold the gateway's own key.
+NOT_RELAYED = {
+    *("connection", "keep-alive", "proxy-authorization", "te", "trailer", "transfer-encoding", "upgrade"),
+    *("http2-settings", "host", "expect", "content-length", "content-encoding", "accept-encoding"),
+    *("authorization", "x-api-key"),
+}
+
+
+def with_version(path: str) -> str:
+    """Add the `/v1` that a client left out. llama.cpp has some of the bare paths too, but not in OpenAI's form."""
+    versioned = f"/v1{path}"
+    is_known = versioned in TASK_OF or f"{versioned}/".startswith(f"{MODELS}/")
+    return versioned if is_known and path not in TASK_OF else path

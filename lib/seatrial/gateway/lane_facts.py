@@ -1,0 +1,63 @@
+"""What the gateway says of each lane. It asks the lane, never the shape: the two have differed on real boxes."""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from .exchange import Headers
+from .routes import LaneRoute, RouteTable
+from .settings import GatewaySettings
+from .upstream import LanePool, LaneRequest
+
+TIMEOUT_S = 5
+MAX_PAGE_BYTES = 2**20
+
+
+class SmallPage:
+    """Receives a lane's reply into memory."""
+
+    def __init__(self) -> None:
+        self.source: asyncio.ReadTransport | None = None
+        self.status, self.body = 0, b""
+
+    def start(self, status: int, headers: Headers, length: int | None) -> None:
+        self.status = status
+
+    def write(self, data: bytes) -> None:
+        self.body += data[: MAX_PAGE_BYTES - len(self.body)]
+
+
+async def read_lanes(table: RouteTable, settings: GatewaySettings, pool: LanePool) -> dict[str, dict[str, Any]]:
+    facts = await asyncio.gather(*(_read_lane(lane, settings.state_of(lane), pool) for lane in table.lanes.values()))
+    return dict(zip(table.lanes, facts, strict=True))
+
+
+def model_entries(lanes: Mapping[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """List the lanes as OpenAI lists models, then their aliases: some clients ask only for a name that is listed."""
+    entries: list[dict[str, Any]] = [
+        {"id": name, "object": "model", "created": 0, "owned_by": lane["engine"] or "seatrial"}
+        | {"root": lane["model"], "max_model_len": lane["context"], **lane}
+        for name, lane in lanes.items()
+    ]
+    return entries + [lane | {"id": alias, "alias_of": lane["id"]} for lane in entries for alias in lane["aliases"]]
+
+
+async def _read_lane(lane: LaneRoute, state: str, pool: LanePool) -> dict[str, Any]:
+    facts = {"engine": lane.engine, "task": lane.task, "model": lane.model, "aliases": list(lane.aliases)}
+    if state == "serving":
+        with suppress(OSError, asyncio.TimeoutError, ValueError, LookupError, TypeError, AttributeError):
+            await _get(pool, lane.url, "/health")
+            entry = json.loads(await _get(pool, lane.url, "/v1/models"))["data"][0]
+            context = entry.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx")
+            return facts | {"ready": True, "state": "serving", "context": context}
+    return facts | {"ready": False, "state": "booting" if state in ("draining", "booting") else "down", "context": None}
+
+
+async def _get(pool: LanePool, url: str, path: str) -> bytes:
+    page = SmallPage()
+    await asyncio.wait_for(pool.send(url, LaneRequest("GET", path, TIMEOUT_S), page), TIMEOUT_S)
+    if page.status != 200:
+        raise ConnectionError(f"{path} answered {page.status}")
+    return page.body

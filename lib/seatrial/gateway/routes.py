@@ -1,0 +1,102 @@
+"""The routes file: which instance is behind each lane, for users and for a driver's probes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from .endpoints import GENERATION, TASK_OF
+from .errors import HttpError
+
+ROUTES_VERSION = 1
+HOLD_S = 60.0
+READ_TIMEOUT_S = 7200.0
+
+
+@dataclass(frozen=True)
+class LaneRoute:
+    name: str
+    url: str  # empty while the lane has no instance that users may reach
+    task: str = "chat"
+    model: str | None = None
+    engine: str | None = None
+    aliases: Sequence[str] = ()
+    max_active: int | None = None
+    state: Literal["serving", "draining", "booting"] = "serving"  # requests wait unless it is serving
+    instance: str = ""
+
+    def __post_init__(self) -> None:
+        address = urlsplit(self.url)
+        is_valid = address.scheme in ("http", "https") and address.hostname and address.port != 0
+        if not is_valid and (self.url or self.state == "serving"):
+            raise ValueError(f"the url of {self.name!r} must start with http:// or https://")
+        if isinstance(self.aliases, str) or not all(isinstance(alias, str) for alias in self.aliases):
+            raise ValueError(f"the aliases of {self.name!r} must be a list of names")
+        if self.max_active is not None and self.max_active < 1:
+            raise ValueError(f"the max_active of {self.name!r} must be at least 1")
+
+
+@dataclass(frozen=True)
+class RouteTable:
+    lanes: Mapping[str, LaneRoute] = field(default_factory=dict)
+    hold_s: float = HOLD_S
+    read_timeout_s: float = READ_TIMEOUT_S
+    cors_origins: Sequence[str] = ()
+    release: str = ""
+
+    def find(self, model: str | None, path: str = "") -> LaneRoute:
+        """Return the lane that a request for this model and path goes to."""
+        task, lanes = TASK_OF.get(path, "chat"), list(self.lanes.values())
+        if model:
+            matches = [lane for lane in lanes if model in (lane.name, lane.model, *lane.aliases)]
+        else:
+            matches = [lane for lane in lanes if lane.task == task] or lanes
+        if not model and len(matches) != 1:
+            raise HttpError(400, "model_required", f"Name a lane in `model`. The lanes are: {self._names()}.")
+        if not matches:
+            raise HttpError(404, "model_not_found", f"No lane serves {model!r}. The lanes are: {self._names()}.")
+        lane = min(matches, key=lambda lane: (model not in (lane.name, *lane.aliases), lane.task != task))
+        if path in GENERATION and lane.task in ("embed", "rerank"):
+            what = "an embedder" if lane.task == "embed" else "a reranker"
+            message = f"Lane {lane.name!r} is {what}, and cannot answer {path}. Chat lanes: {self._names(task)}."
+            raise HttpError(400, "wrong_task", message)
+        return lane
+
+    def _names(self, task: str | None = None) -> str:
+        return ", ".join(name for name, lane in self.lanes.items() if task in (None, lane.task)) or "none"
+
+
+@dataclass(frozen=True)
+class Routes:
+    users: RouteTable = field(default_factory=RouteTable)
+    candidates: RouteTable = field(default_factory=RouteTable)  # for requests that carry the token
+    token_hash: str = ""
+    committed_by: str = ""  # the run that last switched the users to a release
+    url: str = ""  # the gateway's own, as the box reaches it
+    version: int = ROUTES_VERSION
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self), indent=2).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Routes:
+        """Read the file, or raise ValueError. Unknown keys are left out: a newer driver may write to this gateway."""
+        try:
+            stored = json.loads(data)
+            if stored["version"] != ROUTES_VERSION:
+                raise ValueError(f"its version is {stored['version']}, and this gateway reads {ROUTES_VERSION}")
+            return cls(**_known(cls, stored | {key: _table(stored[key]) for key in ("users", "candidates")}))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"it is not a routes file ({type(error).__name__}: {error})") from None
+
+
+def _table(stored: dict[str, Any]) -> RouteTable:
+    lanes = {name: LaneRoute(**_known(LaneRoute, lane)) for name, lane in stored["lanes"].items()}
+    return RouteTable(**_known(RouteTable, stored | {"lanes": lanes}))
+
+
+def _known(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    return {key.name: stored[key.name] for key in fields(kind) if key.name in stored}

@@ -1,0 +1,178 @@
+"""What the gateway does with each request: check its key, then relay it to a lane or answer it itself."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from . import cors, monitor
+from .admission import Admission
+from .connection import ClientConnection
+from .endpoints import ACTIVITY, MODELS, TASK_OF
+from .errors import HttpError, lane_is_down, try_again
+from .exchange import Exchange
+from .keys import PROBE, identify
+from .lane_facts import model_entries, read_lanes
+from .output import warn
+from .routes import LaneRoute, RouteTable
+from .settings import GatewaySettings
+from .upstream import BodySource, LanePool, LaneRequest, LaneSilent
+
+OPEN_PATHS = ("/health", "/ready")  # a health check has no key
+POLLED_PATHS = (*OPEN_PATHS, "/metrics", "/metrics/gateway", ACTIVITY)  # logged only when they are refused
+
+
+class GatewayServer:
+    def __init__(self, settings: GatewaySettings, *, logs_requests: bool = False) -> None:
+        self.settings, self.admission = settings, Admission(settings)
+        self.connections: set[ClientConnection] = set()
+        self._pool, self._monitor, self._started = LanePool(), monitor.Monitor(logs_requests=logs_requests), time.time()
+        pages: dict[str, Callable[[Exchange], Awaitable[None]]] = {
+            "/health": self._health,
+            "/ready": self._ready,
+            MODELS: self._models,
+            "/capabilities": self._capabilities,
+            "/metrics": self._lane_metrics,
+            "/metrics/gateway": self._own_metrics,
+        }
+        self._handlers = {path: {"GET": page, "HEAD": page} for path, page in pages.items()}
+        self._handlers |= {path: {"POST": self._forward} for path in TASK_OF}
+        self._handlers[ACTIVITY] = {"GET": self._activity, "POST": self._activity}
+
+    def new_connection(self) -> ClientConnection:
+        return ClientConnection(self)
+
+    def inspect(self, exchange: Exchange) -> None:
+        settings = self.settings
+        settings.refresh()
+        exchange.added_headers = cors.cors_headers(exchange, settings.routes.users.cors_origins)
+        if cors.is_preflight(exchange):
+            return
+        with suppress(*[HttpError] if exchange.path in OPEN_PATHS else []):
+            exchange.key = identify(exchange.header, settings.api_key, settings.keys, settings.routes.token_hash)
+        if (methods := self._handlers.get(_route_of(exchange))) is None:
+            raise HttpError(404, "no_route", f"{exchange.method} {exchange.path:.200}: Not Found.")
+        if exchange.method not in methods:
+            message = f"{exchange.method} {exchange.path:.200}: Method Not Allowed."
+            raise HttpError(405, "no_route", message, Allow=", ".join(methods))
+
+    async def answer(self, exchange: Exchange) -> None:
+        route, has_left = _route_of(exchange), True
+        try:
+            await self._answer_or_fail(exchange, route)
+            has_left = False
+        finally:
+            if route not in POLLED_PATHS or exchange.error:
+                self._monitor.record(exchange, route if route in self._handlers else None, has_left=has_left)
+
+    async def _answer_or_fail(self, exchange: Exchange, route: str) -> None:
+        try:
+            if exchange.error:
+                raise exchange.error
+            if cors.is_preflight(exchange):
+                cors.answer_preflight(exchange)
+            else:
+                self.settings.refresh()  # its body may have taken a while
+                await self._handlers[route][exchange.method](exchange)
+        except HttpError as error:
+            exchange.fail(error.with_traceback(None))
+        except Exception:
+            warn(traceback.format_exc())
+            exchange.fail(HttpError(500, "gateway_error", "The gateway failed. Its log has the cause."))
+
+    def _table(self, exchange: Exchange) -> RouteTable:
+        return self.settings.routes.candidates if exchange.key == PROBE else self.settings.routes.users
+
+    async def _forward(self, exchange: Exchange) -> None:
+        exchange.body.finish()
+        model = exchange.body.finder.model()
+        lane = self._table(exchange).find(model, exchange.path)
+        exchange.lane = lane.name
+        try:
+            if exchange.key != PROBE:
+                lane = await self.admission.enter(exchange, lane)
+            is_known = not model or model in (lane.name, lane.model)  # the engine does not know the lane's aliases
+            await self._relay(exchange, lane, partial(exchange.body.read, None if is_known else lane.name))
+        finally:
+            self.admission.leave(exchange)
+
+    async def _lane_metrics(self, exchange: Exchange) -> None:
+        lane = self._table(exchange).find(exchange.query.get("model"))
+        if self.settings.state_of(lane) == "booting":
+            raise try_again("lane_booting", f"Lane {lane.name!r} is booting, or is being checked.")
+        await self._relay(exchange, lane, None)
+
+    async def _relay(self, exchange: Exchange, lane: LaneRoute, body: BodySource | None) -> None:
+        exchange.lane, exchange.instance, silence_s = lane.name, lane.instance, self._table(exchange).read_timeout_s
+        if not lane.url:
+            raise lane_is_down(lane.name)
+        request = LaneRequest("POST" if body else "GET", exchange.path, silence_s, exchange.headers, body)
+        try:
+            await self._pool.send(lane.url, request, exchange)
+        except LaneSilent:
+            message = f"Lane {lane.name!r} was silent for read_timeout_s ({silence_s:g} s)."
+            raise HttpError(504, "lane_timeout", message) from None
+        except OSError as error:
+            warn(f"{lane.name}: {exchange.path}: {type(error).__name__}: {error}")
+            cut = HttpError(502, "stream_cut", f"Lane {lane.name!r} stopped before the end of its reply.")
+            raise cut if exchange.status else lane_is_down(lane.name) from None
+        exchange.end()
+
+    async def _lanes(self, exchange: Exchange) -> dict[str, dict[str, Any]]:
+        return await read_lanes(self._table(exchange), self.settings, self._pool)
+
+    async def _health(self, exchange: Exchange) -> None:
+        exchange.reply_json({"status": "ok"})
+
+    async def _ready(self, exchange: Exchange) -> None:
+        states = {name: lane["state"] for name, lane in (await self._lanes(exchange)).items()}
+        is_ready = set(states.values()) == {"serving"}
+        exchange.reply_json({"ready": is_ready} | ({"lanes": states} if exchange.key else {}), 200 if is_ready else 503)
+
+    async def _models(self, exchange: Exchange) -> None:
+        name = exchange.path.removeprefix(MODELS).removeprefix("/")
+        lane = self._table(exchange).find(name).name if name else None
+        entries = {entry["id"]: entry for entry in model_entries(await self._lanes(exchange))}
+        listed = {"object": "list", "data": list(entries.values())}
+        exchange.reply_json(entries.get(name, entries[lane]) if lane else listed)
+
+    async def _capabilities(self, exchange: Exchange) -> None:
+        lanes = await self._lanes(exchange)
+        exchange.reply_json({"lanes": lanes, "read_timeout_s": self._table(exchange).read_timeout_s})
+
+    async def _own_metrics(self, exchange: Exchange) -> None:
+        states = {name: lane["state"] for name, lane in (await self._lanes(exchange)).items()}
+        exchange.reply(200, monitor.CONTENT_TYPE, self._monitor.page(self.admission, states))
+
+    async def _activity(self, exchange: Exchange) -> None:
+        """Tell a driver what users are doing. A POST also holds their new requests for a moment."""
+        if exchange.key != PROBE:
+            raise HttpError(403, "invalid_token", f"{ACTIVITY} is for the run in progress.")
+        admission, now = self.admission, time.monotonic()
+        if exchange.method == "POST":
+            admission.pause()
+        active = [
+            {"lane": request.lane, "instance": request.instance, "age_s": now - began}
+            for requests in admission.active.values()
+            for request, began in requests.items()
+        ]
+        counts = {"admitted": admission.admitted, "answered": self._monitor.answered}
+        exchange.reply_json({"started": self._started, "active": active, **counts})
+
+    async def finish(self, within_s: float) -> None:
+        """Refuse what waits, and give what is being answered a moment to end."""
+        deadline = time.monotonic() + within_s
+        while any(connection.is_busy for connection in self.connections) and time.monotonic() < deadline:
+            self.admission.stop()
+            await asyncio.sleep(0.02)
+        for connection in list(self.connections):
+            connection.cut()
+
+
+def _route_of(exchange: Exchange) -> str:
+    return MODELS if exchange.path.startswith(f"{MODELS}/") else exchange.path
