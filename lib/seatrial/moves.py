@@ -56,7 +56,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "provenance": "evidence.provenance base.masking",
     "records": "evidence.reader",
     "render": "render.renderer runtimes.compose engines.common runtimes.process engines.llamacpp_models "
-    "spec.lane_paths base.paths kept_path=copy_path",
+    "spec.lane_paths base.paths gateway.aiohttp_app kept_path=copy_path",
     "report.panels": "Run=RunPanel",
     "research.runs": "Row=Experiment Run=ResearchRun",
     "research.settings": "Settings=ResearchSettings",

@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-import time
 
 import pytest
 import requests
@@ -49,7 +48,9 @@ def test_no_request_is_lost_or_sent_to_a_candidate(either_box, strategy):
         changed = box.roll_out({"chat": chat}, rollout=rollout)
         order = [step for step in steps(changed) if step in ("drain chat", "stop chat", "boot chat", "commit")]
         old_one = ["drain chat", "stop chat"]
-        assert order == (["boot chat", "commit", *old_one] if strategy == "beside" else [*old_one, "boot chat", "commit"])
+        assert order == (
+            ["boot chat", "commit", *old_one] if strategy == "beside" else [*old_one, "boot chat", "commit"]
+        )
         assert mark_of(users.settle()) == "b"
         releases["b"], pid = changed["release"], box.pids()["chat"]
 
@@ -117,7 +118,7 @@ def test_a_stream_that_outlasts_drain_s_is_cut_and_the_run_says_so(box):
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 900, "ignore_eos": True, "stream": True}
     with requests.post(f"{box.url}/v1/chat/completions", json=body, stream=True) as reply:
         driver = box.start("rollout", "--shape", box.shape({"chat": lane(box, "b")}, **keys))
-        assert "1 request outlasted drain_s (0.5 s)" in driver.communicate()[1]
+        assert "drain_s (0.5 s) has run out. Requests that are cut: 1." in driver.communicate()[1]
         with pytest.raises(requests.exceptions.ChunkedEncodingError):
             reply.content  # noqa: B018
 
@@ -156,11 +157,3 @@ def test_after_a_rollout_a_plain_compose_up_still_serves_the_release(compose_box
     assert box.ask("gpt", "Hi") == "from-b"
     box.roll_out({"chat": lane(box, "c")})
     assert box.ask(prompt="Hi") == "from-c"
-
-
-AB = {"rounds": 1, "gen_tokens": 24, "prompt_tokens": 32, "repeats": 1}
-
-
-@pytest.mark.parametrize("strategy", ["auto", "replace"])
-def test_an_ab_shows_users_no_arm(box, strategy):
-    pytest.skip(time.ctime())

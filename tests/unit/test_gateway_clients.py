@@ -154,7 +154,7 @@ def test_an_http_10_client_can_tell_a_cut_stream_from_a_whole_one(url, lane):
         (post(HELLO, "Expect: 100-continue", "Connection: close"), [100, 200]),
         (post(HELLO, "Connection: Upgrade, close", "Upgrade: h2c"), [200]),
         (post(HELLO, "Transfer-Encoding: chunked"), [400]),
-        (post(HELLO, f"X-Long: {'x' * 70_000}"), [431]),
+        (post(HELLO, f"X-Long: {'x' * 70_000}", "Connection: close"), [431]),
         (b"\x16\x03\x01 a TLS greeting", [400]),
     ],
     ids=["pipelined", "expect", "upgrade", "two lengths", "long header", "not HTTP"],

@@ -61,7 +61,9 @@ class Front:
     def metric(self, name, **labels):
         page = requests.get(f"{self.url}/metrics/gateway", headers=self._headers(None)).text
         samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
-        return sum(s.value for s in samples if s.name == f"seatrial_gateway_{name}" and labels.items() <= s.labels.items())
+        return sum(
+            s.value for s in samples if s.name == f"seatrial_gateway_{name}" and labels.items() <= s.labels.items()
+        )
 
     def _headers(self, key):
         return {"Authorization": f"Bearer {self.key if key is None else key}"}
@@ -176,7 +178,11 @@ def test_a_named_key_works_at_once_and_is_stored_only_as_a_hash(front):
     assert requests.get(f"{front.url}/v1/models", headers={"X-Api-Key": phone}).ok
     assert not [path for path in paths.home().rglob("*") if path.is_file() and laptop in path.read_text()]
     remove_key("laptop")
-    assert [front.says(key) for key in (laptop, phone, key_hash(phone))] == ["invalid_api_key", "old", "invalid_api_key"]
+    assert [front.says(key) for key in (laptop, phone, key_hash(phone))] == [
+        "invalid_api_key",
+        "old",
+        "invalid_api_key",
+    ]
     remove_key("phone")
     assert (named_keys(), front.says("")) == ([], "invalid_api_key")
 
@@ -232,7 +238,10 @@ def test_metrics_and_the_log_count_by_lane_and_key_and_hold_no_prompt(front):
     ("reply", "expected"),
     [
         ({"usage": {"prompt_tokens": 3, "completion_tokens": 5, "total_tokens": 8}}, {"prompt": 3, "completion": 5}),
-        ({"usage": {"input_tokens": 3, "cache_read_input_tokens": 4, "output_tokens": 5}}, {"prompt": 7, "completion": 5}),
+        (
+            {"usage": {"input_tokens": 3, "cache_read_input_tokens": 4, "output_tokens": 5}},
+            {"prompt": 7, "completion": 5},
+        ),
         ({"timings": {"cache_n": 4, "prompt_n": 3, "predicted_n": 5}}, {"prompt": 7, "completion": 5}),
         ({"content": '{"prompt_tokens": 3}'}, {}),
     ],

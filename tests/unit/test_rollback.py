@@ -228,10 +228,11 @@ def test_a_restart_names_another_model_by_the_part_of_its_path_that_differs():
     assert re.fullmatch(r"--model org--small-instruct-\w+ -> org--large-instruct-\w+", reason)
 
 
-def test_a_new_lane_restarts_the_gateway_for_its_routes(box):
+def test_a_new_lane_leaves_the_gateway_running(box):
     box.roll_out()
     plan = box.run("plan", "--shape", box.shape({"chat": box.fake_lane(), "more": box.fake_lane()}))
-    assert plan["changes"][-1] == {"service": "gateway", "action": "restart", "reasons": ["its routes changed"]}
+    actions = {change["service"]: change["action"] for change in plan["changes"]}
+    assert actions == {"chat": "keep", "more": "start", "gateway": "keep"}
 
 
 def test_drift_says_which_value_is_the_releases(box):

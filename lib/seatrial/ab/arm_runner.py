@@ -39,14 +39,14 @@ class ArmRunner:
     is_beside: bool = False  # the live lane goes on serving
 
     def __post_init__(self) -> None:
-        self.users = UserTraffic(self.journal.traffic, self.trial.lane, self.journal.evidence.note)
+        self.users = UserTraffic(self.journal.router, self.trial.lane, self.journal.evidence.note)
 
     def take(self, arm: str, number: int) -> None:
         """Boot, check and measure the arm. A failed check is saved in its progress, and does not end the run."""
         stage, found, evidence = self._stage(arm), self.progress.arms[arm], self.journal.evidence
         release, kept = stage.release, stage.make_room(self.journal)  # first: the last arm's memory is not this one's
         if not self.is_beside and self.trial.lane in kept:  # the live instance is this arm, and is measured alone
-            drain_lanes([kept[self.trial.lane]], self.journal.traffic, evidence)
+            drain_lanes([kept[self.trial.lane]], self.journal.router, evidence)
         with Sampler(release.board) as sampler:
             try:
                 healthy = stage.bring_up(self.journal)

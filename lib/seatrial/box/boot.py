@@ -55,7 +55,7 @@ def bring_up(
         elif name not in healthy:
             healthy[name] = _boot_with_one_retry(release, _in_free_slot(release, name), journal)
         journal.evidence.add_facts(name, program=healthy[name].program_for_evidence)
-    journal.traffic.show(release, healthy)
+    journal.router.show(release, healthy)
     return healthy
 
 
@@ -68,7 +68,7 @@ def make_room(
     """
     journal.touch(release)
     observed = observe(journal.state)
-    journal.traffic.open(release, journal.state, observed)
+    journal.router.open(release, journal.state, observed)
     changes = plan_changes(release, observed, is_restore=is_restore)
     healthy = kept_instances(release, observed, changes, is_restore=is_restore)
     staying = [*healthy.values(), *(seen for seen in observed if seen.name in leave and seen.is_routed)]
@@ -77,7 +77,7 @@ def make_room(
             staying.append(seen)
             healthy |= {GATEWAY: seen} if GATEWAY in leave else {}
     stop([seen for seen in observed if seen not in staying], journal)
-    journal.traffic.hold_all_but(staying)
+    journal.router.hold_all_but(staying)
     for other in set(journal.state.runtimes) - {release.runtime}:
         RUNTIMES[other].clean()
     return healthy
@@ -86,13 +86,13 @@ def make_room(
 def restart_gateway(release: Release, journal: Journal) -> Observed:
     """Drain and stop any gateway that runs, and boot the release's."""
     stop(RUNTIMES[release.runtime].instances(GATEWAY), journal)
-    journal.traffic.move_to(release.url)
+    journal.router.move_to(release.url)
     return _boot_with_one_retry(release, release.services[GATEWAY], journal)
 
 
 def take_down(journal: Journal) -> None:
     stop(observe(journal.state), journal)
-    journal.traffic.close()
+    journal.router.close()
     paths.routes_file().unlink(missing_ok=True)
     for runtime in journal.state.runtimes:
         RUNTIMES[runtime].clean()
@@ -100,7 +100,7 @@ def take_down(journal: Journal) -> None:
 
 def stop(observed: list[Observed], journal: Journal) -> None:
     """Let users' requests on these instances finish, and stop them, the newest first."""
-    drain(observed, journal.traffic, journal.evidence)
+    drain(observed, journal.router, journal.evidence)
     for seen in sorted(observed, key=lambda seen: seen.started_at or "", reverse=True):
         with journal.evidence.step("stop", seen.name):
             RUNTIMES[seen.runtime].stop(seen.name, seen.slot)

@@ -12,7 +12,7 @@ from seatrial.base.console import Elapsed
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.secrets import API_KEY
 from seatrial.box.live import has_own_routes
-from seatrial.box.traffic import Traffic
+from seatrial.box.router import Router
 from seatrial.client.access import own_key, probing
 from seatrial.client.api import Server, Silent
 from seatrial.evidence.writer import Evidence
@@ -24,30 +24,30 @@ POLL_S = 0.05
 Ages = Callable[[], list[float]]  # gives the age of each request in flight, in seconds
 
 
-def drain(instances: list[Observed], traffic: Traffic, evidence: Evidence) -> None:
+def drain(instances: list[Observed], router: Router, evidence: Evidence) -> None:
     """Return once these can stop. Users' routes no longer name them."""
     lanes = [seen for seen in instances if seen.name != GATEWAY]
     if lanes:
-        drain_lanes(lanes, traffic, evidence)
-        traffic.withdraw(traffic.lanes_on(lanes))
-    for gateway in [seen for seen in instances if seen.name == GATEWAY and seen.healthy and traffic.routes]:
+        drain_lanes(lanes, router, evidence)
+        router.withdraw(router.lanes_on(lanes))
+    for gateway in [seen for seen in instances if seen.name == GATEWAY and seen.healthy and router.routes]:
         if has_own_routes(gateway):
-            _wait_for_idle_lanes(gateway, traffic, evidence)
+            _wait_for_idle_lanes(gateway, router, evidence)
         else:
-            _drain(GATEWAY, lambda: _ages(traffic), lambda: _ages(traffic, pause=True), traffic.drain_s, evidence)
+            _drain(GATEWAY, lambda: _ages(router), lambda: _ages(router, pause=True), router.drain_s, evidence)
 
 
-def drain_lanes(instances: list[Observed], traffic: Traffic, evidence: Evidence) -> None:
+def drain_lanes(instances: list[Observed], router: Router, evidence: Evidence) -> None:
     """Drain these instances, and leave their lanes' users waiting."""
-    names, routed = {seen.instance for seen in instances}, traffic.lanes_on(instances)
+    names, routed = {seen.instance for seen in instances}, router.lanes_on(instances)
 
     def held_ages() -> list[float]:
-        traffic.hold(set(routed) - set(traffic.held_lanes), state="draining")
-        return _ages(traffic, names)
+        router.hold(set(routed) - set(router.held_lanes), state="draining")
+        return _ages(router, names)
 
     subject = ", ".join(sorted({seen.name for seen in instances}))
-    _drain(subject, lambda: _ages(traffic, names), held_ages, traffic.drain_s, evidence)
-    traffic.hold(routed, state="booting")
+    _drain(subject, lambda: _ages(router, names), held_ages, router.drain_s, evidence)
+    router.hold(routed, state="booting")
 
 
 def _drain(subject: str, serving_ages: Ages, held_ages: Ages, drain_s: float, evidence: Evidence) -> None:
@@ -63,12 +63,12 @@ def _drain(subject: str, serving_ages: Ages, held_ages: Ages, drain_s: float, ev
                 break
             time.sleep(POLL_S)
         if ages:
-            evidence.note(f"Warning: {len(ages)} requests outlasted drain_s ({drain_s:g} s), and are cut.")
+            evidence.note(f"Warning: drain_s ({drain_s:g} s) has run out. Requests that are cut: {len(ages)}.")
 
 
-def _ages(traffic: Traffic, instances: Collection[str] | None = None, *, pause: bool = False) -> list[float]:
+def _ages(router: Router, instances: Collection[str] | None = None, *, pause: bool = False) -> list[float]:
     try:
-        active = traffic.activity(pause=pause).active
+        active = router.activity(pause=pause).active
     except Silent:  # it may be too busy to answer, so take it that something is in flight
         return [0]
     except CouldNotRun:  # no gateway, no requests
@@ -76,14 +76,14 @@ def _ages(traffic: Traffic, instances: Collection[str] | None = None, *, pause: 
     return [request.age_s for request in active if instances is None or request.instance in instances]
 
 
-def _wait_for_idle_lanes(gateway: Observed, traffic: Traffic, evidence: Evidence) -> None:
+def _wait_for_idle_lanes(gateway: Observed, router: Router, evidence: Evidence) -> None:
     """Wait for a moment with no request, by the engines' own metrics: this gateway cannot count or hold them."""
-    url, deadline = traffic.routes.url if traffic.routes else "", time.monotonic() + traffic.drain_s
+    url, deadline = router.routes.url if router.routes else "", time.monotonic() + router.drain_s
     with probing(url, gateway.env.get(API_KEY, "").strip() or own_key()), suppress(CouldNotRun):
         pages = [f"{url}/metrics?model={model.id}" for model in Server(url).models()]
         with evidence.step("drain", GATEWAY), Elapsed("waiting for a moment with no request"):
             while any(sum(server_load(page) or ()) for page in pages):
                 if time.monotonic() > deadline:
-                    evidence.note(f"Warning: the lanes were never idle in drain_s ({traffic.drain_s:g} s).")
+                    evidence.note(f"Warning: the lanes were never idle in drain_s ({router.drain_s:g} s).")
                     break
                 time.sleep(POLL_S)

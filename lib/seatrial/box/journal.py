@@ -10,8 +10,8 @@ from seatrial.base import paths
 from seatrial.base.files import MIB, utc_now, write_whole
 from seatrial.base.secrets import secret
 from seatrial.base.waivers import Waiver
+from seatrial.box.router import Router
 from seatrial.box.state import Booted, Commit, JournalEntry, State, boot_id, operator
-from seatrial.box.traffic import Traffic
 from seatrial.evidence.writer import Evidence
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
@@ -26,7 +26,7 @@ def free_reserve() -> None:
 
 class Journal:
     def __init__(self, state: State, evidence: Evidence, release: Release) -> None:
-        self.state, self.evidence, self.traffic = state, evidence, Traffic()
+        self.state, self.evidence, self.router = state, evidence, Router()
         earlier = state.run
         if earlier:
             evidence.run.recovers = earlier.record
@@ -72,7 +72,7 @@ class Journal:
             unset_secrets=_unset_secrets(release),
         )
         self.state.save()
-        self.traffic.switch(release, committed_by=self.run.id)
+        self.router.switch(release, committed_by=self.run.id)
         self.state.apply_commit()
         self.evidence.must_write = False
         self._save()
@@ -86,7 +86,7 @@ class Journal:
         free_reserve()
 
     def close(self, *, needs_person: bool = False) -> None:
-        self.traffic.close()
+        self.router.close()
         self.run.gave_up = needs_person
         self.state.run = self.run if needs_person else None
         self._save()

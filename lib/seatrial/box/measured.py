@@ -17,7 +17,7 @@ LABELS = {"holds_gib": "GiB in all", "kv_gib": "GiB of KV cache", "kv_tokens": "
 
 def measure_memory(release: Release, name: str, journal: Journal) -> tuple[dict[str, float | None], dict[str, float]]:
     """Return a lane's measured KV cache and memory use, and the memory table that its boot log gives."""
-    lane, slot = release.shape.lanes[name], seen.slot if (seen := journal.traffic.candidates.get(name)) else 0
+    lane, slot = release.shape.lanes[name], seen.slot if (seen := journal.router.candidates.get(name)) else 0
     boot = ENGINES[lane.engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES, slot), lane)
     booted = journal.state.booted.get(instance_name(name, slot))
     holds_gib = booted.held_gib if booted else None

@@ -18,6 +18,8 @@ from .routes import LaneRoute, Routes, RouteTable
 from .server import GatewayServer
 from .settings import GatewaySettings
 
+GATEWAY_AIOHTTP = "aiohttp==3.14.5"  # for an image that runs these handlers
+
 
 class Refusal(HttpError):
     @property

@@ -65,7 +65,7 @@ def restore(live: Release | None, journal: Journal, record: Callable[[Check], ob
         for check in checks:
             record(check)
         if failure is None:
-            journal.traffic.switch(live)
+            journal.router.switch(live)
             return True, _what_serves(live, checks)
         where = failure.name
     except (SeatrialError, OSError) as error:
@@ -94,7 +94,7 @@ def _boot_and_verify(live: Release, journal: Journal) -> tuple[list[Check], Chec
 
 def _answered(journal: Journal) -> dict[str, int]:
     with suppress(CouldNotRun):
-        return journal.traffic.activity().answered
+        return journal.router.activity().answered
     return {}
 
 
@@ -102,7 +102,7 @@ def _serve_what_is_sound(live: Release, journal: Journal) -> None:
     """Let users back to the lanes that did come back, when another did not."""
     with suppress(SeatrialError, OSError):
         up = best_instances(live, observe(journal.state), is_restore=True)
-        journal.traffic.show(live, {name: seen for name, seen in up.items() if seen.healthy})
+        journal.router.show(live, {name: seen for name, seen in up.items() if seen.healthy})
         readmit(live, live, live.lanes, journal)
 
 

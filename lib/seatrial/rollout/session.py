@@ -93,7 +93,7 @@ class BoxSession:
             free_reserve()
         self.evidence = self._held.enter_context(Evidence(kind, release.name, release, waivers, must_write=not is_down))
         self.journal = Journal(self.box.state, self.evidence, release)
-        self._held.callback(self.journal.traffic.close)
+        self._held.callback(self.journal.router.close)
         if self.takes_over:
             self.takes_over()
         self._phase, self.evidence.must_write = "running", must_write

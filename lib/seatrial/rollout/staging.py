@@ -61,8 +61,8 @@ def take_over_gateway(box: Box, release: Release, journal: Journal) -> Box:
     with pinned(box.secrets_in_use()):  # a new key comes with the new release
         RUNTIMES[live.runtime].prepare(live)
         journal.touch(live)
-        journal.traffic.open(live, journal.state, observe(journal.state))
-        journal.traffic.drain_s = release.shape.rollout.drain_s
+        journal.router.open(live, journal.state, observe(journal.state))
+        journal.router.drain_s = release.shape.rollout.drain_s
         if gateway and gateway.running and drift(live.services[GATEWAY], gateway):
             boot.restart_gateway(live, journal)
     store_release(live, {})
@@ -74,19 +74,14 @@ def readmit(live: Release, probed: Release, lanes: Collection[str], journal: Jou
 
     `probed` is the release that the probes are routed to.
     """
-    traffic = journal.traffic
-    for name, seen in traffic.candidates.items():
-        if (
-            name in lanes
-            and name in traffic.held_lanes
-            and name in live.lanes
-            and seen.hash == live.services[name].hash
-        ):
+    router = journal.router
+    for name, seen in router.candidates.items():
+        if name in lanes and name in router.held_lanes and name in live.lanes and seen.hash == live.services[name].hash:
             checks = serving_checks(probed, {name: seen})
             own = {
                 key: checks[key] for key in checks if probed.lane_of(key) == name and key not in journal.state.waived
             }
             with suppress(SeatrialError):
                 if all(check.verdict == "pass" for check in run_checks(own)):
-                    traffic.admit(live, [name])
+                    router.admit(live, [name])
                     journal.evidence.note(f"{name} serves again")

@@ -109,16 +109,16 @@ class RolloutSteps:
             self.session.evidence.require(check)
 
     def _serve_early(self) -> None:
-        traffic = self.session.journal.traffic
-        if lanes := [name for name in traffic.held_lanes if name in self.release.lanes]:
-            traffic.admit(self.release, lanes)
+        router = self.session.journal.router
+        if lanes := [name for name in router.held_lanes if name in self.release.lanes]:
+            router.admit(self.release, lanes)
             self.session.evidence.note(f'users reach {", ".join(lanes)} from now on, since serve_after is "quick"')
 
     def _restart_gateway(self) -> None:
         """Restart the gateway, and verify that every lane still runs and answers through the new one."""
         journal = self.session.journal
         self._healthy[GATEWAY] = restart_gateway(self.release, journal)
-        journal.traffic.show(self.release, self._healthy)
+        journal.router.show(self.release, self._healthy)
         with journal.evidence.step("verify", GATEWAY):
             self._require(serving_checks(self.release, self._healthy))
             self._require(stability_checks(self.release, self._healthy, self._sampler))

@@ -46,7 +46,7 @@ class Activity:
     answered: dict[str, int]
 
 
-class Traffic:
+class Router:
     """Until it is opened, and for a release whose gateway has no routes file, each method does nothing."""
 
     def __init__(self) -> None:
