@@ -67,7 +67,8 @@ def accuracy_of_arm(arm: str, shape: str = "", args: Sequence[str] = (), *, yes:
         stage.bring_up(session.journal)
         if live := session.box.live:  # a lane that had to restart to make room
             readmit(live, stage.release, set(release.lanes) - {lane}, session.journal)
-        suites = run_tool(Target.at(stage.release.url, lane), args, release.configuration(lane), session.evidence)
+        target, guard = Target.at(stage.release.url, lane), session.journal.router.must_reach_candidate(lane, TOOL)
+        suites = run_tool(target, args, release.configuration(lane), session.evidence, guard)
         session.conclude(_judge(suites, session.evidence))
     return _result(session.recorded, suites)
 

@@ -14,6 +14,7 @@ from seatrial.scripts.check_evidence import check_evidence
 from tests.support import fake_tool
 from tests.support.box import compose_as_a_drill, failed
 from tests.support.servers import wait_until
+from tests.support.users import Users, mark_of, signing_lane
 
 SLOW, FAST = {"token_s": 0.016}, {"token_s": 0.004}
 SETTINGS = {"gen_tokens": 24, "concurrency": 1, "depth_tokens": 300}
@@ -78,6 +79,44 @@ def test_a_faster_arm_that_fails_a_gate_is_not_adopted(box, script, settings, ca
     assert (result["decision"], result["winner"], path.read_text()) == ("keep", "chat", before)
     assert f"failed a check: {cause}" in result["challengers"]["bad"]["reason"]
     assert_serves(box, old)
+
+
+def signed_arms(box, **keys):
+    """A box with two lanes, and a faster arm of one of them that signs its replies as `arm`."""
+    arms = {"fast": {"lane": "chat", "env": {"FAKE": json.dumps(FAST | {"greeting": "from-arm"})}}}
+    lanes = {"chat": signing_lane(box, "live", SLOW), "other": signing_lane(box, "other")}
+    return box.shape(lanes, arms=arms, ab=SETTINGS | {"rounds": 1}, **keys)
+
+
+@compose_as_a_drill
+def test_arms_run_beside_the_live_lane_and_a_window_with_users_in_it_is_not_counted(either_box):
+    box = either_box
+    live(box, signed_arms(box))
+    pids = box.pids()
+    with Users(box.url, long_tokens=30) as users:
+        driver = box.start("ab", "--arms", "chat,fast", "--json")
+        wait_until(lambda: (run := load_state().run) and run.step == "round 1 of chat", 120)
+        users.settle(), users.settle()
+        users.leave("chat")
+        wait_until(lambda: load_state().run.step == "round 1 of fast", 120)
+        users.join("chat")
+        users.leave("chat")
+        result = json.loads(driver.communicate()[0])
+    assert (users.failed(), {mark_of(reply) for reply in users.replies}) == ([], {"live"})
+    assert "a window was discarded: users sent requests to chat" in Path(result["transcript"]).read_text()
+    assert (result["arms"]["fast"]["gate"], box.pids()) == ("pass", pids)
+
+
+def test_arms_that_replace_their_lane_answer_no_user_and_leave_the_other_lanes_serving(box):
+    live(box, signed_arms(box, rollout={"strategy": "replace"}, gateway={"hold_s": 0.5}))
+    other = box.pids()["other"]
+    with Users(box.url, ["chat", "other"], long_tokens=30) as users:
+        result = box.run("ab", "--arms", "chat,fast", code=3)
+        assert mark_of(users.settle()) == "live"
+    assert {(reply.lane, reply.status) for reply in users.failed()} == {("chat", 503)}
+    assert {mark_of(reply) for reply in users.replies if reply.status == 200} == {"live", "other"}
+    assert "It was measured while other served users." in result["outcome"]
+    assert box.pids()["other"] == other
 
 
 def test_an_arm_that_cannot_fit_costs_no_downtime(box):
@@ -173,3 +212,22 @@ def test_accuracy_gates_an_arm_and_can_be_measured_on_one(box, monkeypatch):
     (suite,) = json.loads(subprocess.check_output(argv))["suites"]
     assert (suite["config"], set(suite["scenarios"].values())) == ("scratch/dull/chat", {0})
     assert_serves(box, old)
+
+
+def test_the_live_lanes_scores_are_never_taken_for_an_arms(box, monkeypatch):
+    fake_tool.install(box.folder / "bin", monkeypatch)
+    live(box, signed_arms(box))
+    argv = [
+        sys.executable,
+        "-m",
+        "seatrial.scripts.accuracy_bench",
+        "--arm",
+        "fast",
+        "--yes",
+        "--",
+        "--ask",
+        "--no-key",
+    ]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert (done.returncode, "No request of tool-eval-bench reached" in done.stderr) == (3, True)
+    assert not (box.evidence / "accuracy.json").exists()

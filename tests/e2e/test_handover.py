@@ -1,6 +1,5 @@
 """What users find while a box changes its release, with clients that send all the time."""
 
-import re
 import subprocess
 
 import pytest
@@ -10,31 +9,8 @@ from seatrial.base.paths import release_folder
 from seatrial.box.state import load_state
 from tests.support.box import compose_as_a_drill, failed, steps
 from tests.support.servers import free_port, wait_until
-from tests.support.users import Users
-
-SMALL = {"memory": {"resident_gib": 0.05}}
-LYON = {"preamble": "Lyon", "context": 512}  # it boots and answers, and fails a check
-
-
-def lane(box, mark, script=None, **keys):
-    """A lane that signs its replies. The mark is in a flag too, so another mark is a changed flag."""
-    signed = {"greeting": f"from-{mark}", "token_s": 0.01, **(script or {})}
-    return box.fake_lane(signed, **SMALL | {"args": {"mark": mark}} | keys)
-
-
-def mark_of(reply):
-    return re.search(r"from-(\w+)", reply.body)[1]
-
-
-def unaccepted(users, releases):
-    """The replies from a lane that was in no accepted release yet. `releases` has each mark's first, if it passed."""
-    return [r for r in users.replies if r.status == 200 and releases.get(mark_of(r)) not in r.accepted]
-
-
-def assert_clean(users, releases):
-    assert users.failed() == []
-    assert unaccepted(users, releases) == []
-    assert {mark_of(reply) for reply in users.replies} == set(releases)
+from tests.support.users import LYON, Users, assert_clean, mark_of, unaccepted
+from tests.support.users import signing_lane as lane
 
 
 @compose_as_a_drill

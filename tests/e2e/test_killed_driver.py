@@ -8,7 +8,8 @@ import pytest
 import requests
 
 from seatrial.box.state import load_state
-from tests.support.box import compose_as_a_drill
+from tests.support.servers import free_port
+from tests.support.users import LYON, Users, mark_of, signing_lane, unaccepted
 
 DYING_DRIVER = Path(__file__).parents[1] / "support" / "dying_driver.py"
 
@@ -24,38 +25,71 @@ def context_served(box):
     return requests.get(f"{box.url}/capabilities").json()["lanes"]["chat"]["context"]
 
 
-@compose_as_a_drill
-@pytest.mark.parametrize("passes", [True, False], ids=["good", "bad"])
-def test_after_a_kill_at_any_step_one_command_leaves_a_release_serving(either_box, passes):
-    """The good release changes the lane and the gateway. The bad one fails a check, so its restore is killed too."""
+def kill_at_every_step(box, users, strategy, script):
+    """Kill a rollout after each of its writes in turn, and repair the box. Return the steps that it died in."""
+    keys, old = {"rollout": {"strategy": strategy}}, load_state().live
+    steps, releases = [], {"a": old}
+    for count in itertools.count(1):
+        mark = f"b{count}"  # a release of its own, which no earlier turn has had accepted
+        new = box.shape({"chat": signing_lane(box, mark, script)}, **keys)
+        was_killed, state = killed_after(count, new), load_state()
+        releases |= {mark: state.live} if state.live != old else {}
+        if not was_killed:
+            break
+        reply = users.settle()  # while no driver is alive
+        assert reply.status == 503 or releases[mark_of(reply)] == state.live
+        if state.run:
+            steps.append(state.run.step)
+            assert f"died at the step `{state.run.step}`" in box.start("status").communicate()[0]
+        if count % 3 == 0 and not script:
+            releases[mark] = box.run("rollout", "--shape", new)["release"]
+            assert mark_of(users.settle()) == mark
+        if load_state().run or load_state().live != old:
+            assert box.run("rollback")["release"] == old
+        assert (mark_of(users.settle()), load_state().run) == ("a", None)
+    assert unaccepted(users, releases) == []
+    return [step for step, _ in itertools.groupby(steps) if step != "drain chat"]
+
+
+IN_CI = [("box", "beside", "good"), ("box", "replace", "bad")]
+BEFORE = ["preflight", "fetch", "budget"]
+STEPS = {
+    ("beside", "good"): [*BEFORE, "boot chat", "accept", "commit", "stop chat"],
+    ("beside", "bad"): [*BEFORE, "boot chat", "accept", "stop chat", "prove"],
+    ("replace", "good"): [*BEFORE, "stop chat", "boot chat", "accept", "commit"],
+    ("replace", "bad"): [*BEFORE, "stop chat", "boot chat", "accept", "stop chat", "boot chat", "prove"],
+}
+CASES = [(box, *case) for box in ("box", "compose_box") for case in STEPS]
+
+
+@pytest.mark.parametrize(
+    ("either_box", "strategy", "kind"),
+    [pytest.param(*case, marks=[] if case in IN_CI else [pytest.mark.drill]) for case in CASES],
+    indirect=["either_box"],
+)
+def test_a_kill_at_any_step_sends_no_user_to_a_candidate_and_one_command_repairs_it(either_box, strategy, kind):
+    """The bad release fails a check, so its restore is killed too."""
     box = either_box
-    old = box.shape(name="old")
-    lane = box.fake_lane({} if passes else {"answer": "Lyon"}, context=2048)
-    new = box.shape({"chat": lane}, name="new", gateway={"read_timeout_s": 60} if passes else {})
-    old_release, steps = box.run("rollout", "--shape", old)["release"], []
-    for count in itertools.count(1 if passes else 8):  # the steps before its first boot are the good one's
+    box.roll_out({"chat": signing_lane(box, "a")}, rollout={"strategy": strategy})
+    with Users(box.url, long_tokens=40) as users:
+        steps = kill_at_every_step(box, users, strategy, LYON if kind == "bad" else {})
+    assert steps == STEPS[strategy, kind]
+    refused = {(reply.status, reply.headers.get("Retry-After")) for reply in users.failed()}
+    assert refused == (set() if strategy == "beside" else {(503, "10")})
+
+
+@pytest.mark.drill
+def test_a_kill_while_the_gateway_restarts_is_repaired_by_one_command(either_box):
+    box = either_box
+    old, steps = box.roll_out()["release"], set()
+    new = box.shape({"chat": box.fake_lane(context=2048)}, name="new", gateway={"port": free_port()})
+    for count in itertools.count(8):  # the test above has the steps before
         if not killed_after(count, new):
             break
-        run = load_state().run
-        if run is not None:
-            steps.append(run.step)
-            assert f"died at the step `{run.step}`" in box.start("status").communicate()[0]
-        if run is None and not passes:  # it had finished its restore
-            assert box.run("status")["release"] == old_release
-        elif count % 3 == 0 and passes:
-            box.run("rollout", "--shape", new)
-            assert context_served(box) == 2048
-            box.run("rollback")
-        else:
-            assert box.run("rollback")["release"] == old_release
-        assert context_served(box) == 1024
-        assert load_state().run is None
-    taken = [step for step, _ in itertools.groupby(steps)]
-    stops = ["stop gateway", "stop chat"]
-    if passes:
-        assert set(taken) == {"preflight", "fetch", "budget", *stops, "boot chat", "boot gateway", "accept", "commit"}
-    else:
-        assert taken == ["boot chat", "accept", "stop chat", "boot chat", "prove"]
+        steps |= {run.step} if (run := load_state().run) else set()
+        assert box.run("rollback")["release"] == old
+        assert (context_served(box), load_state().run) == (1024, None)
+    assert {"stop gateway", "boot gateway", "verify gateway", "commit"} < steps
 
 
 def test_a_first_rollout_that_dies_is_finished_or_cleaned_up(either_box):

@@ -145,7 +145,7 @@ def test_a_lane_whose_program_was_not_recorded_is_left_running(box, install, rel
     before = box.pids()
     install(2)
     assert "not recorded" in program_of(box.run("rollout", "--shape", shape))
-    assert box.pids() == before
+    assert box.pids()["chat"] == before["chat"]
 
 
 def test_an_image_whose_tag_has_moved_is_a_change(compose_box):

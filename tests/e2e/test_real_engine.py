@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -54,6 +55,43 @@ def test_the_cpu_board_serves_passes_and_stops(box):
     assert box.run("down")["stopped"] == ["gateway", "chat"]
     assert not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
     assert box.run("status")["release"] is None
+
+
+def test_both_official_clients_work_through_an_alias_with_a_named_key(box):
+    chat = CHAT | {"aliases": ["gpt-4o", "claude-sonnet-4-5"], "accept": {"needle_tokens": []}}
+    box.roll_out({"smol2.0": chat, "embed": EMBED | {"aliases": ["text-embedding-3-small"]}})
+    pids, key = box.pids(), box.run("keys.add", "--name", "laptop")["key"]
+    asked = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 12}
+    asked |= {"extra_body": {"temperature": 0}}
+
+    gpt = openai.OpenAI(base_url=box.url, api_key=key, max_retries=0)  # with no /v1, as people often write it
+    assert "Paris" in gpt.chat.completions.create(model="gpt-4o", **asked).choices[0].message.content
+    chunks = gpt.chat.completions.create(model="gpt-4o", stream=True, **asked)
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert len(gpt.embeddings.create(model="text-embedding-3-small", input="Hi").data[0].embedding) == 384
+    assert gpt.models.retrieve("gpt-4o").id == "gpt-4o"
+    with pytest.raises(openai.BadRequestError, match="is an embedder"):
+        gpt.chat.completions.create(model="embed", **asked)
+
+    claude, model = anthropic.Anthropic(base_url=box.url, api_key=key, max_retries=0), "claude-sonnet-4-5"
+    assert "Paris" in claude.messages.create(model=model, **asked).content[0].text
+    with claude.messages.stream(model=model, **asked) as stream:
+        assert "Paris" in stream.get_final_text()
+    assert claude.messages.count_tokens(model=model, messages=asked["messages"]).input_tokens == 37
+
+    headers = {"Authorization": f"Bearer {key}"}
+    infill = requests.post(f"{box.url}/infill", json={"input_prefix": "a", "input_suffix": "b"}, headers=headers)
+    assert "Infill is not supported by this model" in infill.text  # llama.cpp's own answer
+    page = requests.get(f"{box.url}/metrics/gateway", headers=headers).text
+    assert 'requests_total{key="laptop",lane="smol2.0",status="200"} 5.0' in page
+    assert 'tokens_total{key="laptop",kind="completion",lane="smol2.0"}' in page
+    assert [each["name"] for each in box.run("keys.list")["keys"]] == ["laptop"]
+    box.run("accept")
+
+    box.run("keys.remove", "--name", "laptop")
+    with pytest.raises(anthropic.AuthenticationError):
+        claude.messages.create(model=model, **asked)
+    assert box.pids() == pids
 
 
 def test_two_lanes_boot_in_order_through_compose(compose_box):

@@ -52,7 +52,7 @@ def test_after_a_restart_of_docker_the_unit_boots_in_order(box, compose_command,
             try:
                 assert "restarted since" in box.run("status", code=1)["drift"][0]
                 record = json.loads(Path(run_unit(box)["record"]).read_text())
-                assert [step["name"] for step in record["steps"][3:]] == ["boot b", "boot a", "boot gateway", "prove"]
+                assert [step["name"] for step in record["steps"][2:]] == ["boot b", "boot a", "prove"]
                 status = box.run("status")
                 assert status["lanes"]["b"]["started_at"] < status["lanes"]["a"]["started_at"]
                 assert box.ask("a") == "Paris."

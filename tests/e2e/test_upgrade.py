@@ -5,10 +5,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import requests
 
 from seatrial.scripts.check_evidence import check_evidence
 from tests.e2e.test_real_engine import CHAT
+from tests.support.box import compose_as_a_drill, steps
 from tests.support.targets import queue, write_target
+from tests.support.users import LYON, Users, mark_of, signing_lane, unaccepted
 
 
 @pytest.fixture
@@ -24,19 +27,45 @@ def old(released, box):
     return run
 
 
+def assert_within(before, after):
+    """All that the released command said is still said."""
+    if isinstance(before, dict):
+        for key, value in before.items():
+            assert_within(value, after[key])
+    else:
+        assert after == before
+
+
 def assert_upgrades(box, old, first_lanes, second_lanes):
     first = old("rollout", "--shape", box.shape(first_lanes, name="first"))["release"]
     shape = box.shape(second_lanes, name="second")
     second, before = old("rollout", "--shape", shape)["release"], old("status")
 
-    assert box.run("status") == before
+    assert_within(before, box.run("status"))
     assert before["verdict"] == "pass"
     pids = box.pids()
-    assert box.run("rollout", "--shape", shape)["release"] == second
-    assert box.pids() == pids
-    assert box.run("rollback")["live"] == first
+    box.run("rollout", "--shape", shape)
+    assert [name for name, pid in box.pids().items() if pid != pids[name]] == ["gateway"]
+    assert requests.get(f"{box.url}/ready").status_code == 200
+    box.run("plan", "--shape", shape, "--check")
+    assert box.run("rollback", "--release", first)["live"] == first
     assert "Paris" in box.ask()
     assert box.run("rollback", "--release", second)["live"] == second
+
+
+@compose_as_a_drill
+def test_a_first_rollout_after_the_upgrade_already_keeps_users_from_its_candidate(either_box, old):
+    """The released gateway cannot hold a request, so it goes first. Its restart is all that users notice."""
+    box = either_box
+    live = old("rollout", "--shape", box.shape({"chat": signing_lane(box, "a")}))["release"]
+    pid = box.pids()["chat"]
+    with Users(box.url, long_tokens=30) as users:
+        shape = box.shape({"chat": signing_lane(box, "bad", LYON)}, rollout={"drain_s": 1})
+        taken = steps(box.run("rollout", "--shape", shape, code=1))
+        assert mark_of(users.settle()) == "a"
+    assert taken.index("boot gateway") < taken.index("boot chat")
+    assert unaccepted(users, {"a": live}) == []
+    assert (box.pids()["chat"], box.run("status")["release"]) == (pid, live)
 
 
 @pytest.mark.usefixtures("real_model")
@@ -63,7 +92,7 @@ def test_containers_with_mounts_and_local_models_are_not_restarted(compose_box, 
     assert_upgrades(box, old, lanes, lanes | {"embed": box.fake_lane(task="embed")})
 
 
-def test_every_built_in_shape_renders_to_the_same_release(box, old, released):
+def test_every_built_in_shape_renders_to_the_same_lanes(box, old, released):
     program = """
 import json
 from seatrial.render import render_release
@@ -73,7 +102,7 @@ for name, path in known_shapes(built_in=False).items():
     for arm in ("", *load_shape(path).shape.arms):
         for runtime in ("process", "compose") if "cpu-vllm" not in name else ("process",):
             release = render_release(load_shape(path, arm), runtime)
-            hashes[f"{name} {arm} {runtime}"] = [release.hash, *(each.hash for each in release.services.values())]
+            hashes[f"{name} {arm} {runtime}"] = [release.shape_hash, *(release.services[n].hash for n in release.lanes)]
 print(json.dumps(hashes))
 """
     before, after = (

@@ -1,4 +1,4 @@
-"""The `seatrial` command, killed with SIGKILL right after its Nth write of the journal or start of a service.
+"""The `seatrial` command, killed with SIGKILL after its Nth write of the journal or the routes, or start of a service.
 
 With `start` in place of N, right after its first start of a service.
 """
@@ -8,6 +8,7 @@ import signal
 import sys
 
 from seatrial.__main__ import main
+from seatrial.box.router import Router
 from seatrial.box.state import State
 from seatrial.runtimes import RUNTIMES
 
@@ -27,7 +28,7 @@ def fatal(function):
 
 
 if when != "start":
-    State.save = fatal(State.save)
+    State.save, Router._write = fatal(State.save), fatal(Router._write)
 for runtime in RUNTIMES.values():
     runtime.start = fatal(runtime.start)
 main()

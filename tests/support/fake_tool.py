@@ -36,7 +36,8 @@ def main(argv):
     shutil.copy(DATABASE, "data/benchmarks.sqlite")
     if "--ask" in argv:
         body = {"model": argv[-1], "messages": [{"role": "user", "content": "Hello"}]}
-        points = 2 * ("Hello" in requests.post(f"{argv[-3]}/chat/completions", json=body).text)
+        headers = {} if "--no-key" in argv else {"Authorization": f"Bearer {os.environ['TOOL_EVAL_API_KEY']}"}
+        points = 2 * ("Hello" in requests.post(f"{argv[-3]}/chat/completions", json=body, headers=headers).text)
         edit_scores("data/benchmarks.sqlite", lambda _, s: [r.update(points=points) for r in s["scenario_results"]])
     return None
 

@@ -83,7 +83,7 @@ class Front(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if self.path == ACTIVITY:
-            return self._send(True, {"started": 0, "active": [], "admitted": {}, "answered": {}})
+            return self._send(True, {"started": 0, "active": [], "admitted": {}, "answered": {}, "probed": {}})
         scripts, models = self.server.runtime.scripts, []
         for name, seen in self._reachable().items():
             context = int(seen.argv[seen.argv.index("--ctx-size") + 1])

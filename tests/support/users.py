@@ -1,6 +1,7 @@
 """Clients that use a box all the time and never retry, and what each of their requests got."""
 
 import json
+import re
 import threading
 import time
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from seatrial.box.state import load_state
 from tests.support.servers import wait_until
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+SMALL = {"memory": {"resident_gib": 0.05}}  # a known size, so that two instances fit side by side
+LYON = {"preamble": "Lyon", "context": 512}  # it boots and answers, and fails a check
 
 
 @dataclass
@@ -93,3 +96,24 @@ class Users:
             reply.ended = time.monotonic()
             self.replies.append(reply)
             time.sleep(0 if reply.is_whole and tokens == self.long_tokens else 0.05)
+
+
+def signing_lane(box, mark, script=None, **keys):
+    """A lane that signs its replies. The mark is in a flag too, so another mark is a changed flag."""
+    signed = {"greeting": f"from-{mark}", "token_s": 0.01, **(script or {})}
+    return box.fake_lane(signed, **SMALL | {"args": {"mark": mark}} | keys)
+
+
+def mark_of(reply):
+    return re.search(r"from-(\w+)", reply.body)[1]
+
+
+def unaccepted(users, releases, mark_of=mark_of):
+    """The replies from a lane that was in no accepted release yet. `releases` has each mark's first, if it passed."""
+    return [r for r in users.replies if r.status == 200 and releases.get(mark_of(r)) not in r.accepted]
+
+
+def assert_clean(users, releases):
+    assert users.failed() == []
+    assert unaccepted(users, releases) == []
+    assert {mark_of(reply) for reply in users.replies} == set(releases)

@@ -21,7 +21,7 @@ from seatrial.checks.acceptance import release_checks, run_checks, stability_che
 from seatrial.client import logprobs
 from seatrial.client.api import Refused, Server, Silent
 from seatrial.probes.accuracy import TOOL_SUITE, paired_check
-from seatrial.probes.accuracy_tool import run_tool
+from seatrial.probes.accuracy_tool import TOOL, run_tool
 from seatrial.probes.target import Target
 from seatrial.rollout.staging import Stage, readmit
 from seatrial.spec.release import Release
@@ -138,7 +138,8 @@ class ArmRunner:
         if (max_loss := trial.settings.max_accuracy_loss) is None:
             return []
         target, filed_under = Target.at(release.url, trial.lane), release.configuration(trial.lane)
-        suites = run_tool(target, trial.settings.accuracy_args, filed_under, self.journal.evidence)
+        guard = self.journal.router.must_reach_candidate(trial.lane, TOOL)
+        suites = run_tool(target, trial.settings.accuracy_args, filed_under, self.journal.evidence, guard)
         if (suite := next((suite for suite in suites if suite.suite == TOOL_SUITE), None)) is None:
             return [Finding("inconclusive", "ab.accuracy_args ran no tool scenarios").named("accuracy")]
         found.scenarios = suite.scenarios

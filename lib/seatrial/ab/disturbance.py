@@ -1,4 +1,4 @@
-"""Users' router during an A/B. It shares the board with the arm, so a window that has any is not counted."""
+"""Users' traffic during an A/B. It shares the board with the arm, so a window that has any is not counted."""
 
 import time
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class UserTraffic:
     router: Router
     lane: str
     note: Callable[[str], None]
-    background: str = ""  # the other lanes, once their router has proved to be the box's ordinary load
+    background: str = ""  # the other lanes, once their traffic has proved to be the box's ordinary load
 
     def undisturbed(self, job: Callable[[], Figures]) -> Figures:
         """Run the job until no user's request overlaps it."""
@@ -62,7 +62,7 @@ class UserTraffic:
             self.note(f"Warning: requests to {self.background} never pause, so the arms are measured under that load.")
 
     def _busy(self, before: Activity, after: Activity) -> list[str]:
-        """Return the lanes that had a user's request at or between two readings, and whose router counts."""
+        """Return the lanes that had a user's request at or between two readings, and whose traffic counts."""
         if before.started != after.started:
             return [self.lane]
         lanes = {request.lane for request in (*before.active, *after.active)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -82,8 +82,13 @@ def explain(model: type[BaseModel], error: ValidationError, examples: Mapping[st
         keys = keys_of(details)
         if details["type"] == "extra_forbidden":
             known = _keys_at(model, keys[:-1])
-            misspelt.add((*keys[:-1], closest(str(keys[-1]), known)))
-            lines.append(f"{_dotted(keys)}: unknown key. {suggest(str(keys[-1]), known)}")
+            if len(keys) > 2 and (rest := _rest_of_name(keys[-1], details["input"], known)):
+                misspelt.update((*keys[:-1], key) for key in known)
+                header = f'[{_dotted(keys[:-2])}."{keys[-2]}.{rest}"]'
+                lines.append(f"{_dotted(keys)}: unknown key. A name with a dot needs quotes: {header}")
+            else:
+                misspelt.add((*keys[:-1], closest(str(keys[-1]), known)))
+                lines.append(f"{_dotted(keys)}: unknown key. {suggest(str(keys[-1]), known)}")
         elif isinstance(cause := details.get("ctx", {}).get("error"), BadKey):
             lines += [f"{_dotted([*keys, mistake.key])}: {mistake}" for mistake in (cause, *cause.others)]
         elif details["type"] != "missing":
@@ -97,6 +102,16 @@ def keys_of(details: ErrorDetails) -> tuple[str | int, ...]:
     """Return the path of an error, without the mark that pydantic adds when a table's key is itself at fault."""
     is_marked = details["loc"][-1:] == ("[key]",) and details["type"] != "extra_forbidden"
     return details["loc"][:-1] if is_marked else details["loc"]
+
+
+def _rest_of_name(key: str | int, value: Any, known: Collection[str]) -> str | None:
+    """Return `5` for `[lanes.qwen2.5]`, which TOML reads as a table inside `qwen2` that holds all of its keys."""
+    if not isinstance(value, dict) or not value:
+        return None
+    if all(inner in known for inner in value):
+        return str(key)
+    rest = _rest_of_name(*next(iter(value.items())), known)
+    return rest and f"{key}.{rest}"
 
 
 def _how_to_add(key: str, examples: Mapping[str, Any]) -> str:

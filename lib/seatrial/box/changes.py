@@ -14,6 +14,7 @@ from seatrial.render.shapefile import file_fingerprint
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
+from seatrial.spec.shape import GATEWAY
 
 Action = Literal["keep", "start", "restart", "stop"]
 OTHER_RELEASE = "it is from another release"
@@ -97,7 +98,7 @@ def drift(service: Service, seen: Observed | None) -> list[str]:
     if not RUNTIMES[seen.runtime].has_argv(service, seen):
         differences.append("its argv is not the release's")
     differences += [f"its {key} is not the release's" for key, v in service.env.items() if seen.env.get(key) != v]
-    if not differences and not seen.is_as_booted:
+    if not differences and not seen.is_as_booted and service.name != GATEWAY:  # it has no place in the boot order
         differences.append("it has restarted since Seatrial saw it become healthy")
     return differences
 

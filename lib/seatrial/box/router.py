@@ -5,8 +5,8 @@ before it stops. So whatever starts at that address later is not reached.
 """
 
 import secrets
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,6 +44,7 @@ class Activity:
     active: list[ActiveRequest]
     admitted: dict[str, int]  # by lane
     answered: dict[str, int]
+    probed: dict[str, int]  # requests that carried a token, and so were not users'
 
 
 class Router:
@@ -140,7 +141,17 @@ class Router:
             raise CouldNotRun("The gateway does not report its requests.")
         told = send("POST" if pause else "GET", self.routes.url + ACTIVITY, None, ACTIVITY_TIMEOUT_S).json()
         active = [ActiveRequest(request["lane"], request["instance"], request["age_s"]) for request in told["active"]]
-        return Activity(told["started"], active, told["admitted"], told["answered"])
+        return Activity(told["started"], active, told["admitted"], told["answered"], told["probed"])
+
+    @contextmanager
+    def must_reach_candidate(self, lane: str, program: str) -> Iterator[None]:
+        """Guard another program's requests. Without the token, the live lane would answer in the candidate's place."""
+        before = self.activity().probed.get(lane)
+        yield
+        if self.activity().probed.get(lane) == before:
+            raise CouldNotRun(
+                f"No request of {program} reached the {lane} under test. It must send the key it is given."
+            )
 
     def _write_users(self, lanes: Mapping[str, Any]) -> None:
         if self.routes:

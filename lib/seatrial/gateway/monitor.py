@@ -23,6 +23,7 @@ class Monitor:
     def __init__(self, *, logs_requests: bool) -> None:
         self._logs_requests, self._registry = logs_requests, CollectorRegistry()
         self.answered = collections.Counter[str]()  # by lane: users' requests that got a whole 200
+        self.probed = collections.Counter[str]()  # by lane: the requests to its candidates
 
         def named(name: str) -> str:
             return f"seatrial_gateway_{name}"
@@ -49,7 +50,9 @@ class Monitor:
         error = exchange.error.code if exchange.error else "lane_error" if exchange.status >= 400 else None
         tokens = reported_tokens(exchange.first_bytes, b"".join(exchange.last_pieces))
         first_byte_s = exchange.first_byte_at and exchange.first_byte_at - exchange.arrived
-        if exchange.key != PROBE and (exchange.method == "POST" or error):
+        if exchange.key == PROBE:
+            self.probed[exchange.lane] += exchange.method == "POST"
+        elif exchange.method == "POST" or error:
             by = (exchange.lane, exchange.key)
             self._callers.add(by)
             self._requests.labels(*by, status).inc()

@@ -161,7 +161,7 @@ class GatewayServer:
             for requests in admission.active.values()
             for request, began in requests.items()
         ]
-        counts = {"admitted": admission.admitted, "answered": self._monitor.answered}
+        counts = {"admitted": admission.admitted, "answered": self._monitor.answered, "probed": self._monitor.probed}
         exchange.reply_json({"started": self._started, "active": active, **counts})
 
     async def finish(self, within_s: float) -> None:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,14 @@ def require_tool(args: Sequence[str]) -> str:
     return tool
 
 
-def run_tool(target: Target, args: Sequence[str], filed_under: Mapping[str, Any], evidence: Evidence) -> list[Suite]:
+def run_tool(
+    target: Target,
+    args: Sequence[str],
+    filed_under: Mapping[str, Any],
+    evidence: Evidence,
+    guard: AbstractContextManager[None] | None = None,
+) -> list[Suite]:
+    """Run the tool inside `guard`, and save its scores unless that raises."""
     # Always with a URL: without one, the tool tries ports and takes the first server that answers.
     argv = [
         require_tool(args),
@@ -52,7 +60,8 @@ def run_tool(target: Target, args: Sequence[str], filed_under: Mapping[str, Any]
         evidence.add_versions({TOOL: runner.run([argv[0], "--version"]).split()[-1]})
         evidence.note(f"$ {shlex.join([TOOL, *argv[1:]])}\nIts reports go to {folder}.")
         env = {"TOOL_EVAL_API_KEY": key_for(target.server.root)}
-        runner.run(argv, env=env, timeout_s=None, progress=True, cwd=folder)
+        with guard or nullcontext():
+            runner.run(argv, env=env, timeout_s=None, progress=True, cwd=folder)
     database = folder / "data" / "benchmarks.sqlite"
     if not (database.exists() and (suites := read_database(database))):
         raise CouldNotRun(f"{TOOL} finished no run with scores. Check its flags.")
