@@ -14,43 +14,55 @@ from tests.support.image import ensure_image
 from tests.support.users import Users, unaccepted
 
 SMOL = {"engine": "llamacpp", "model": "HuggingFaceTB/SmolLM2-135M-Instruct", "quantization": "q8_0", "context": 1024}
-FIRST, CHANGED, ADDED, REJECTED = 11, 12, 13, 14  # each lane's --top-k
+FIRST, CHANGED, ADDED, REJECTED = 1, 2, 3, 4  # each lane's mark: how many digits, and so tokens, its template has
+TEMPLATE = (
+    "<|im_start|>system\nYou are assistant MARK.<|im_end|>\n"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 LONG_TOKENS = 200
 
 
 @contextmanager
 def scratch_box(runtime):
-    with tempfile.TemporaryDirectory() as scratch:
-        with patch.dict(os.environ, SEATRIAL_HOME=f"{scratch}/home", SEATRIAL_EVIDENCE=f"{scratch}/evidence"):
-            box = ScratchBox(Path(scratch), runtime)
-            try:
-                yield box
-            finally:
-                box.run("down")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        patch.dict(os.environ, SEATRIAL_HOME=f"{scratch}/home", SEATRIAL_EVIDENCE=f"{scratch}/evidence"),
+    ):
+        box = ScratchBox(Path(scratch), runtime)
+        try:
+            yield box
+        finally:
+            box.run("down")
 
 
-def lane(box, top_k, **accept):
-    keys = SMOL | {"args": {"threads": 1, "parallel": 4, "top-k": top_k}, "accept": {"needle_tokens": [], **accept}}
+def lane(box, mark, **accept):
+    args = {"threads": 1, "parallel": 4, "chat-template": TEMPLATE.replace("MARK", "7" * mark)}
+    keys = SMOL | {"args": args, "accept": {"needle_tokens": [], **accept}}
     if box.runtime == "compose":
         mounts = [{"source": str(llamacpp_programs.install()), "target": "/engine"}]
         keys |= {"image": IMAGE, "command": ["/engine/bin/llama-server"], "mounts": mounts}
     return keys
 
 
-def top_k_of(reply):
-    """llama.cpp itself says which flag it answered with, when a request is verbose."""
-    return int(re.search(r'"top_k":(\d+)', reply.body)[1])
+def prompt_tokens(reply):
+    return int(re.search(r'"prompt_tokens":(\d+)', reply.body)[1])
 
 
 def five_changes(box, strategy):
-    """Return the users, and the release in which each --top-k was first accepted."""
+    """Return the users, and the whole replies that came from a release which was not accepted."""
     keys, chat = {"rollout": {"strategy": strategy}}, lane(box, CHANGED)
     releases = {FIRST: box.roll_out({"chat": lane(box, FIRST)}, **keys)["release"]}
-    with Users(box.url, long_tokens=LONG_TOKENS, verbose=True) as users:
+    with Users(box.url, long_tokens=LONG_TOKENS) as users:
+        unmarked = prompt_tokens(users.settle()) - FIRST
+
+        def mark_of(reply):
+            return prompt_tokens(reply) - unmarked
+
         changed = box.roll_out({"chat": chat}, **keys)
         taken, releases[CHANGED] = steps(changed), changed["release"]
         assert (taken.index("boot chat") < taken.index("stop chat")) == (strategy == "auto")
-        assert top_k_of(users.settle()) == CHANGED
+        assert mark_of(users.settle()) == CHANGED
 
         releases[ADDED] = box.roll_out({"chat": chat, "added": lane(box, ADDED)}, **keys)["release"]
         users.join("added")
@@ -59,35 +71,33 @@ def five_changes(box, strategy):
 
         rejected = box.roll_out({"chat": lane(box, REJECTED, tool_calls=True)}, **keys, code=1)
         assert list(failed(rejected)) == ["chat.tool_call"]
-        assert top_k_of(users.settle()) == CHANGED
+        assert mark_of(users.settle()) == CHANGED
 
         box.run("rollback", "--release", releases[FIRST])
-        assert top_k_of(users.settle()) == FIRST
+        assert mark_of(users.settle()) == FIRST
     # A lane that was removed on purpose is rightly not found.
     users.replies[:] = [r for r in users.replies if (r.lane, r.status, r.accepted[-1:]) != ("added", 404, [removed])]
-    return users, releases
+    return users, unaccepted(users, releases, lambda reply: mark_of(reply) if reply.is_whole else FIRST)
 
 
 def under_load():
     """A changed flag, an added lane, its removal, a rejected release and a rollback, on SmolLM2-135M. Each lane has
     three clients that never pause or retry: short replies, short streams, and streams of 200 tokens. A request counts
     as lost if it fails, is cut, or is answered by a release that had not been accepted. Each release has its own
-    --top-k, which llama.cpp reports in every reply."""
+    --chat-template, so the count of prompt tokens in a reply shows which one answered."""
     ensure_image()
     for runtime in ("process", "compose"):
         for way, strategy in (("beside", "auto"), ("replace", "replace")):
             with scratch_box(runtime) as box:
-                users, releases = five_changes(box, strategy)
+                users, leaked = five_changes(box, strategy)
             broken = users.failed()
-            users.replies[:] = [reply for reply in users.replies if reply.is_whole]
-            leaked = unaccepted(users, releases, top_k_of)
             yield at_most(
                 f"{runtime}.{way}",
                 f"Requests lost in five changes: {runtime}, {way}",
                 len(broken) + len(leaked),
                 0,
                 "{value} of {requests:,} (target: {target}). The slowest short reply took {slowest_s:.1f} s",
-                requests=len(users.replies) + len(broken),
+                requests=len(users.replies),
                 long_streams=sum(reply.tokens == LONG_TOKENS for reply in users.replies),
                 failed=sum(reply.status != 200 for reply in broken),
                 cut=sum(reply.status == 200 for reply in broken),

@@ -2,7 +2,7 @@
 
     python scripts/boot_release.py
 
-Docker restarts containers all at once, ignoring depends_on. So whatever Seatrial did not start itself is stopped,
+Docker restarts containers all at once, ignoring depends_on. So each lane that Seatrial did not start is stopped,
 and booted again in turn. What it did start, and is still healthy, stays.
 """
 

@@ -4,10 +4,12 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from seatrial.ab.disturbance import QUIET_S
 from seatrial.box.state import load_state
 from seatrial.scripts.ab_judge import ab_judge
 from seatrial.scripts.check_evidence import check_evidence
@@ -94,16 +96,16 @@ def test_arms_run_beside_the_live_lane_and_a_window_with_users_in_it_is_not_coun
     live(box, signed_arms(box))
     pids = box.pids()
     with Users(box.url, long_tokens=30) as users:
-        driver = box.start("ab", "--arms", "chat,fast", "--json")
-        wait_until(lambda: (run := load_state().run) and run.step == "round 1 of chat", 120)
-        users.settle(), users.settle()
-        users.leave("chat")
-        wait_until(lambda: load_state().run.step == "round 1 of fast", 120)
-        users.join("chat")
-        users.leave("chat")
-        result = json.loads(driver.communicate()[0])
+        driver = box.start("ab", "--arms", "fast,chat", "--json")
+        wait_until(lambda: (run := load_state().run) and run.step == "round 1 of fast", 120)
+        users.settle()
     assert (users.failed(), {mark_of(reply) for reply in users.replies}) == ([], {"live"})
-    assert "a window was discarded: users sent requests to chat" in Path(result["transcript"]).read_text()
+    transcript = Path(load_state().run.record).with_suffix(".txt")
+    while "a window was discarded: users sent requests to chat" not in transcript.read_text():
+        assert driver.poll() is None
+        time.sleep(QUIET_S + 0.3)  # long enough for a window to open, and too short for it to end
+        assert box.ask(prompt="Hi") == "from-live"
+    result = json.loads(driver.communicate()[0])
     assert (result["arms"]["fast"]["gate"], box.pids()) == ("pass", pids)
 
 
