@@ -75,7 +75,7 @@ def report_mistakes(path: Path, mistakes: Sequence[str]) -> BadInput:
 
 def explain(model: type[BaseModel], error: ValidationError, examples: Mapping[str, Any] | None = None) -> str:
     """Return a line of `KEY: problem` for each mistake. `examples` has a value to suggest for each missing key."""
-    lines, misspelt = list[str](), set()
+    lines, misspelt = list[str](), set[tuple[str | int | None, ...]]()
     for details in sorted(error.errors(), key=lambda details: details["type"] != "extra_forbidden"):
         if len(lines) > MAX_REPORTED:
             break
