@@ -39,11 +39,13 @@ def add(name: str) -> AddedKey:
     is_first = not paths.keys_file().exists()
     added = AddedKey(name, add_key(name))
     say(f"This is the key named {name}. It is not shown again.")
-    if is_first and not api_key():
-        say("From now on, the gateway refuses a request that has no key.")
+    since = "From now on"
     with suppress(SeatrialError):
         if (live := load_state().live) and not load_release(live).has_routes_file:
             say("Warning: the live gateway is from an earlier Seatrial. Named keys work after the next rollout.")
+            since = "From then on"
+    if is_first and not api_key():
+        say(f"{since}, the gateway refuses a request that has no key.")
     return added
 
 

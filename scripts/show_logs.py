@@ -40,6 +40,8 @@ def show_logs(lane: str = "", lines: int = 100, *, follow: bool = False) -> Logs
     # A process that has died is not observed, and its route says which log is its own.
     slots = dict(split_instance_name(route.instance) for route in routes.users.lanes.values()) if routes else {}
     slots |= {name: seen.slot for name, seen in newest.items()}
+    lane, slot = split_instance_name(lane)
+    slots |= {lane: slot} if slot else {}
     if not runtimes:
         raise BadInput("Nothing is running. The transcript of a failed boot holds the end of its log.")
     if lane and lane not in runtimes:

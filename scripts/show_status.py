@@ -13,6 +13,7 @@ from seatrial.box.live import Box, read_box
 from seatrial.box.state import lock_holder
 from seatrial.cli import command
 from seatrial.client.access import read_routes
+from seatrial.gateway.routes import LaneRoute
 from seatrial.render.store import load_release
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.shape import GATEWAY
@@ -91,12 +92,16 @@ def show_status() -> Status:
 
 def _of_services(box: Box, *, has_driver: bool) -> Status:
     live, ours = box.live, box.instances
-    strays = [f"{s.instance}: it belongs to no live release" for s in box.observed if ours.get(s.name) is not s]
+    strays = [
+        f"{seen.name}: " + ("it has a second instance" if seen.name in ours else "it belongs to no live release")
+        for seen in box.observed
+        if ours.get(seen.name) is not seen
+    ]
     if live is None:
         return Status("fail" if strays else None, drift=strays)
     routes = read_routes() if has_driver else None
-    held = [name for name, lane in routes.users.lanes.items() if lane.state != "serving"] if routes else []
-    services = {name: _service_status(ours.get(name), is_held=name in held) for name in live.services}
+    lanes = routes.users.lanes if routes else {}
+    services = {name: _service_status(ours.get(name), lanes.get(name)) for name in live.services}
     drifted = [f"{name}: {why}" for name, service in live.services.items() for why in drift(service, ours.get(name))]
     unrouted = [name for name, seen in ours.items() if not (seen.is_routed or drift(live.services[name], seen))]
     drifted += [*(f"{name}: the gateway does not send users to it" for name in unrouted), *changed_files(live)]
@@ -114,8 +119,10 @@ def _of_services(box: Box, *, has_driver: bool) -> Status:
     )
 
 
-def _service_status(seen: Observed | None, *, is_held: bool) -> ServiceStatus:
-    state = "booting" if is_held else "serving" if seen and seen.healthy and seen.is_routed else "down"
+def _service_status(seen: Observed | None, route: LaneRoute | None) -> ServiceStatus:
+    """`route` is the lane's while a driver is at work."""
+    is_serving = seen and seen.healthy and (seen.is_routed or (route and route.provisional))
+    state = "booting" if route and route.state != "serving" else "serving" if is_serving else "down"
     if seen is None:
         return ServiceStatus(healthy=False, running=False, state=state)
     return ServiceStatus(seen.healthy, seen.running, seen.pid, seen.started_at, seen.restarts, state, seen.instance)

@@ -1,5 +1,7 @@
 """What users find while a box changes its release, with clients that send all the time."""
 
+import os
+import signal
 import subprocess
 
 import pytest
@@ -7,6 +9,7 @@ import requests
 
 from seatrial.base.paths import release_folder
 from seatrial.box.state import load_state
+from seatrial.client.access import read_routes
 from tests.support.box import compose_as_a_drill, failed, steps
 from tests.support.servers import free_port, wait_until
 from tests.support.users import LYON, Users, assert_clean, mark_of, unaccepted
@@ -33,7 +36,7 @@ def test_no_request_is_lost_or_sent_to_a_candidate(either_box, strategy):
         releases["second"] = box.roll_out({"chat": chat, "v2.5": second}, rollout=rollout)["release"]
         users.join("v2.5")
         removed = box.roll_out({"chat": chat}, rollout=rollout)
-        assert "drain v2.5" in steps(removed)
+        assert steps(removed)[-1] == "stop v2.5"
         users.leave("v2.5")
         assert box.pids()["chat"] == pid
         gone = [reply for reply in users.replies if reply.status == 404]
@@ -60,6 +63,7 @@ def test_a_changed_flag_on_compose_drops_nothing(compose_box):
         users.settle("v2.5")
     assert_clean(users, releases)
     assert box.run("status")["lanes"]["v2.5"]["instance"] == "v2.5.B"
+    assert list(box.run("logs", "--lane", "v2.5.B")["logs"]) == ["v2.5"]
 
 
 @compose_as_a_drill
@@ -86,6 +90,45 @@ def test_with_serve_after_quick_users_do_not_wait_for_the_long_checks(box):
         assert mark_of(users.settle()) == "a"
     assert users.failed() == []
     assert {mark_of(reply) for reply in unaccepted(users, releases)} == {"b"}
+
+
+def test_users_stop_reaching_a_lane_that_was_let_in_early_once_its_driver_dies(box):
+    keys = {"rollout": {"strategy": "replace", "serve_after": "quick"}}
+    box.roll_out({"chat": lane(box, "a")}, **keys)
+    slow = lane(box, "b", {"token_s": 0.2}, accept={"needle_tokens": [400]})
+    driver = box.start("rollout", "--shape", box.shape({"chat": slow}, **keys))
+    wait_until(lambda: (run := load_state().run) and run.step == "accept")
+    assert box.ask(prompt="Hi") == "from-b"
+    driver.kill()
+    driver.communicate()
+    assert requests.get(f"{box.url}/ready").json()["lanes"] == {"chat": "down"}
+    assert box.run("status", code=1)["lanes"]["chat"]["state"] == "down"
+    box.run("rollback")
+    assert box.ask(prompt="Hi") == "from-a"
+
+
+def test_a_candidate_that_starts_where_the_live_instance_died_gets_no_user(box):
+    order = {"boot_order": ["first", "chat"]}
+    old = box.roll_out({"first": lane(box, "x"), "chat": lane(box, "a")}, **order)["release"]
+    pid, lanes = box.pids()["chat"], {"first": lane(box, "y", {"boot_s": 1.5}), "chat": lane(box, "bad", LYON)}
+    with Users(box.url, long_tokens=30) as users:
+        driver = box.start("rollout", "--shape", box.shape(lanes, **order))
+        wait_until(lambda: (run := load_state().run) and run.step == "boot first")
+        os.kill(pid, signal.SIGKILL)
+        driver.communicate()
+        assert (driver.returncode, mark_of(users.settle())) == (1, "a")
+    assert (box.run("status")["release"], [reply for reply in users.replies if "from-bad" in reply.body]) == (old, [])
+
+
+def test_a_rejection_does_not_restart_a_live_lane_that_is_slow_with_users(box):
+    keys = {"rollout": {"drain_s": 0}}
+    box.roll_out({"chat": lane(box, "a", answer_timeout_s=1)}, **keys)
+    pids, live = box.pids(), read_routes().users.lanes["chat"].url
+    requests.post(f"{live}/script", json={"ttft_s": 3600})  # as in a long prefill
+    body = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    with requests.post(f"{box.url}/v1/chat/completions", json=body, stream=True):
+        outcome = box.roll_out({"chat": lane(box, "bad", LYON)}, **keys, code=1)["outcome"]
+    assert ("The answers of chat are not proven" in outcome, box.pids()) == (True, pids)
 
 
 def test_a_stream_that_outlasts_drain_s_is_cut_and_the_run_says_so(box):

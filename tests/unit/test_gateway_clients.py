@@ -155,9 +155,10 @@ def test_an_http_10_client_can_tell_a_cut_stream_from_a_whole_one(url, lane):
         (post(HELLO, "Connection: Upgrade, close", "Upgrade: h2c"), [200]),
         (post(HELLO, "Transfer-Encoding: chunked"), [400]),
         (post(HELLO, f"X-Long: {'x' * 70_000}", "Connection: close"), [431]),
+        (b"GET /health HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX-Long: " + b"x" * 2**20, [431]),
         (b"\x16\x03\x01 a TLS greeting", [400]),
     ],
-    ids=["pipelined", "expect", "upgrade", "two lengths", "long header", "not HTTP"],
+    ids=["pipelined", "expect", "upgrade", "two lengths", "long header", "endless trailer", "not HTTP"],
 )
 def test_the_corners_of_http(url, request_bytes, statuses):
     received, _ = raw(url, request_bytes)

@@ -140,6 +140,14 @@ def test_a_held_request_ends_at_hold_s_or_with_its_lane_or_its_driver(front, dri
     assert front.says() == "old"
 
 
+def test_a_held_request_follows_its_alias_to_a_renamed_lane(front, driver):
+    front.route(replace(BOOTING, aliases=["gpt"]))
+    (held,) = front.queue(1, model="gpt")
+    renamed = replace(front.new, name="renamed", aliases=["gpt"])
+    write_whole(paths.routes_file(), Routes(RouteTable({"renamed": renamed})).encode())
+    assert held.result().json()["choices"][0]["message"]["content"] == "new"
+
+
 def test_held_requests_are_bounded_in_size(front, driver):
     front.route(BOOTING)
     pad = "x" * (MAX_BODY_BYTES - 1000)

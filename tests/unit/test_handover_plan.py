@@ -4,6 +4,7 @@ import pytest
 
 from seatrial.base.errors import BadInput
 from seatrial.box.budget_inputs import read_pools
+from seatrial.client.access import read_routes
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import load_shape
 from tests.support.box import failed, steps
@@ -72,6 +73,16 @@ def test_a_shape_that_insists_on_beside_is_refused_only_by_figures(box):
     lanes, pids = changed(box, **most_of_the_memory(box)), box.pids()
     assert 'set rollout.strategy to "auto"' in failed(box.roll_out(lanes, code=1, **insists))["budget"]
     assert box.pids() == pids
+
+
+def test_the_downtime_counts_a_renamed_lane_and_the_larger_hold_s(box):
+    box.roll_out({"old": box.fake_lane(aliases=["gpt"]), "gone": box.fake_lane()}, gateway={"hold_s": 1})
+    lanes, holds = {"new": box.fake_lane(aliases=["gpt"])}, []
+    _, plan, text = planned(box, lanes, gateway={"hold_s": 600})
+    assert (plan["downtime"]["lanes"], "hold_s (600 s)" in text) == (["old"], True)
+    box.services.after_start = lambda name: holds.append(read_routes().users.hold_s)
+    box.roll_out(lanes, gateway={"hold_s": 600})
+    assert holds == [600]
 
 
 def test_routes_and_aliases_restart_nothing(box):

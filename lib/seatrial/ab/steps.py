@@ -70,8 +70,7 @@ class ABSteps:
         """Apply the rule to the whole rounds, and record the decision."""
         trial, progress, evidence, judgement = self.trial, self._progress, self.session.evidence, self._judge()
         undecided = "No decision." if self._is_complete else OUT_OF_TIME
-        load = f" It was measured while {lanes} served users." if (lanes := self._runner.users.background) else ""
-        self.session.conclude((conclusion(judgement) if judgement.winner else undecided) + load)
+        self.session.conclude((conclusion(judgement) if judgement.winner else undecided) + self._caveat())
         self._runner.save()
         if self._is_complete or judgement.winner:
             progress.path.unlink(missing_ok=True)
@@ -95,7 +94,9 @@ class ABSteps:
         edit = plan_edit(trial.source, winner)
         try:
             request = self._write_shape(edit, trial.releases[winner])
-            successor = self.session.successor(f"{conclusion(judgement)} A rollout of {edit.path} follows.")
+            successor = self.session.successor(
+                f"{conclusion(judgement)}{self._caveat()} A rollout of {edit.path} follows."
+            )
             self._adoption = roll_out(request, session=successor)
         finally:
             if self._adoption is None or self._adoption.verdict != "pass":
@@ -116,6 +117,9 @@ class ABSteps:
             samples=recorded.transcript.with_suffix(".csv"),
             adoption=adoption,
         )
+
+    def _caveat(self) -> str:
+        return f" It was measured while {lanes} served users." if (lanes := self._runner.users.background) else ""
 
     def _run_rounds(self, deadline: Deadline) -> bool:
         """Return True if the rule ended the rounds, and False if the time did."""

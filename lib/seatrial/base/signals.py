@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
+from contextlib import suppress
 from typing import Any
 
 
@@ -32,3 +34,6 @@ class Signals:
         if number != signal.SIGHUP and not self.are_held:
             self.are_held = True
             raise KeyboardInterrupt
+        if number == signal.SIGINT:
+            with suppress(OSError):  # not `print`, which the signal may have interrupted
+                os.write(2, b"\nThe run ends as soon as the box is in order.\n")

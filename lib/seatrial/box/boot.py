@@ -53,7 +53,9 @@ def bring_up(
         if name not in healthy and name == GATEWAY:
             healthy[name] = restart_gateway(release, journal)
         elif name not in healthy:
-            healthy[name] = _boot_with_one_retry(release, _in_free_slot(release, name), journal)
+            service = _in_free_slot(release, name)
+            journal.router.vacate(service.instance, RUNTIMES[release.runtime].lane_url(service))
+            healthy[name] = _boot_with_one_retry(release, service, journal)
         journal.evidence.add_facts(name, program=healthy[name].program_for_evidence)
     journal.router.show(release, healthy)
     return healthy
@@ -103,6 +105,8 @@ def stop(observed: list[Observed], journal: Journal) -> None:
     drain(observed, journal.router, journal.evidence)
     for seen in sorted(observed, key=lambda seen: seen.started_at or "", reverse=True):
         with journal.evidence.step("stop", seen.name):
+            if serving := journal.router.instance_of(seen.name):
+                journal.evidence.note(f"only the instance {seen.instance} stops, and {serving} goes on serving")
             RUNTIMES[seen.runtime].stop(seen.name, seen.slot)
 
 

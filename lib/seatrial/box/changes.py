@@ -62,7 +62,7 @@ def plan_changes(
     """
     ours = best_instances(release, observed, is_restore=is_restore)
     changes = [
-        Change(seen.name, "stop", [f"its other instance, {seen.instance}"] if seen.name in ours else [])
+        Change(seen.name, "stop", ["only its second instance"] if seen.name in ours else [])
         for seen in observed
         if ours.get(seen.name) is not seen
     ]
@@ -99,7 +99,7 @@ def drift(service: Service, seen: Observed | None) -> list[str]:
         differences.append("its argv is not the release's")
     differences += [f"its {key} is not the release's" for key, v in service.env.items() if seen.env.get(key) != v]
     if not differences and not seen.is_as_booted and service.name != GATEWAY:  # it has no place in the boot order
-        differences.append("it has restarted since Seatrial saw it become healthy")
+        differences.append("it has restarted since its boot, or the driver died in that boot")
     return differences
 
 
@@ -129,4 +129,5 @@ def _restart_reasons(service: Service, seen: Observed, before: Service | None) -
             reasons = service_differences(seen, RUNTIMES[seen.runtime].in_slot(service, seen.slot)) or [OTHER_RELEASE]
     else:
         reasons = drift(service, seen)
-    return reasons + [f"{name} has changed" for name in service.secrets if seen.env.get(name, "") != secret(name)]
+    changed = [name for name in service.secrets if seen.env.get(name, "") != secret(name)]
+    return reasons + [f"{name} has changed" for name in changed if f"secret {name} changed" not in reasons]

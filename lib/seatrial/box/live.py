@@ -59,7 +59,7 @@ def observe(state: State, *also: RuntimeName) -> list[Observed]:
     """Return the instances that exist. `also` names more runtimes to ask, as after a plain `docker compose up`."""
     marked, instances = [], observe_all(state.runtimes, if_present=also)
     routes = None if any(map(has_own_routes, instances)) else read_routes()
-    routed = {lane.instance for lane in routes.users.lanes.values()} if routes else None
+    routed = {lane.instance for lane in routes.users.lanes.values() if not lane.provisional} if routes else None
     for seen in instances:
         is_routed = seen.slot == 0 if routed is None or seen.name == GATEWAY else seen.instance in routed
         booted = state.booted.get(seen.instance)

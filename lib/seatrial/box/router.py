@@ -27,6 +27,7 @@ from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 
 ACTIVITY_TIMEOUT_S = 30
+WITHDRAWN: dict[str, Any] = {"state": "booting", "url": "", "instance": "", "provisional": False}
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,15 @@ class Router:
             live = load_release(state.live) if state.live else None
             found = None if any(map(has_own_routes, observed)) else read_routes()
             paths.routing_folder().mkdir(parents=True, exist_ok=True)
-            # While this lock is held, the gateway believes a route that says a lane is booting.
-            self._held.enter_context(locked_folder(paths.routing_folder(), shared=True))
             users = _resumed(found.users) if found and found.users.release == state.live else None
             users = users or _accepted_routes(live, observed) or replace(route_table(release, {}), release="")
             committed_by, url = (found.committed_by, found.url) if found else ("", (live or release).url)
             self._write(Routes(users, RouteTable(), key_hash(self._token), committed_by, url))
+            # While this lock is held, the gateway believes a route that is provisional, or says a lane is booting.
+            self._held.enter_context(locked_folder(paths.routing_folder(), shared=True))
             self._held.enter_context(probing(url, self._token))
+        if self.routes and (hold_s := release.shape.gateway.hold_s) > self.routes.users.hold_s:  # raised for this boot
+            self._write(replace(self.routes, users=replace(self.routes.users, hold_s=hold_s)))
 
     def close(self) -> None:
         """Take the token back, unless a run that continues this one has put its own in the file."""
@@ -103,11 +106,13 @@ class Router:
                 raise CouldNotRun(f"The gateway is at {self.routes.url}, and {release.title} expects {release.url}.")
             self.activity()  # a gateway that ignored the token would have the live lanes answer the checks
 
-    def admit(self, release: Release, lanes: Collection[str]) -> None:
-        """Route users to these lanes' candidates, although the release is not live."""
+    def admit(self, release: Release, lanes: Collection[str], *, provisional: bool = False) -> None:
+        """Route users to these lanes' candidates before the switch. A provisional route ends if this driver dies."""
         if self.routes:
             passed = _routes_to(release, self.candidates).lanes
-            self._write_users({name: passed[name] for name in lanes if name in passed})
+            self._write_users(
+                {name: replace(passed[name], provisional=provisional) for name in lanes if name in passed}
+            )
 
     def switch(self, release: Release, committed_by: str | None = None) -> None:
         """Route users to the candidates, as the whole release."""
@@ -128,12 +133,22 @@ class Router:
             self._write_users({name: replace(self.routes.users.lanes[name], **how) for name in lanes})
 
     def withdraw(self, lanes: Collection[str]) -> None:
-        self.hold(lanes, state="booting", url="", instance="")
+        self.hold(lanes, **WITHDRAWN)
 
     def hold_all_but(self, staying: Iterable[Observed]) -> None:
         """Withdraw each route to an instance that is gone, before another can start at its address."""
         lanes = self.routes.users.lanes if self.routes else {}
         self.withdraw({name for name, lane in lanes.items() if lane.url} - set(self.lanes_on(staying)))
+
+    def vacate(self, instance: str, url: str) -> None:
+        """Withdraw any route to the place where a candidate is about to start. What was there has died meanwhile."""
+        lanes = self.routes.users.lanes if self.routes else {}
+        self.withdraw([name for name, lane in lanes.items() if lane.instance == instance or lane.url == url])
+
+    def instance_of(self, lane: str) -> str:
+        """Return the instance that the lane's users are routed to, if any."""
+        route = self.routes.users.lanes.get(lane) if self.routes else None
+        return route.instance if route else ""
 
     def activity(self, *, pause: bool = False) -> Activity:
         """Ask the gateway. With `pause`, it holds every new request for a few seconds."""
@@ -179,6 +194,9 @@ def _accepted_routes(live: Release | None, observed: list[Observed]) -> RouteTab
 
 
 def _resumed(users: RouteTable) -> RouteTable:
-    """End the holds of a driver that died, where it had not yet stopped the instance."""
-    lanes = {name: replace(lane, state="serving") if lane.url else lane for name, lane in users.lanes.items()}
+    """End the holds of a driver that died, where it had not yet stopped the instance, and its provisional routes."""
+    lanes = {
+        name: replace(lane, state="serving") if lane.url and not lane.provisional else replace(lane, **WITHDRAWN)
+        for name, lane in users.lanes.items()
+    }
     return replace(users, lanes=lanes)

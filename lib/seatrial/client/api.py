@@ -3,6 +3,7 @@
 import json
 import re
 import ssl
+import sys
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -137,6 +138,7 @@ def root_url(url: str) -> str:
 
 def send(method: str, url: str, body: dict[str, Any] | None, timeout_s: float) -> requests.Response:
     headers = {"Authorization": f"Bearer {key}"} if (key := key_for(url)) else {}
+    earlier = sys.exc_info()[1]  # a restore runs while its run's error is being handled
     try:
         with _session() as session:
             timeout = (CONNECT_TIMEOUT_S, timeout_s)
@@ -144,7 +146,7 @@ def send(method: str, url: str, body: dict[str, Any] | None, timeout_s: float) -
     except (requests.exceptions.InvalidSchema, requests.exceptions.MissingSchema):
         raise BadInput(f"{url!r} is not a URL. Start it with http:// or https://.") from None
     except requests.RequestException as error:
-        cause = _first_cause(error)
+        cause = _first_cause(error, earlier)
         is_silent = isinstance(cause, TimeoutError) and not isinstance(error, requests.ConnectTimeout)
         message = f"No answer from {url}: {getattr(cause, 'strerror', None) or cause}."
         raise (Silent if is_silent else CouldNotRun)(message) from None
@@ -181,8 +183,8 @@ def _session() -> requests.Session:
     return session
 
 
-def _first_cause(error: BaseException) -> BaseException:
-    while inner := error.__cause__ or error.__context__:
+def _first_cause(error: BaseException, earlier: BaseException | None) -> BaseException:
+    while (inner := error.__cause__ or error.__context__) and inner is not earlier:
         error = inner
     return error
 

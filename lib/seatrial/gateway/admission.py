@@ -21,6 +21,10 @@ PAUSE_S = 5  # a driver asks again and again, so the pause ends soon after the d
 RESTART_RETRY_S = 3
 
 
+class LaneRemoved(HttpError):
+    """The lane that a request waited for is gone. Another may have its alias now."""
+
+
 @dataclass
 class Waiter:
     turn: asyncio.Future[LaneRoute | HttpError]
@@ -54,7 +58,7 @@ class Admission:
         try:
             outcome = await waiter.turn
         finally:
-            exchange.waited_s = time.monotonic() - began
+            exchange.waited_s += time.monotonic() - began
         if isinstance(outcome, HttpError):
             raise outcome
         return outcome
@@ -101,7 +105,7 @@ class Admission:
         """Let in the requests whose turn has come, and refuse those that have waited too long."""
         table, queue, now = self._settings.routes.users, self.waiting[name], time.monotonic()
         if (lane := table.lanes.get(name)) is None:
-            self._refuse_all(name, HttpError(404, "model_not_found", f"Lane {name!r} is no longer served."))
+            self._refuse_all(name, LaneRemoved(404, "model_not_found", f"Lane {name!r} is no longer served."))
         elif (state := self._state(lane)) == "down":
             self._refuse_all(name, lane_is_down(name))
         elif state == "draining" and table.hold_s:  # hold_s is for the boot, which has not begun

@@ -83,8 +83,7 @@ class ClientConnection(asyncio.Protocol):
         if self._is_discarding:
             return
         self._active_at = time.monotonic()
-        if self._reading is None:
-            self._head_bytes += len(data)
+        self._head_bytes += len(data)  # since the last piece of a body: the parser also keeps a trailer whole
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -129,6 +128,7 @@ class ClientConnection(asyncio.Protocol):
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, data: bytes) -> None:
+        self._head_bytes = 0
         if (exchange := self._reading) and not exchange.error:
             try:
                 exchange.body.write(data)
@@ -136,6 +136,7 @@ class ClientConnection(asyncio.Protocol):
                 exchange.error = error
 
     def on_message_complete(self) -> None:
+        self._head_bytes = 0
         if exchange := self._reading:
             self._enqueue(exchange)
 

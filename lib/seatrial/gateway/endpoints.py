@@ -1,8 +1,9 @@
 """The paths that the gateway relays, and the headers that it does not."""
 
 GENERATION = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/infill"]
+COUNT_TOKENS = "/v1/messages/count_tokens"
 ENDPOINTS = {
-    "chat": [*GENERATION, "/v1/messages/count_tokens", "/tokenize", "/detokenize", "/apply-template"],
+    "chat": [*GENERATION, COUNT_TOKENS, "/tokenize", "/detokenize", "/apply-template"],
     "embed": ["/v1/embeddings", "/pooling"],
     "rerank": ["/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/classify"],
 }

@@ -16,6 +16,7 @@ import signal
 import sys
 from pathlib import Path
 
+import prometheus_client
 import uvloop
 
 from .output import warn
@@ -32,6 +33,7 @@ def run(server: GatewayServer, bind: str, port: int) -> None:
     """Serve until SIGTERM or SIGINT."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each stream takes two
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     uvloop.run(_listen(server, bind, port))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from .admission import Admission
+from .endpoints import COUNT_TOKENS
 from .exchange import Exchange
 from .keys import PROBE
 from .output import STDOUT, write_line
@@ -48,7 +49,7 @@ class Monitor:
         """Count and log a request that has ended. `path` is None if it is the client's own text."""
         status = exchange.status or CLIENT_LEFT
         error = exchange.error.code if exchange.error else "lane_error" if exchange.status >= 400 else None
-        tokens = reported_tokens(exchange.first_bytes, b"".join(exchange.last_pieces))
+        tokens = {} if path == COUNT_TOKENS else reported_tokens(exchange.first_bytes, b"".join(exchange.last_pieces))
         first_byte_s = exchange.first_byte_at and exchange.first_byte_at - exchange.arrived
         if exchange.key == PROBE:
             self.probed[exchange.lane] += exchange.method == "POST"

@@ -27,6 +27,7 @@ class LaneRoute:
     max_active: int | None = None
     state: Literal["serving", "draining", "booting"] = "serving"  # requests wait unless it is serving
     instance: str = ""
+    provisional: bool = False  # the instance is still being checked, so it serves only while that run lives
 
     def __post_init__(self) -> None:
         address = urlsplit(self.url)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from . import cors, monitor
-from .admission import Admission
+from .admission import Admission, LaneRemoved
 from .connection import ClientConnection
 from .endpoints import ACTIVITY, MODELS, TASK_OF
 from .errors import HttpError, lane_is_down, try_again
@@ -91,15 +91,19 @@ class GatewayServer:
     async def _forward(self, exchange: Exchange) -> None:
         exchange.body.finish()
         model = exchange.body.finder.model()
-        lane = self._table(exchange).find(model, exchange.path)
-        exchange.lane = lane.name
         try:
-            if exchange.key != PROBE:
-                lane = await self.admission.enter(exchange, lane)
+            lane = await self._admit(exchange, model)
             is_known = not model or model in (lane.name, lane.model)  # the engine does not know the lane's aliases
             await self._relay(exchange, lane, partial(exchange.body.read, None if is_known else lane.name))
         finally:
             self.admission.leave(exchange)
+
+    async def _admit(self, exchange: Exchange, model: str | None) -> LaneRoute:
+        while True:
+            lane = self._table(exchange).find(model, exchange.path)
+            exchange.lane = lane.name
+            with suppress(LaneRemoved):
+                return lane if exchange.key == PROBE else await self.admission.enter(exchange, lane)
 
     async def _lane_metrics(self, exchange: Exchange) -> None:
         lane = self._table(exchange).find(exchange.query.get("model"))

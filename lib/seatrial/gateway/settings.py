@@ -63,9 +63,9 @@ class GatewaySettings:
 
     def state_of(self, lane: LaneRoute) -> str:
         """Return serving, draining, booting or down. With no driver at work, nothing drains or boots."""
-        if lane.state == "serving" or self._has_driver():
+        if (lane.state == "serving" and not lane.provisional) or self._has_driver():
             return lane.state
-        return "serving" if lane.url else "down"
+        return "serving" if lane.url and not lane.provisional else "down"
 
     def _has_driver(self) -> bool:
         """Tell whether a driver holds its lock on the routes' folder. The kernel frees it when the driver dies."""

@@ -17,23 +17,31 @@ class Downtime:
     text: str
 
 
-def expected_downtime(release: Release, changes: list[Change]) -> Downtime:
-    lanes = [change.service for change in changes if change.strategy == "replace" and change.service in release.lanes]
+def expected_downtime(release: Release, changes: list[Change], live: Release | None) -> Downtime:
+    replaced = [change.service for change in changes if change.strategy == "replace"]
+    lanes = [name for name in replaced if live and _names(live, [name]) & _names(release, release.lanes)]
     restarts = any(change.service == GATEWAY and change.action in ("restart", "stop") for change in changes)
     gateway = "the gateway refuses connections for the seconds that it takes to restart" if restarts else ""
-    if not lanes:
+    if not (live and lanes):
         return Downtime([], None if restarts else 0, f"Downtime: {gateway or 'none'}.")
-    seconds, hold_s = _by_earlier_runs(release, changes), release.shape.gateway.hold_s
-    who = ", ".join(lanes)
+    seconds, who = _by_earlier_runs(release, changes), ", ".join(lanes)
+    hold_s = max(release.shape.gateway.hold_s, live.shape.gateway.hold_s)
     if seconds is None:
         text = f"for {who}, as long as the boot and the checks take, which no earlier run here has timed"
     else:
         text = f"about {clock(seconds)} for {who}, by earlier runs"
-    if seconds is not None and seconds < hold_s:
+    if restarts:
+        then = f"Requests that wait then get 503, and {gateway}"
+    elif seconds is not None and seconds < hold_s:
         then = f"Requests wait in the gateway, for up to hold_s ({hold_s:g} s)"
     else:
         then = f"A request gets 503 once it has waited for hold_s ({hold_s:g} s)"
-    return Downtime(lanes, seconds, f"Downtime: {text}. {then}{f'. Also, {gateway}' if gateway else ''}.")
+    return Downtime(lanes, seconds, f"Downtime: {text}. {then}. Long requests in flight add to the time.")
+
+
+def _names(release: Release, lanes: list[str]) -> set[str]:
+    """Return the names that clients know these lanes by. A lane that is renamed may keep its aliases."""
+    return {name for lane in lanes for name in (lane, *release.shape.lanes[lane].aliases)}
 
 
 def _by_earlier_runs(release: Release, changes: list[Change]) -> float | None:

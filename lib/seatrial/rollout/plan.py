@@ -98,7 +98,7 @@ def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan
         # What already runs needs no admission.
         verdict="fail" if (budget.refusals or handover.refusal) and starts_a_lane else "pass",
         no_room=handover.refusal,
-        downtime=expected_downtime(release, changes),
+        downtime=expected_downtime(release, changes, box.live),
         budget=budget,
         interrupted=str(box.state.run) if box.state.run and (is_driver or not lock_holder()) else None,
         starts_a_lane=starts_a_lane,

@@ -10,6 +10,7 @@ from seatrial.box.boot import bring_up, make_room, stop, take_down
 from seatrial.box.changes import best_instances, changed_files
 from seatrial.box.journal import Journal
 from seatrial.box.live import Box, observe
+from seatrial.box.router import Activity
 from seatrial.checks.acceptance import run_checks, serving_checks
 from seatrial.client.api import NO_ANSWER
 from seatrial.evidence.writer import Evidence, Recorded
@@ -80,11 +81,11 @@ def _boot_and_verify(live: Release, journal: Journal) -> tuple[list[Check], Chec
     """Boot the release and run its quick checks. Return them, and the one that stopped them by not passing."""
     by_name, checks = serving_checks(live, bring_up(live, journal, is_restore=True)), []
     with journal.evidence.step("prove"):
-        answered = _answered(journal)
+        before = _activity(journal)
         for check in run_checks({name: check for name, check in by_name.items() if name not in journal.state.waived}):
             lane = live.lane_of(check.name) or ""
-            if check.detail.startswith(NO_ANSWER) and _answered(journal).get(lane, 0) > answered.get(lane, 0):
-                checks.append(Check(check.name, "inconclusive", "it is busy, and has answered users meanwhile"))
+            if check.detail.startswith(NO_ANSWER) and _has_users(lane, before, _activity(journal)):
+                checks.append(Check(check.name, "inconclusive", f"{NO_ANSWER} in time, behind users' requests"))
                 continue
             checks.append(check)
             if check.verdict != "pass":
@@ -92,10 +93,17 @@ def _boot_and_verify(live: Release, journal: Journal) -> tuple[list[Check], Chec
     return checks, None
 
 
-def _answered(journal: Journal) -> dict[str, int]:
+def _activity(journal: Journal) -> Activity | None:
     with suppress(CouldNotRun):
-        return journal.router.activity().answered
-    return {}
+        return journal.router.activity()
+    return None
+
+
+def _has_users(lane: str, before: Activity | None, now: Activity | None) -> bool:
+    """Tell whether users may be why the lane is slow. A long prefill looks like a hang, and must not be cut as one."""
+    if before is None or now is None:
+        return False
+    return any(request.lane == lane for request in now.active) or now.answered.get(lane) != before.answered.get(lane)
 
 
 def _serve_what_is_sound(live: Release, journal: Journal) -> None:
@@ -110,6 +118,8 @@ def _what_serves(live: Release, checks: list[Check]) -> str:
     asked = {live.lane_of(check.name) for check in checks if check.name.split(".")[-1] not in CHECKS_WITHOUT_A_PROMPT}
     unproven = ", ".join(name for name in live.lanes if name not in asked)
     answers = f". The answers of {unproven} are waived, so they are not proven." if unproven else ", and answers."
+    if busy := ", ".join(sorted({live.lane_of(check.name) or "" for check in checks if check.verdict != "pass"})):
+        answers = f". The answers of {busy} are not proven: it has users' requests, so it was not restarted."
     changes = "".join(f" But {change}." for change in changed_files(live))
     return f"{live.title} is live at {live.url}{answers}{changes}"
 

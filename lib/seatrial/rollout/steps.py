@@ -111,7 +111,7 @@ class RolloutSteps:
     def _serve_early(self) -> None:
         router = self.session.journal.router
         if lanes := [name for name in router.held_lanes if name in self.release.lanes]:
-            router.admit(self.release, lanes)
+            router.admit(self.release, lanes, provisional=True)
             self.session.evidence.note(f'users reach {", ".join(lanes)} from now on, since serve_after is "quick"')
 
     def _restart_gateway(self) -> None:
