@@ -8,6 +8,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from bench.measure import at_most
+from seatrial.base import runner
+from seatrial.base.errors import CouldNotRun
 from seatrial.engines import llamacpp_programs
 from tests.support.box import IMAGE, ScratchBox, failed, steps
 from tests.support.image import ensure_image
@@ -85,6 +87,8 @@ def under_load():
     three clients that never pause or retry: short replies, short streams, and streams of 200 tokens. A request counts
     as lost if it fails, is cut, or is answered by a release that had not been accepted. Each release has its own
     --chat-template, so the count of prompt tokens in a reply shows which one answered."""
+    if runner.attempt(["docker", "info"]) is None:
+        raise CouldNotRun("No Docker engine answers, and half of these runs are under Compose.")
     ensure_image()
     for runtime in ("process", "compose"):
         for way, strategy in (("beside", "auto"), ("replace", "replace")):
