@@ -11,6 +11,7 @@ import math
 import resource
 import ssl
 from collections.abc import Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
@@ -30,9 +31,24 @@ T = TypeVar("T")
 
 
 def run(job: Coroutine[Any, Any, T]) -> T:
+    """Run the job on a thread of its own. Inside uvloop, Ctrl-C would be taken for a cut connection."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 would cap the streams
-    return uvloop.run(job)
+    caller_waits: Future[None] = Future()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(lambda: uvloop.run(_until_cancelled(job, caller_waits))).result()
+        finally:
+            caller_waits.cancel()
+
+
+async def _until_cancelled(job: Coroutine[Any, Any, T], caller_waits: Future[None]) -> T:
+    task, waiting = asyncio.create_task(job), asyncio.wrap_future(caller_waits)
+    waiting.add_done_callback(lambda _: task.cancel())
+    try:
+        return await task
+    finally:
+        waiting.cancel()
 
 
 class Client:
