@@ -110,7 +110,7 @@ def package(session: nox.Session) -> None:
 
 @nox.session(default=False, python=False)
 def drills(session: nox.Session) -> None:
-    """Run on Compose the long tests that `e2e` runs on processes, such as a kill at every step."""
+    """Run on Compose the long tests that `e2e` runs on processes, and kill a rollout after every write."""
     session.run(sys.executable, "-m", "pytest", "tests/e2e", "-m", "drill", *ON_TWO_CORES, *session.posargs)
 
 

@@ -25,11 +25,11 @@ def context_served(box):
     return requests.get(f"{box.url}/capabilities").json()["lanes"]["chat"]["context"]
 
 
-def kill_at_every_step(box, users, strategy, script):
-    """Kill a rollout after each of its writes in turn, and repair the box. Return the steps that it died in."""
+def kill_at_every_step(box, users, strategy, script, stride=1):
+    """Kill a rollout after its writes in turn, and repair the box. Return the steps that it died in."""
     keys, old = {"rollout": {"strategy": strategy}}, load_state().live
     steps, releases = [], {"a": old}
-    for count in itertools.count(1):
+    for turn, count in enumerate(itertools.count(1, stride), 1):
         mark = f"b{count}"  # a release of its own, which no earlier turn has had accepted
         new = box.shape({"chat": signing_lane(box, mark, script)}, **keys)
         was_killed, state = killed_after(count, new), load_state()
@@ -41,7 +41,7 @@ def kill_at_every_step(box, users, strategy, script):
         if state.run:
             steps.append(state.run.step)
             assert f"died at the step `{state.run.step}`" in box.start("status").communicate()[0]
-        if count % 3 == 0 and not script:
+        if turn % 3 == 0 and not script:
             releases[mark] = box.run("rollout", "--shape", new)["release"]
             assert mark_of(users.settle()) == mark
         if load_state().run or load_state().live != old:
@@ -51,7 +51,6 @@ def kill_at_every_step(box, users, strategy, script):
     return [step for step, _ in itertools.groupby(steps) if step != "drain chat"]
 
 
-IN_CI = [("box", "beside", "good"), ("box", "replace", "bad")]
 BEFORE = ["preflight", "fetch", "budget"]
 STEPS = {
     ("beside", "good"): [*BEFORE, "boot chat", "accept", "commit", "stop chat"],
@@ -59,23 +58,27 @@ STEPS = {
     ("replace", "good"): [*BEFORE, "stop chat", "boot chat", "accept", "commit"],
     ("replace", "bad"): [*BEFORE, "stop chat", "boot chat", "accept", "stop chat", "boot chat", "prove"],
 }
-CASES = [(box, *case) for box in ("box", "compose_box") for case in STEPS]
 
 
-@pytest.mark.parametrize(
-    ("either_box", "strategy", "kind"),
-    [pytest.param(*case, marks=[] if case in IN_CI else [pytest.mark.drill]) for case in CASES],
-    indirect=["either_box"],
-)
-def test_a_kill_at_any_step_sends_no_user_to_a_candidate_and_one_command_repairs_it(either_box, strategy, kind):
+def kill_while_users_are_served(box, strategy, kind, stride=1):
     """The bad release fails a check, so its restore is killed too."""
-    box = either_box
     box.roll_out({"chat": signing_lane(box, "a")}, rollout={"strategy": strategy})
     with Users(box.url, long_tokens=40) as users:
-        steps = kill_at_every_step(box, users, strategy, LYON if kind == "bad" else {})
-    assert steps == STEPS[strategy, kind]
+        steps = kill_at_every_step(box, users, strategy, LYON if kind == "bad" else {}, stride)
     refused = {(reply.status, reply.headers.get("Retry-After")) for reply in users.failed()}
     assert refused == (set() if strategy == "beside" else {(503, "10")})
+    return steps
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize(("strategy", "kind"), STEPS)
+def test_a_kill_at_any_step_sends_no_user_to_a_candidate_and_one_command_repairs_it(either_box, strategy, kind):
+    assert kill_while_users_are_served(either_box, strategy, kind) == STEPS[strategy, kind]
+
+
+@pytest.mark.parametrize(("strategy", "kind"), [("beside", "good"), ("replace", "bad")])
+def test_a_kill_after_every_third_write_sends_no_user_to_a_candidate(box, strategy, kind):
+    assert {"boot chat", "stop chat"} <= set(kill_while_users_are_served(box, strategy, kind, stride=3))
 
 
 @pytest.mark.drill
@@ -83,7 +86,7 @@ def test_a_kill_while_the_gateway_restarts_is_repaired_by_one_command(either_box
     box = either_box
     old, steps = box.roll_out()["release"], set()
     new = box.shape({"chat": box.fake_lane(context=2048)}, name="new", gateway={"port": free_port()})
-    for count in itertools.count(8):  # the test above has the steps before
+    for count in itertools.count(8):  # the tests above have the steps before
         if not killed_after(count, new):
             break
         steps |= {run.step} if (run := load_state().run) else set()

@@ -58,6 +58,7 @@ def test_only_what_changed_restarts(either_box):
     assert [name for name, pid in box.pids().items() if pid != before[name]] == ["embed"]
 
 
+@compose_as_a_drill
 def test_a_restore_uses_the_secret_that_was_working(either_box, monkeypatch):
     box = either_box
     lanes = {"chat": box.fake_lane({"needs": {"MY_TOKEN": "the-right-one"}}, secrets=["MY_TOKEN"])}
