@@ -78,7 +78,8 @@ def test_a_kill_at_any_step_sends_no_user_to_a_candidate_and_one_command_repairs
 
 @pytest.mark.parametrize(("strategy", "kind"), [("beside", "good"), ("replace", "bad")])
 def test_a_kill_after_every_third_write_sends_no_user_to_a_candidate(box, strategy, kind):
-    assert {"boot chat", "stop chat"} <= set(kill_while_users_are_served(box, strategy, kind, stride=3))
+    """A step with fewer than three writes may be missed. A boot has more."""
+    assert "boot chat" in kill_while_users_are_served(box, strategy, kind, stride=3)
 
 
 @pytest.mark.drill
