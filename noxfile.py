@@ -105,7 +105,7 @@ def kernel_tests(session: nox.Session) -> None:
 @nox.session(python=False)
 def package(session: nox.Session) -> None:
     """Install from the wheel and from git, and roll out in an empty folder."""
-    session.run(sys.executable, "-m", "pytest", "tests/package", *session.posargs)
+    session.run(sys.executable, "-m", "pytest", "tests/package", *ON_TWO_CORES, *session.posargs)
 
 
 @nox.session(default=False, python=False)

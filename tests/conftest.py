@@ -48,7 +48,7 @@ def box(tmp_path):
     scratch = ScratchBox(tmp_path)
     yield scratch
     if (tmp_path / "home" / "lock").exists():
-        scratch.run("down")
+        scratch.take_down()
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 import requests
 
 from seatrial.box.state import load_state
+from tests.support.box import compose_as_a_drill
 from tests.support.servers import free_port
 from tests.support.users import LYON, Users, mark_of, signing_lane, unaccepted
 
@@ -96,6 +97,7 @@ def test_a_kill_while_the_gateway_restarts_is_repaired_by_one_command(either_box
     assert {"stop gateway", "boot gateway", "verify gateway", "commit"} < steps
 
 
+@compose_as_a_drill
 def test_a_first_rollout_that_dies_is_finished_or_cleaned_up(either_box):
     box = either_box
     shape = box.shape()
@@ -107,6 +109,7 @@ def test_a_first_rollout_that_dies_is_finished_or_cleaned_up(either_box):
     assert context_served(box) == 1024
 
 
+@compose_as_a_drill
 def test_a_refused_rollout_still_recovers_the_box(either_box):
     box = either_box
     box.roll_out()

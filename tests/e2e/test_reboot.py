@@ -39,6 +39,7 @@ def run_unit(box):
     return json.loads(subprocess.run([*argv, "--json"], env=env, cwd="/", check=True, stdout=subprocess.PIPE).stdout)
 
 
+@pytest.mark.drill
 def test_after_a_restart_of_docker_the_unit_boots_in_order(box, compose_command, monkeypatch):
     if os.geteuid() != 0 or not shutil.which("dockerd"):
         unavailable("restarting a Docker engine of the test's own needs root and dockerd")

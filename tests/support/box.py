@@ -10,9 +10,12 @@ import pytest
 import requests
 import tomlkit
 
+from seatrial.scripts.show_status import show_status
+from seatrial.scripts.stop_release import stop_release
 from tests.support.servers import FAKE_ENGINE, free_port
 
 IMAGE = "seatrial-test-root:2"
+COMMAND = [sys.executable, "-m", "seatrial"]
 # For a long test of `either_box`: `make test` runs it on processes, and `nox -s drills` on Compose.
 compose_as_a_drill = pytest.mark.parametrize(
     "either_box", ["box", pytest.param("compose_box", marks=pytest.mark.drill)], indirect=True
@@ -29,7 +32,7 @@ class ScratchBox:
         self.folder, self.runtime, self.port = folder, runtime, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.evidence = folder / "evidence"
-        self.command = [sys.executable, "-m", "seatrial"]
+        self.command = COMMAND
         (folder / "fake.gguf").touch()
 
     def fake_lane(self, script=None, **keys):
@@ -67,8 +70,27 @@ class ScratchBox:
     def roll_out(self, lanes=None, *flags, code=0, **keys):
         return self.run("rollout", "--shape", self.shape(lanes, **keys), *flags, code=code)
 
+    @property
+    def is_plain(self):
+        """Whether the test's own process sees the box as the command would. That saves a second of imports."""
+        return self.command == COMMAND and self.runtime == "process"
+
+    def status(self):
+        """The status of a box that must be sound."""
+        if not self.is_plain:
+            return self.run("status")
+        status = show_status()
+        assert status.exit_status() == 0, status.text()
+        return status.as_json()
+
+    def take_down(self):
+        if self.is_plain:
+            stop_release(yes=True)
+        else:
+            self.run("down")
+
     def pids(self):
-        status = self.run("status")
+        status = self.status()
         return {name: lane["pid"] for name, lane in {**status["lanes"], "gateway": status["gateway"]}.items()}
 
     def ask(self, lane="chat", prompt="What is the capital of France?"):
@@ -88,6 +110,6 @@ def steps(result):
 
 
 def assert_restored(box, old, result):
-    assert result["live"] == box.run("status")["release"] == old["release"]
+    assert result["live"] == box.status()["release"] == old["release"]
     assert {"chat.health", "chat.known_answer.1"} < {check["name"] for check in result["restore_checks"]}
     assert box.ask() == "Paris."
