@@ -75,11 +75,17 @@ def evidence(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "seatrial", "report", "--check", env={"SEATRIAL_EVIDENCE": "evidence"})
 
 
-@nox.session(python=list(dict.fromkeys([OLDEST, NEWEST])), download_python="never")
+@nox.session(python=OLDEST, download_python="never")
 def tests(session: nox.Session) -> None:
-    """Run the unit tests on the oldest supported Python and the newest at hand."""
+    """Run the unit tests on the oldest supported Python."""
     session.install("--editable", ".[test]")
     session.run("pytest", "tests/unit", *SHARED, *session.posargs)
+
+
+@nox.session(default=False, python=NEWEST, download_python="never")
+def newest_python(session: nox.Session) -> None:
+    """Run the unit tests on the newest Python at hand."""
+    tests(session)
 
 
 @nox.session(python=False)
@@ -105,7 +111,7 @@ def kernel_tests(session: nox.Session) -> None:
 @nox.session(python=False)
 def package(session: nox.Session) -> None:
     """Install from the wheel and from git, and roll out in an empty folder."""
-    session.run(sys.executable, "-m", "pytest", "tests/package", *ON_TWO_CORES, *session.posargs)
+    session.run(sys.executable, "-m", "pytest", "tests/package", *session.posargs)
 
 
 @nox.session(default=False, python=False)

@@ -5,7 +5,7 @@ import shutil
 from seatrial.base import paths
 from seatrial.models import hub
 from seatrial.models.checkpoint import Checkpoint
-from tests.support.box import failed
+from tests.support.box import compose_as_a_drill, failed
 from tests.support.checkpoints import checkpoint, scales_for
 
 
@@ -16,6 +16,7 @@ def lanes(box, scales, script=None, model="./model"):
     return {"chat": box.fake_lane(script, **keys)}
 
 
+@compose_as_a_drill
 def test_the_overlay_is_served_and_a_rollback_needs_neither_it_nor_the_file(either_box, monkeypatch):
     box = either_box
     monkeypatch.setenv("SEATRIAL_CACHE", str(box.folder / "cache"))

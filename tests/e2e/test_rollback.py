@@ -41,6 +41,7 @@ def test_a_lane_that_dies_in_boot_or_after_health_is_rolled_back(either_box, scr
     assert check_evidence().problems == []
 
 
+@compose_as_a_drill
 def test_only_what_changed_restarts(either_box):
     box = either_box
     lanes = {"chat": box.fake_lane(), "embed": box.fake_lane(task="embed")}

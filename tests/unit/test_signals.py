@@ -70,6 +70,7 @@ def test_a_signal_while_a_reply_is_read_ends_the_request_and_is_not_taken_for_a_
 
         transport, _ = await asyncio.get_running_loop().create_connection(Reader, sock=connection)
         try:
+            servers.send(b"a token")
             await asyncio.wait_for(lost.wait(), 10)
         except asyncio.CancelledError:
             endings.append("cancelled")
@@ -77,6 +78,5 @@ def test_a_signal_while_a_reply_is_read_ends_the_request_and_is_not_taken_for_a_
 
     ours, servers = socket.socketpair()
     with servers, Signals(), pytest.raises(KeyboardInterrupt):
-        servers.send(b"a token")
         stream.run(request(ours))
     assert endings == ["cancelled"]
