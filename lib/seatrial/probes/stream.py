@@ -11,7 +11,7 @@ import math
 import resource
 import ssl
 from collections.abc import Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from time import perf_counter
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
@@ -36,8 +36,12 @@ def run(job: Coroutine[Any, Any, T]) -> T:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 would cap the streams
     caller_waits: Future[None] = Future()
     with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: None)  # starts the thread: the pool would not wait for one whose start was interrupted
         try:
-            return pool.submit(lambda: uvloop.run(_until_cancelled(job, caller_waits))).result()
+            running = pool.submit(lambda: uvloop.run(_until_cancelled(job, caller_waits)))
+            while not running.done():
+                wait([running], timeout=0.2)  # Python sees a signal that came just before a wait only after it
+            return running.result()
         finally:
             caller_waits.cancel()
 
