@@ -116,7 +116,7 @@ def package(session: nox.Session) -> None:
 
 @nox.session(default=False, python=False)
 def drills(session: nox.Session) -> None:
-    """Run on Compose the long tests that `e2e` runs on processes, and kill a rollout after every write."""
+    """Run the longest end-to-end tests, such as rollouts under load on Compose and a kill after every write."""
     session.run(sys.executable, "-m", "pytest", "tests/e2e", "-m", "drill", *ON_TWO_CORES, *session.posargs)
 
 

@@ -109,6 +109,7 @@ def test_arms_run_beside_the_live_lane_and_a_window_with_users_in_it_is_not_coun
     assert (result["arms"]["fast"]["gate"], box.pids()) == ("pass", pids)
 
 
+@pytest.mark.drill
 def test_arms_that_replace_their_lane_answer_no_user_and_leave_the_other_lanes_serving(box):
     live(box, signed_arms(box, rollout={"strategy": "replace"}, gateway={"hold_s": 0.5}))
     other = box.pids()["other"]
@@ -148,7 +149,7 @@ def test_an_incumbent_that_fails_decides_nothing_and_an_empty_box_stays_empty(bo
     assert box.run("status")["drift"] == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.drill), signal.SIGKILL])
 def test_a_run_that_is_cut_short_resumes(box, number):
     old = live(box, shape(box, fast=FAST))
     driver = box.start("ab", "--arms", "chat,fast")

@@ -61,7 +61,8 @@ def image_with_vllm(folder):
     return "seatrial-test-vllm:1"
 
 
-@pytest.mark.parametrize("runtime", ["process", pytest.param("compose", marks=pytest.mark.drill)])
+@pytest.mark.drill
+@pytest.mark.parametrize("runtime", ["process", "compose"])
 def test_the_orin_shape_through_a_rollout_an_ab_and_a_rollback(box, board, runtime, monkeypatch, request):
     """The shape is the built-in one on a free port. Under Compose, its images are the test's own too."""
     vllm = [sys.executable, str(FAKE_ENGINE.with_name("board_vllm.py")), str(board.folder)]

@@ -58,6 +58,7 @@ def test_a_real_foreign_request_is_seen(url):
     assert window.clean is False
 
 
+@pytest.mark.drill
 def test_the_whole_window_fits_when_sized_by_usage_alone(lane, monkeypatch):
     monkeypatch.setattr(Target, "_tokenized", lambda self, text: None)
     cell = needle_probe.probe_cell(Target.at(lane.url), needle_probe.NeedleWork(512 - 16, gen_tokens=16))

@@ -27,6 +27,7 @@ EMBED = {"engine": "llamacpp", "task": "embed", "model": "sentence-transformers/
 pytestmark = pytest.mark.usefixtures("real_model")
 
 
+@pytest.mark.drill
 def test_the_cpu_board_serves_passes_and_stops(box):
     shape = box.folder / "cpu-small.toml"  # the built-in one, on a port that a live demo does not hold
     shape.write_text(paths.packaged("shapes/cpu-small.toml").read_text().replace("8001", str(box.port)))
@@ -94,6 +95,7 @@ def test_both_official_clients_work_through_an_alias_with_a_named_key(box):
     assert box.pids() == pids
 
 
+@pytest.mark.drill
 def test_two_lanes_boot_in_order_through_compose(compose_box):
     engine = str(llamacpp_programs.install())
     contained = {"image": IMAGE, "command": ["/engine/bin/llama-server"]}
@@ -151,6 +153,7 @@ def test_a_boot_failure_is_quoted_from_the_real_log(box, real_model, change, cau
     assert cause in failed(box.roll_out({"chat": lane}, *waive, code=1))["boot chat"]
 
 
+@pytest.mark.drill
 def test_demanding_tool_calls_of_smollm2_fails_and_the_old_release_answers(box):
     quick = CHAT | {"accept": {"needle_tokens": []}}
     old = box.roll_out({"chat": quick})

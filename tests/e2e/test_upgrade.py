@@ -85,6 +85,7 @@ def test_a_home_its_evidence_and_a_wave_open_after_an_upgrade(box, old):
     assert (audit.problems, audit.records) == (report["problems"], report["runs"]) == ([], 6)
 
 
+@pytest.mark.drill
 def test_containers_with_mounts_and_local_models_are_not_restarted(compose_box, old):
     box = compose_box
     (box.folder / "template").write_text("text")
