@@ -25,8 +25,8 @@ def is_at_hand(version: str) -> bool:
     return python is not None and subprocess.run([python, "-V"], capture_output=True).returncode == 0
 
 
-OLDEST = PYTHONS[0]
-NEWEST = next((version for version in reversed(PYTHONS) if is_at_hand(version)), OLDEST)
+AT_HAND = [version for version in PYTHONS if is_at_hand(version)] or PYTHONS
+OLDEST, NEWEST = AT_HAND[0], AT_HAND[-1]
 
 
 def python_with_torch(session: nox.Session, extras: str) -> str:
@@ -77,7 +77,7 @@ def evidence(session: nox.Session) -> None:
 
 @nox.session(python=OLDEST, download_python="never")
 def tests(session: nox.Session) -> None:
-    """Run the unit tests on the oldest supported Python."""
+    """Run the unit tests on the oldest supported Python at hand."""
     session.install("--editable", ".[test]")
     session.run("pytest", "tests/unit", *SHARED, *session.posargs)
 
