@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anthropic
@@ -16,15 +17,26 @@ from seatrial.engines import llamacpp, llamacpp_programs
 from seatrial.engines.flag_list import read_flag_list
 from seatrial.models import hub
 from seatrial.models.geometry import Geometry, read_geometry
-from tests.support.box import IMAGE, failed
+from tests.support.box import IMAGE, compose_as_a_drill, failed
+from tests.support.users import Users
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_THREAD = {"args": {"threads": 1}}  # llama.cpp's threads spin while they wait, and other tests share the cores
 CHAT = ONE_THREAD | {"engine": "llamacpp", "model": SMOL, "quantization": "q8_0", "context": 1024}
 CHAT |= {"accept": {"needle_tokens": [400], "reply_tokens": 32}}
 EMBED = {"engine": "llamacpp", "task": "embed", "model": "sentence-transformers/all-MiniLM-L6-v2", "context": 512}
+ASKED = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 12}
+ASKED |= {"extra_body": {"temperature": 0}}
 
 pytestmark = pytest.mark.usefixtures("real_model")
+
+
+def engine_keys(box):
+    """Under Compose, a lane runs this machine's llama.cpp, mounted into the tests' image."""
+    if box.runtime != "compose":
+        return {}
+    mounts = [{"source": str(llamacpp_programs.install()), "target": "/engine"}]
+    return {"image": IMAGE, "command": ["/engine/bin/llama-server"], "mounts": mounts}
 
 
 @pytest.mark.drill
@@ -58,27 +70,27 @@ def test_the_cpu_board_serves_passes_and_stops(box):
     assert box.run("status")["release"] is None
 
 
-def test_both_official_clients_work_through_an_alias_with_a_named_key(box):
-    chat = CHAT | {"aliases": ["gpt-4o", "claude-sonnet-4-5"], "accept": {"needle_tokens": []}}
-    box.roll_out({"smol2.0": chat, "embed": EMBED | {"aliases": ["text-embedding-3-small"]}})
+@compose_as_a_drill
+def test_both_official_clients_work_through_an_alias_with_a_named_key(either_box):
+    box, engine = either_box, engine_keys(either_box)
+    chat = CHAT | engine | {"aliases": ["gpt-4o", "claude-sonnet-4-5"], "accept": {"needle_tokens": []}}
+    box.roll_out({"smol2.0": chat, "embed": EMBED | engine | {"aliases": ["text-embedding-3-small"]}})
     pids, key = box.pids(), box.run("keys.add", "--name", "laptop")["key"]
-    asked = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 12}
-    asked |= {"extra_body": {"temperature": 0}}
 
     gpt = openai.OpenAI(base_url=box.url, api_key=key, max_retries=0)  # with no /v1, as people often write it
-    assert "Paris" in gpt.chat.completions.create(model="gpt-4o", **asked).choices[0].message.content
-    chunks = gpt.chat.completions.create(model="gpt-4o", stream=True, **asked)
+    assert "Paris" in gpt.chat.completions.create(model="gpt-4o", **ASKED).choices[0].message.content
+    chunks = gpt.chat.completions.create(model="gpt-4o", stream=True, **ASKED)
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert len(gpt.embeddings.create(model="text-embedding-3-small", input="Hi").data[0].embedding) == 384
     assert gpt.models.retrieve("gpt-4o").id == "gpt-4o"
     with pytest.raises(openai.BadRequestError, match="is an embedder"):
-        gpt.chat.completions.create(model="embed", **asked)
+        gpt.chat.completions.create(model="embed", **ASKED)
 
     claude, model = anthropic.Anthropic(base_url=box.url, api_key=key, max_retries=0), "claude-sonnet-4-5"
-    assert "Paris" in claude.messages.create(model=model, **asked).content[0].text
-    with claude.messages.stream(model=model, **asked) as stream:
+    assert "Paris" in claude.messages.create(model=model, **ASKED).content[0].text
+    with claude.messages.stream(model=model, **ASKED) as stream:
         assert "Paris" in stream.get_final_text()
-    assert claude.messages.count_tokens(model=model, messages=asked["messages"]).input_tokens == 37
+    assert claude.messages.count_tokens(model=model, messages=ASKED["messages"]).input_tokens == 37
 
     headers = {"Authorization": f"Bearer {key}"}
     infill = requests.post(f"{box.url}/infill", json={"input_prefix": "a", "input_suffix": "b"}, headers=headers)
@@ -91,16 +103,40 @@ def test_both_official_clients_work_through_an_alias_with_a_named_key(box):
 
     box.run("keys.remove", "--name", "laptop")
     with pytest.raises(anthropic.AuthenticationError):
-        claude.messages.create(model=model, **asked)
+        claude.messages.create(model=model, **ASKED)
     assert box.pids() == pids
 
 
 @pytest.mark.drill
+@pytest.mark.parametrize("strategy", ["beside", "replace"])
+def test_both_official_clients_are_answered_throughout_a_rollout(either_box, strategy):
+    box, rollout = either_box, {"strategy": strategy}
+    chat = CHAT | engine_keys(box) | {"aliases": ["gpt-4o"], "accept": {"needle_tokens": []}}
+    box.roll_out({"chat": chat | {"args": {"threads": 1, "parallel": 4}}}, rollout=rollout)
+    before, key = box.pids()["chat"], box.run("keys.add", "--name", "laptop")["key"]
+    gpt = openai.OpenAI(base_url=box.url, api_key=key, max_retries=0)
+    claude = anthropic.Anthropic(base_url=box.url, api_key=key, max_retries=0)
+
+    def ask_both():
+        assert "Paris" in gpt.chat.completions.create(model="gpt-4o", **ASKED).choices[0].message.content
+        with claude.messages.stream(model="gpt-4o", **ASKED) as stream:
+            assert "Paris" in stream.get_final_text()
+
+    changed = chat | {"args": {"threads": 1, "parallel": 5}}
+    with Users(box.url, ["gpt-4o"], key=key) as users, ThreadPoolExecutor() as pool:
+        driver = pool.submit(box.roll_out, {"chat": changed}, rollout=rollout)
+        while not driver.done():
+            ask_both()
+        driver.result()
+        ask_both()
+    assert users.failed() == []
+    assert box.pids()["chat"] != before
+
+
+@pytest.mark.drill
 def test_two_lanes_boot_in_order_through_compose(compose_box):
-    engine = str(llamacpp_programs.install())
-    contained = {"image": IMAGE, "command": ["/engine/bin/llama-server"]}
-    contained["mounts"] = [{"source": engine, "target": "/engine"}]
-    lanes = {"chat": CHAT | contained, "embed": EMBED | contained}
+    engine = engine_keys(compose_box)
+    lanes = {"chat": CHAT | engine, "embed": EMBED | engine}
     result = compose_box.roll_out(lanes, boot_order=["embed", "chat"])
 
     assert {"embed.embed", "chat.context"} < {check["name"] for check in result["checks"]}
