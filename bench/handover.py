@@ -10,8 +10,7 @@ from unittest.mock import patch
 from bench.measure import at_most
 from seatrial.base import runner
 from seatrial.base.errors import CouldNotRun
-from seatrial.engines import llamacpp_programs
-from tests.support.box import IMAGE, ScratchBox, failed, steps
+from tests.support.box import ScratchBox, failed, steps
 from tests.support.image import ensure_image
 from tests.support.users import Users, unaccepted
 
@@ -40,11 +39,7 @@ def scratch_box(runtime):
 
 def lane(box, mark, **accept):
     args = {"threads": 1, "parallel": 4, "chat-template": TEMPLATE.replace("MARK", "7" * mark)}
-    keys = SMOL | {"args": args, "accept": {"needle_tokens": [], **accept}}
-    if box.runtime == "compose":
-        mounts = [{"source": str(llamacpp_programs.install()), "target": "/engine"}]
-        keys |= {"image": IMAGE, "command": ["/engine/bin/llama-server"], "mounts": mounts}
-    return keys
+    return SMOL | box.llamacpp_keys() | {"args": args, "accept": {"needle_tokens": [], **accept}}
 
 
 def prompt_tokens(reply):

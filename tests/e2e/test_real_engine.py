@@ -17,7 +17,7 @@ from seatrial.engines import llamacpp, llamacpp_programs
 from seatrial.engines.flag_list import read_flag_list
 from seatrial.models import hub
 from seatrial.models.geometry import Geometry, read_geometry
-from tests.support.box import IMAGE, compose_as_a_drill, failed
+from tests.support.box import compose_as_a_drill, failed
 from tests.support.users import Users
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,14 +29,6 @@ ASKED = {"messages": [{"role": "user", "content": "What is the capital of France
 ASKED |= {"extra_body": {"temperature": 0}}
 
 pytestmark = pytest.mark.usefixtures("real_model")
-
-
-def engine_keys(box):
-    """Under Compose, a lane runs this machine's llama.cpp, mounted into the tests' image."""
-    if box.runtime != "compose":
-        return {}
-    mounts = [{"source": str(llamacpp_programs.install()), "target": "/engine"}]
-    return {"image": IMAGE, "command": ["/engine/bin/llama-server"], "mounts": mounts}
 
 
 @pytest.mark.drill
@@ -72,7 +64,7 @@ def test_the_cpu_board_serves_passes_and_stops(box):
 
 @compose_as_a_drill
 def test_both_official_clients_work_through_an_alias_with_a_named_key(either_box):
-    box, engine = either_box, engine_keys(either_box)
+    box, engine = either_box, either_box.llamacpp_keys()
     chat = CHAT | engine | {"aliases": ["gpt-4o", "claude-sonnet-4-5"], "accept": {"needle_tokens": []}}
     box.roll_out({"smol2.0": chat, "embed": EMBED | engine | {"aliases": ["text-embedding-3-small"]}})
     pids, key = box.pids(), box.run("keys.add", "--name", "laptop")["key"]
@@ -111,7 +103,7 @@ def test_both_official_clients_work_through_an_alias_with_a_named_key(either_box
 @pytest.mark.parametrize("strategy", ["beside", "replace"])
 def test_both_official_clients_are_answered_throughout_a_rollout(either_box, strategy):
     box, rollout = either_box, {"strategy": strategy}
-    chat = CHAT | engine_keys(box) | {"aliases": ["gpt-4o"], "accept": {"needle_tokens": []}}
+    chat = CHAT | box.llamacpp_keys() | {"aliases": ["gpt-4o"], "accept": {"needle_tokens": []}}
     box.roll_out({"chat": chat | {"args": {"threads": 1, "parallel": 4}}}, rollout=rollout)
     before, key = box.pids()["chat"], box.run("keys.add", "--name", "laptop")["key"]
     gpt = openai.OpenAI(base_url=box.url, api_key=key, max_retries=0)
@@ -135,7 +127,7 @@ def test_both_official_clients_are_answered_throughout_a_rollout(either_box, str
 
 @pytest.mark.drill
 def test_two_lanes_boot_in_order_through_compose(compose_box):
-    engine = engine_keys(compose_box)
+    engine = compose_box.llamacpp_keys()
     lanes = {"chat": CHAT | engine, "embed": EMBED | engine}
     result = compose_box.roll_out(lanes, boot_order=["embed", "chat"])
 

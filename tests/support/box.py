@@ -10,6 +10,7 @@ import pytest
 import requests
 import tomlkit
 
+from seatrial.engines import llamacpp_programs
 from seatrial.scripts.show_status import show_status
 from seatrial.scripts.stop_release import stop_release
 from tests.support.servers import FAKE_ENGINE, free_port
@@ -45,6 +46,13 @@ class ScratchBox:
         if keys.get("task", "chat") != "chat":
             del lane["accept"]
         return lane | keys | {"env": {"FAKE": json.dumps(script or {}), **keys.get("env", {})}}
+
+    def llamacpp_keys(self):
+        """Under Compose, a lane of real llama.cpp runs this machine's build, mounted into the tests' image."""
+        if self.runtime != "compose":
+            return {}
+        mounts = [{"source": str(llamacpp_programs.install()), "target": "/engine"}]
+        return {"image": IMAGE, "command": ["/engine/bin/llama-server"], "mounts": mounts}
 
     def shape(self, lanes=None, name="scratch", **keys):
         gateway = {"port": self.port, "base_image": IMAGE, **keys.pop("gateway", {})}
