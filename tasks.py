@@ -221,6 +221,44 @@ def status() -> Result:
 
 
 @pipeline
+def top(once: bool = False) -> Result:
+    """Show each lane's traffic and the box's memory, temperature and events, live."""
+    from seatrial.scripts.show_top import show_top
+
+    return show_top(once=once)
+
+
+@pipeline
+def restart(lane: str = "", yes: bool = False) -> Result:
+    """Restart one lane, beside its live instance where there is room.
+
+    --lane: The lane to restart, or `gateway`.
+    """
+    from seatrial.scripts.restart_lane import restart_lane
+
+    return restart_lane(lane, yes=yes)
+
+
+@pipeline
+def watch() -> Result:
+    """Keep the live release serving, in the foreground. A rollout starts this in the background."""
+    from seatrial.scripts.watch_box import watch_box
+
+    return watch_box()
+
+
+@pipeline
+def prune(keep: int = 2, yes: bool = False) -> Result:
+    """Show what old releases and their models take, ask, and free it.
+
+    --yes: Do not ask before deleting.
+    """
+    from seatrial.scripts.prune_box import prune_box
+
+    return prune_box(keep, yes=yes)
+
+
+@pipeline
 def logs(lane: str = "", lines: int = 100, follow: bool = False) -> Result:
     """Show the end of each lane's log."""
     from seatrial.scripts.show_logs import show_logs
@@ -230,7 +268,7 @@ def logs(lane: str = "", lines: int = 100, follow: bool = False) -> Result:
 
 @pipeline
 def down(yes: bool = False) -> Result:
-    """Stop every lane and the gateway."""
+    """Stop every lane, the gateway and the watcher."""
     from seatrial.scripts.stop_release import stop_release
 
     return stop_release(yes=yes)
@@ -247,7 +285,7 @@ def doctor(board: str = "", shape: str = "", arm: str = "", runtime: str = "") -
 
 @pipeline
 def unit() -> Result:
-    """Print a systemd unit that brings the live release back after a reboot."""
+    """Print a systemd unit that runs the watcher, and so brings the live release back after a reboot."""
     from seatrial.scripts.render_unit import render_unit
 
     return render_unit()

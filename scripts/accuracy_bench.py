@@ -63,7 +63,8 @@ def accuracy_of_arm(arm: str, shape: str = "", args: Sequence[str] = (), *, yes:
         session.begin("accuracy", release)
         if (budget := prepare_trial(release, source.copied_files, session.box, session.journal)).verdict == "fail":
             raise CheckFailed(budget.detail)
-        stage = session.stage(release, plan_release(release, session.box).beside)
+        awake = release.with_awake([lane])
+        stage = session.stage(awake, plan_release(awake, session.box).beside)
         stage.bring_up(session.journal)
         if live := session.box.live:  # a lane that had to restart to make room
             readmit(live, stage.release, set(release.lanes) - {lane}, session.journal)

@@ -1,4 +1,4 @@
-"""Bring the live release back in boot order, and verify that it answers. The systemd unit runs this after a reboot.
+"""Bring the live release back in boot order, and verify that it answers. The watcher runs this after a driver has died.
 
     python scripts/boot_release.py
 
@@ -6,15 +6,17 @@ Docker restarts containers all at once, ignoring depends_on. So each lane that S
 and booted again in turn. What it did start, and is still healthy, stays.
 """
 
+import argparse
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
 from seatrial.base.errors import CouldNotRun
-from seatrial.base.secrets import API_KEY
+from seatrial.base.secrets import API_KEY, pinned
 from seatrial.base.signals import Signals
 from seatrial.box.live import Box, read_box
 from seatrial.box.preflight import require_secrets
+from seatrial.box.watcher import LOCK_FLAG
 from seatrial.cli import command
 from seatrial.rollout.session import BoxSession
 
@@ -29,14 +31,15 @@ class NothingLive(command.Result):
         return "No release is live, so there is nothing to boot."
 
 
-def boot_release() -> command.Result:
-    with BoxSession("boot") as session:
+def boot_release(*, for_watcher: bool = False) -> command.Result:
+    with BoxSession("boot", for_watcher=for_watcher) as session:
         box = session.box = _read_box_once_docker_is_up()
         if box.live is None:
             return NothingLive()
         session.undo_added_secrets()
-        require_secrets(box.live, box.observed, may_drop_key=API_KEY in box.secrets_to_undo())
-        session.recover()
+        with pinned(box.secrets_in_use() if for_watcher else {}):  # its own may be those of the run that died
+            require_secrets(box.live, box.observed, may_drop_key=API_KEY in box.secrets_to_undo())
+            session.recover()
     return session.recorded
 
 
@@ -51,7 +54,9 @@ def _read_box_once_docker_is_up() -> Box:
 
 
 def main(argv: list[str] | None = None) -> int:
-    return command.run(boot_release, command.parser(__doc__).parse_args(argv).json)
+    parser = command.parser(__doc__)
+    parser.add_argument(LOCK_FLAG, dest="for_watcher", action="store_true", help=argparse.SUPPRESS)
+    return command.run_with_flags(boot_release, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from pathlib import Path
 from seatrial.base.console import say
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.verdict import Verdict
-from seatrial.box.state import load_state, lock_holder
+from seatrial.box.lock import lock_holder
+from seatrial.box.state import load_state
 from seatrial.cli import command
 
 

@@ -15,7 +15,7 @@ from seatrial.base.console import Elapsed, confirm, say
 from seatrial.base.errors import BadInput, CheckFailed, SeatrialError
 from seatrial.base.signals import Signals
 from seatrial.base.verdict import EXIT_CODES, Check, Verdict
-from seatrial.box.state import exclusive
+from seatrial.box.lock import exclusive
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence
 from seatrial.fleet import hosts

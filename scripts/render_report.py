@@ -15,6 +15,7 @@ from seatrial.base import paths
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text, write_whole
 from seatrial.base.verdict import Verdict, passes_if
+from seatrial.box.events import read_events
 from seatrial.cli import command
 from seatrial.evidence.reader import order_of, read_records
 from seatrial.evidence.validation import audit, own_shapes_first
@@ -25,6 +26,7 @@ from seatrial.research.runs import ResearchRun, run_folders
 from seatrial.waves import trials
 
 MAX_DOC_MIB = 16
+SHOWN_EVENTS = 1000
 
 
 @dataclass
@@ -89,6 +91,7 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
     return templates.render(
         "page.html.jinja",
         research=research,
+        events=read_events(SHOWN_EVENTS)[::-1],
         shapes=shapes,
         problems=problems,
         runs=[panels.run(*run) for run in newest_first],

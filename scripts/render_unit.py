@@ -1,7 +1,7 @@
-"""Print a systemd unit that brings the live release back, in boot order, after a reboot or a restart of Docker.
+"""Print a systemd unit that runs the watcher, and so brings the live release back after a reboot.
 
     python scripts/render_unit.py | sudo tee /etc/systemd/system/seatrial.service
-    sudo systemctl enable seatrial
+    sudo systemctl enable --now seatrial
 
 It names no release, so it stays right through later rollouts. It holds no secret: put those in secrets.env.
 """
@@ -10,7 +10,7 @@ import getpass
 import json
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from seatrial.base import paths
 from seatrial.cli import command
@@ -18,17 +18,19 @@ from seatrial.runtimes.process import INHERITED
 
 UNIT = """\
 [Unit]
-Description=Seatrial: boot the live release in order
+Description=Seatrial: keep the live release serving
 After=network.target docker.service
 PartOf=docker.service
 
 [Service]
-Type=oneshot
+Type=exec
 RemainAfterExit=yes
 User={user}
 {environment}
 ExecStart={command}
-TimeoutStartSec=infinity
+Restart=on-failure
+RestartSec=2
+RestartPreventExitStatus=2 4
 # Lanes that are plain processes outlive the unit. `seatrial down` stops them.
 KillMode=process
 
@@ -39,9 +41,10 @@ WantedBy=multi-user.target docker.service
 
 @dataclass
 class Unit(command.Result):
-    argv: list[str]
+    argv: list[str]  # the command that boots the live release once, and ends
     environment: dict[str, str]
     unit: str
+    watch_argv: list[str] = field(default_factory=list)  # the one that the unit runs
 
     def text(self) -> str:
         return self.unit.rstrip("\n")
@@ -49,15 +52,16 @@ class Unit(command.Result):
 
 def render_unit() -> Unit:
     argv = [sys.executable, "-m", "seatrial.scripts.boot_release"]
+    watch_argv = [sys.executable, "-m", "seatrial.scripts.watch_box", "--or-boot"]
     environment = {name: os.environ[name] for name in (*INHERITED, "DOCKER_HOST") if name in os.environ}
     environment |= {"SEATRIAL_HOME": str(paths.home()), "SEATRIAL_CACHE": str(paths.cache())}
     environment |= {"SEATRIAL_EVIDENCE": str(paths.evidence())}
     unit = UNIT.format(
         user=getpass.getuser(),
         environment="\n".join(f"Environment={_quoted(f'{name}={value}')}" for name, value in environment.items()),
-        command=" ".join(map(_quoted, argv)),
+        command=" ".join(map(_quoted, watch_argv)),
     )
-    return Unit(argv, environment, unit)
+    return Unit(argv, environment, unit, watch_argv)
 
 
 def _quoted(text: str) -> str:

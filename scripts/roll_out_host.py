@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from seatrial.base.console import confirm, say
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.verdict import Check
-from seatrial.box.state import operator
+from seatrial.box.lock import operator
 from seatrial.cli import command
 from seatrial.evidence.writer import Recorded
 from seatrial.fleet import hosts

@@ -14,7 +14,7 @@ from seatrial.base.masking import MASK, Mask
 from seatrial.base.secrets import known_values, required
 from seatrial.base.signals import Signals
 from seatrial.base.verdict import Verdict, overall
-from seatrial.box.state import exclusive
+from seatrial.box.lock import exclusive
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence
 from seatrial.fleet.pods import Pods

@@ -4,13 +4,15 @@ python scripts/show_status.py --json
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seatrial.base.errors import NeedsPerson
 from seatrial.base.verdict import Verdict, passes_if
 from seatrial.box.changes import changed_files, drift
+from seatrial.box.events import Event, recent_events
 from seatrial.box.live import Box, read_box
-from seatrial.box.state import lock_holder
+from seatrial.box.lock import lock_holder
+from seatrial.box.watcher import WatcherStatus, watcher_status
 from seatrial.cli import command
 from seatrial.client.access import read_routes
 from seatrial.gateway.routes import LaneRoute
@@ -19,6 +21,8 @@ from seatrial.runtimes.observed import Observed
 from seatrial.spec.shape import GATEWAY
 
 EARLIER = 5
+SHOWN_EVENTS = 5
+WATCHER_GONE = "the watcher is gone, so nothing restarts or wakes a lane. `seatrial watch` or a rollout starts it"
 
 
 @dataclass
@@ -28,14 +32,14 @@ class ServiceStatus:
     pid: int | None = None
     started_at: str | None = None
     restarts: int | None = None
-    state: str = "down"  # serving, booting or down: what users find
+    state: str = "down"  # serving, booting, asleep or down: what users find
     instance: str | None = None
 
     def __str__(self) -> str:
         if not self.running:
-            return "booting" if self.state == "booting" else "not running"
+            return self.state if self.state in ("booting", "asleep") else "not running"
         health = "healthy" if self.healthy else "NOT healthy"
-        held = {"serving": "", "booting": ", users wait", "down": ", not serving" if self.healthy else ""}[self.state]
+        held = {"serving": "", "down": ", not serving" if self.healthy else ""}.get(self.state, ", users wait")
         return f"{health}{held}, pid {self.pid}, since {self.started_at!s:.19}Z"
 
 
@@ -55,6 +59,8 @@ class Status(command.Result):
     step: str | None = None  # of the run in progress
     interrupted: str | None = None  # a run that died, or could not restore the box
     earlier: dict[str, str] = field(default_factory=dict)  # releases to roll back to, newest first: their shapes
+    watcher: WatcherStatus = field(default_factory=WatcherStatus)
+    events: list[Event] = field(default_factory=list)  # the watcher's last, and its last warning
 
     def text(self) -> str:
         lines = ["No release is live."]
@@ -62,6 +68,7 @@ class Status(command.Result):
             arm = f" with arm {self.arm}" if self.arm else ""
             lines = [f"{self.shape}{arm} ({self.release}) at {self.url}, runtime {self.runtime}"]
             lines += [f"  {name}: {service}" for name, service in {**self.lanes, GATEWAY: self.gateway}.items()]
+            lines += [f"Watcher: {self.watcher}"]
         if self.waived:
             lines += [f"Waived: {', '.join(self.waived)}"]
         if self.locked_by:
@@ -72,13 +79,20 @@ class Status(command.Result):
             lines += ["Drift:", *(f"  {difference}" for difference in self.drift)]
         if self.earlier:
             lines += ["Earlier: " + ", ".join(f"{name} ({release})" for release, name in self.earlier.items())]
+        if self.events:
+            lines += ["Events:", *(f"  {event}" for event in self.events)]
         return "\n".join(lines)
 
 
 def show_status() -> Status:
     holder, box = lock_holder(), read_box()
     status, run = _of_services(box, has_driver=holder is not None), box.state.run
-    status.locked_by = str(holder) if holder else None
+    status.locked_by = str(holder) if holder and (run or not holder.is_watcher) else None
+    status.watcher = replace(watcher_status(), doing=holder.why if holder and holder.is_watcher else None)
+    if status.watcher.state == "gone" and box.live:
+        status.drift.append(WATCHER_GONE)
+        status.verdict = "fail"
+    status.events = recent_events(SHOWN_EVENTS) if box.live else []
     if run and holder:
         status.step, status.verdict = run.step, "inconclusive"
     elif run:
@@ -99,14 +113,17 @@ def _of_services(box: Box, *, has_driver: bool) -> Status:
     ]
     if live is None:
         return Status("fail" if strays else None, drift=strays)
-    routes = read_routes() if has_driver else None
-    lanes = routes.users.lanes if routes else {}
-    services = {name: _service_status(ours.get(name), lanes.get(name)) for name in live.services}
-    drifted = [f"{name}: {why}" for name, service in live.services.items() for why in drift(service, ours.get(name))]
-    unrouted = [name for name, seen in ours.items() if not (seen.is_routed or drift(live.services[name], seen))]
+    lanes = routes.users.lanes if (routes := read_routes()) else {}
+    services = {name: _service_status(ours.get(name), lanes.get(name), has_driver) for name in live.services}
+    resting = [name for name in live.on_demand if services[name].state in ("asleep", "booting")]
+    due = {name: service for name, service in live.services.items() if name not in resting}
+    drifted = [f"{name}: {why}" for name, service in due.items() for why in drift(service, ours.get(name))]
+    unrouted = [name for name in due if name in ours and not (ours[name].is_routed or drift(due[name], ours[name]))]
+    given_up = [name for name, lane in lanes.items() if lane.state == "down"]
+    drifted += [f"{name}: the watcher gave up on it. `seatrial restart --lane {name}` tries again" for name in given_up]
     drifted += [*(f"{name}: the gateway does not send users to it" for name in unrouted), *changed_files(live)]
     return Status(
-        verdict=passes_if(all(service.healthy for service in services.values()) and not (drifted or strays)),
+        verdict=passes_if(all(services[name].healthy for name in due) and not (drifted or strays)),
         release=live.hash,
         shape=live.name,
         arm=live.arm,
@@ -119,10 +136,14 @@ def _of_services(box: Box, *, has_driver: bool) -> Status:
     )
 
 
-def _service_status(seen: Observed | None, route: LaneRoute | None) -> ServiceStatus:
-    """`route` is the lane's while a driver is at work."""
-    is_serving = seen and seen.healthy and (seen.is_routed or (route and route.provisional))
-    state = "booting" if route and route.state != "serving" else "serving" if is_serving else "down"
+def _service_status(seen: Observed | None, route: LaneRoute | None, has_driver: bool) -> ServiceStatus:
+    is_serving = seen and seen.healthy and (seen.is_routed or (has_driver and route and route.provisional))
+    state = "serving" if is_serving else "down"
+    if route and route.state not in ("serving", "down"):
+        if route.state == "asleep" or (route.on_demand and not (has_driver or route.url)):
+            state = "asleep"
+        elif has_driver or (not route.url and watcher_status().state == "running"):
+            state = "booting"
     if seen is None:
         return ServiceStatus(healthy=False, running=False, state=state)
     return ServiceStatus(seen.healthy, seen.running, seen.pid, seen.started_at, seen.restarts, state, seen.instance)

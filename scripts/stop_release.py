@@ -1,4 +1,4 @@
-"""Stop every lane and the gateway. Releases, downloads and evidence stay.
+"""Stop every lane, the gateway and the watcher. Releases, downloads and evidence stay.
 
 python scripts/stop_release.py --yes
 """
@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from seatrial.base import paths
 from seatrial.base.console import confirm
-from seatrial.box.state import DamagedState, NewerState, State, load_state, locked
+from seatrial.box.lock import locked
+from seatrial.box.state import DamagedState, NewerState, State, load_state
 from seatrial.box.state_repair import rebuild_state, save_smaller_state, set_damaged_state_aside
+from seatrial.box.watcher import stop_watcher
 from seatrial.cli import command
 from seatrial.runtimes import RUNTIMES, observe_all
 
@@ -37,6 +39,7 @@ def stop_release(*, yes: bool = False) -> Stopped:
             return Stopped(stopped, f"{note} {_way_back(state)}")
         stopped = _stop_all(state, yes)
         state.live, state.run, state.runtimes, state.booted, state.unset_secrets = None, None, [], {}, []
+        state.checked, state.rollback_to = {}, None
         save_smaller_state(state)
     return Stopped(stopped)
 
@@ -46,6 +49,7 @@ def _stop_all(state: State, yes: bool) -> list[str]:
     observed.sort(key=lambda seen: seen.started_at or "", reverse=True)
     if observed and not yes:
         confirm(f"This stops {', '.join(seen.name for seen in observed)}. Continue?")
+    stop_watcher()
     for seen in observed:
         RUNTIMES[seen.runtime].stop(seen.name, seen.slot)
     paths.routes_file().unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from tests.support.users import LYON, Users, mark_of, signing_lane, unaccepted
 @pytest.fixture
 def old(released, box):
     """Run a command of the released Seatrial on the same box."""
+    box.watch = None  # it has no such key, so these shapes get a watcher
     prefix = ["env", f"PYTHONPATH={released / 'lib'}", *box.command[:1]]
     where = subprocess.check_output([*prefix, "-c", "import seatrial; print(seatrial.__file__)"], text=True)
     assert Path(where).is_relative_to(released)

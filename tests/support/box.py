@@ -34,6 +34,7 @@ class ScratchBox:
         self.url = f"http://127.0.0.1:{self.port}"
         self.evidence = folder / "evidence"
         self.command = COMMAND
+        self.watch = {"enabled": False}  # most tests break the box, and then look at what a command makes of it
         (folder / "fake.gguf").touch()
 
     def fake_lane(self, script=None, **keys):
@@ -57,6 +58,7 @@ class ScratchBox:
     def shape(self, lanes=None, name="scratch", **keys):
         gateway = {"port": self.port, "base_image": IMAGE, **keys.pop("gateway", {})}
         data = {"schema": 1, "board": "cpu", "runtime": self.runtime, "gateway": gateway, **keys}
+        data = ({"watch": self.watch} if self.watch else {}) | data
         path = self.folder / f"{name}.toml"
         path.write_text(tomlkit.dumps(data | {"lanes": lanes or {"chat": self.fake_lane()}}))
         return path

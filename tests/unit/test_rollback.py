@@ -14,7 +14,8 @@ import tomlkit
 from seatrial.base import paths
 from seatrial.box.differences import service_differences
 from seatrial.box.live import read_box
-from seatrial.box.state import load_state, locked
+from seatrial.box.lock import locked
+from seatrial.box.state import load_state
 from seatrial.evidence.reader import read_records
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import load_shape

@@ -107,7 +107,7 @@ class ArmRunner:
             evidence.note(", ".join(f"{metric} {shown(mean)}" for metric, mean in means.items()))
 
     def _stage(self, arm: str) -> Stage:
-        return self.stages.get(arm) or Stage(self.trial.releases[arm])
+        return self.stages.get(arm) or Stage(self.trial.releases[arm].with_awake([self.trial.lane]))
 
     def _server(self, arm: str) -> Server:
         release = self._stage(arm).release

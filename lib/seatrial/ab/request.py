@@ -23,7 +23,7 @@ from seatrial.box import preflight
 from seatrial.box.changes import plan_changes
 from seatrial.box.handover import Handover, plan_handover
 from seatrial.box.live import Box, read_box
-from seatrial.box.state import operator
+from seatrial.box.lock import operator
 from seatrial.checks.acceptance import check_names
 from seatrial.checks.readiness import Readiness
 from seatrial.evidence.writer import Recorded
@@ -114,7 +114,7 @@ def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgres
 
 
 def plan_handovers(trial: ABTrial, box: Box, arms: Iterable[str]) -> dict[str, Handover]:
-    releases = {arm: trial.releases[arm] for arm in arms}
+    releases = {arm: trial.releases[arm].with_awake([trial.lane]) for arm in arms}
     return {arm: plan_handover(new, box, plan_changes(new, box.observed, box.live)) for arm, new in releases.items()}
 
 

@@ -154,7 +154,7 @@ class ABSteps:
         session.evidence.note(who_is_down(handovers), quiet=session.box.live is None)
         for arm, handover in handovers.items():
             beside = [lane for lane in handover.beside if runner.is_beside or lane != trial.lane]
-            runner.stages[arm] = session.stage(trial.releases[arm], beside)
+            runner.stages[arm] = session.stage(trial.releases[arm].with_awake([trial.lane]), beside)
         runner.live = session.box.live
 
     def _reserve_restore_time(self, deadline: Deadline) -> Costs:

@@ -88,3 +88,16 @@ def own_key_file() -> Path:
 
 def gateway_folder(files_hash: str) -> Path:
     return home() / "files" / files_hash
+
+
+def events_file() -> Path:
+    return home() / "events.jsonl"
+
+
+def watcher_log() -> Path:
+    return home() / "watcher.log"
+
+
+def homes_folder() -> Path:
+    """Return the folder in which each home that uses this cache leaves its path."""
+    return cache() / "homes"

@@ -8,10 +8,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import tomlkit
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails
-from tomlkit.exceptions import TOMLKitError
 
 from seatrial.base.errors import BadInput, BadKey, closest, raise_together, suggest
 from seatrial.base.files import read_text
@@ -50,6 +48,9 @@ class Table(BaseModel):
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    import tomlkit
+    from tomlkit.exceptions import TOMLKitError
+
     try:
         data: dict[str, Any] = tomlkit.parse(read_text(path, MAX_MIB).replace("\r\n", "\n")).unwrap()
     except TOMLKitError as error:

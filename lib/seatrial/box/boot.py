@@ -5,7 +5,6 @@ a rollback, and the repair of a run that died halfway.
 """
 
 import shlex
-import signal
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,16 +12,14 @@ from contextlib import suppress
 from seatrial.base import paths
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import CheckFailed
-from seatrial.box.budget_inputs import memory_by_pool
+from seatrial.box.boot_failures import BootFailed, explained, how_boot_failed
+from seatrial.box.budget_inputs import memory_by_pool, rise_since
 from seatrial.box.changes import kept_instances, plan_changes
 from seatrial.box.drain import drain
 from seatrial.box.journal import Journal
 from seatrial.box.live import has_own_routes, observe
 from seatrial.box.page_cache import drop_caches
 from seatrial.box.preflight import require_port
-from seatrial.client.api import is_healthy
-from seatrial.engines import ENGINES
-from seatrial.engines.common import diagnose
 from seatrial.runtimes import RUNTIMES, find_instance
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
@@ -33,12 +30,6 @@ WHOLE_LOG_LINES = 10**7  # each runtime bounds its logs' size
 QUOTED_LINES = 30
 SLOTS = 8  # two are enough, unless another program has the port of one
 POLL_S = (0.02, 2.0)  # it grows with the wait: a quick boot is seen quickly, and a long one is left in peace
-
-
-class BootFailed(CheckFailed):
-    def __init__(self, message: str, would_repeat: bool) -> None:
-        super().__init__(message)
-        self.would_repeat = would_repeat
 
 
 def bring_up(
@@ -53,9 +44,7 @@ def bring_up(
         if name not in healthy and name == GATEWAY:
             healthy[name] = restart_gateway(release, journal)
         elif name not in healthy:
-            service = _in_free_slot(release, name)
-            journal.router.vacate(service.instance, RUNTIMES[release.runtime].lane_url(service))
-            healthy[name] = _boot_with_one_retry(release, service, journal)
+            healthy[name] = boot_lane(release, name, journal)
         journal.evidence.add_facts(name, program=healthy[name].program_for_evidence)
     journal.router.show(release, healthy)
     return healthy
@@ -83,6 +72,13 @@ def make_room(
     for other in set(journal.state.runtimes) - {release.runtime}:
         RUNTIMES[other].clean()
     return healthy
+
+
+def boot_lane(release: Release, name: str, journal: Journal) -> Observed:
+    """Boot a candidate for the lane, beside any instance that it has."""
+    service = _in_free_slot(release, name)
+    journal.router.vacate(service.instance, RUNTIMES[release.runtime].lane_url(service))
+    return _boot_with_one_retry(release, service, journal)
 
 
 def restart_gateway(release: Release, journal: Journal) -> Observed:
@@ -159,34 +155,17 @@ def _boot(release: Release, service: Service, journal: Journal) -> Observed:
             seen, waited_s = find_instance(release.runtime, service.name, service.slot), time.monotonic() - began
             if seen and seen.healthy and not seen.restarts:
                 break
-            # Docker restarts a container that died, so a restart counts as an exit.
-            if seen and (not seen.running or seen.restarts):
-                raise _failure(release, service, journal, f"{_ending(seen.exit_code)} after {waited_s:.1f} s")
-            if waited_s > service.boot_timeout_s:
-                what = f"was not healthy within its boot_timeout_s ({service.boot_timeout_s} s)"
-                is_answered = runtime.listen_address(service) and is_healthy(service.health_url)
-                what += ", and a process that is not its own answers on its port" if is_answered else ""
-                raise _failure(release, service, journal, what)
+            if how := how_boot_failed(release, service, seen, waited_s):
+                raise _failure(release, service, journal, how)
             time.sleep(min(max(waited_s / 20, POLL_S[0]), POLL_S[1]))
-    rises = [round(max(now[1] - was[1], 0), 2) for was, now in zip(before, memory_by_pool(release.board), strict=False)]
-    journal.booted(seen, max(rises, default=None), rises if len(rises) > 1 else [])
+    journal.booted(seen, *rise_since(before, release.board), boot_s=waited_s)
     evidence.note(f"healthy after {waited_s:.1f} s")
     return seen
 
 
-def _ending(exit_code: int | None) -> str:
-    if exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
-        return "was killed, as the kernel does when memory runs out,"
-    return f"exited with code {exit_code}" if exit_code else "exited"
-
-
-def _failure(release: Release, service: Service, journal: Journal, what: str) -> BootFailed:
+def _failure(release: Release, service: Service, journal: Journal, how: str) -> BootFailed:
     log, evidence = RUNTIMES[release.runtime].logs(service.name, WHOLE_LOG_LINES, service.slot), journal.evidence
     evidence.note("\n".join(f"| {line:.400}" for line in log.splitlines()[-QUOTED_LINES:]), quiet=True)
     kept = evidence.keep_log(service.name, log)
-    lane = release.shape.lanes.get(service.name)
-    line, known = diagnose(log, ENGINES[lane.engine].FAILURES if lane else [])
-    remedy = [known.remedy] if known else []
-    remedy.append(f"Its whole log is {kept}" if kept else "The transcript has the end of its log.")
-    would_repeat = bool(known and known.would_repeat(release.board.unified_memory))
-    return BootFailed(f"{service.name} {what}: {line:.400}\n{' '.join(remedy)}", would_repeat)
+    where = f"Its whole log is {kept}" if kept else "The transcript has the end of its log."
+    return explained(release, service.name, how, log, where)

@@ -73,6 +73,17 @@ def resident_gib(pid: int | None, *, with_files: bool) -> float | None:
     return None
 
 
+def rise_since(before: list[tuple[float, float]], board: Board) -> tuple[float | None, list[float]]:
+    """Return by how many GiB the use has risen since `memory_by_pool`: at most, and on each of several GPUs."""
+    rises = [round(max(now[1] - was[1], 0), 2) for was, now in zip(before, memory_by_pool(board), strict=False)]
+    return max(rises, default=None), rises if len(rises) > 1 else []
+
+
+def held_now_gib(seen: Observed, board: Board) -> float | None:
+    """Return what an instance holds of its fullest pool, if that is known."""
+    return resident_gib(seen.pid, with_files=True) if board.gpu_access == "none" else seen.held_gib
+
+
 def _held_gib(seen: Observed, board: Board, gpu: int, gpus: int) -> float | None:
     """Return what a service holds of one pool, if that is known."""
     if board.gpu_access == "none":

@@ -1,17 +1,20 @@
 """The memory budget of a release on this box, as it is shown and recorded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from seatrial.base.verdict import Finding, Verdict
-from seatrial.box.budget import Demand, LaneBudget, predict
+from seatrial.box.budget import Budget, Demand, LaneBudget
 from seatrial.box.budget_demands import lacking_gpus, read_demands, summarize_lane
 from seatrial.box.budget_inputs import FROM_THE_BOARD, read_pools
 from seatrial.box.budget_remedies import remedies
+from seatrial.box.sharing import Sharing
 from seatrial.cli import command
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 
+SHOWN_SETS = 12
 NO_REMEDY = "No change to one lane makes it fit. Choose a smaller model, drop a lane, or free memory."
 
 
@@ -31,6 +34,7 @@ class BudgetPlan(command.Result):
         default_factory=list
     )  # with several GPUs. The other figures are the first's
     mismatches: list[str] = field(default_factory=list)  # the warnings that are not about memory
+    awake_together: list[list[str]] = field(default_factory=list)  # the largest sets of lanes on demand that fit
 
     def text(self) -> str:
         mismatches = [f"Warning: {warning}." for warning in self.mismatches]
@@ -43,6 +47,10 @@ class BudgetPlan(command.Result):
         lines += [f"  {name}: {_described(lane)}" for name, lane in self.lanes.items()]
         lefts = {f"left on GPU {gpu}": left for gpu, left in enumerate(self.left_by_gpu)} or {"left": self.left_gib}
         lines += [f"  {label}: {'unknown' if left is None else f'{left:.2f} GiB'}" for label, left in lefts.items()]
+        if self.awake_together:
+            sets = [" + ".join(lanes) if lanes[1:] else f"{lanes[0]} alone" for lanes in self.awake_together]
+            more = [f"and {len(sets) - SHOWN_SETS} more sets"] if len(sets) > SHOWN_SETS else []
+            lines += [f"  on demand, awake together: {'; '.join([*sets[:SHOWN_SETS], *more])}"]
         lines += [f"Does not fit: {refusal}." for refusal in self.refusals]
         lines += [f"Warning, from an estimate: {text}." for text in self.warnings if text not in self.mismatches]
         lines += mismatches
@@ -51,8 +59,7 @@ class BudgetPlan(command.Result):
 
     def finding(self) -> Finding:
         if not self.refusals:
-            sizes = [lane.holds_gib for lane in self.lanes.values()]
-            needs = f"needs {sum(filter(None, sizes)):.1f} GiB{' (estimated)' if self.estimated else ''}"
+            needs = f"needs {self._most_held_gib():.1f} GiB{' (estimated)' if self.estimated else ''}"
             free = "unknown" if self.total_gib is None else f"{self.total_gib - self.host_used_gib:.1f} GiB"
             detail = f"{'its size is unknown' if self.left_gib is None else needs}, {free} free"
             if self.left_by_gpu and self.left_gib is not None:
@@ -61,6 +68,11 @@ class BudgetPlan(command.Result):
             return Finding("pass", ". Warning: ".join([detail, *warnings]))
         remedy = f"It would fit with {'; or '.join(self.remedies)}" if self.remedies else NO_REMEDY
         return Finding("fail", f"{'; '.join(self.refusals)}.\n{remedy}")
+
+    def _most_held_gib(self) -> float:
+        held = {name: lane.holds_gib or 0 for name, lane in self.lanes.items()}
+        always_on = set(held).difference(*self.awake_together)
+        return max(sum(held.get(name, 0) for name in (*always_on, *awake)) for awake in self.awake_together or [[]])
 
 
 def plan_budget(
@@ -74,7 +86,9 @@ def plan_budget(
     if host_used_gib is not None:
         pools = [replace(pool, host_used_gib=host_used_gib, source="given") for pool in pools]
     pools = [replace(pool, total_gib=total_gib or pool.total_gib) for pool in pools]
-    pool, budget = pools[0], predict(demands, *pools)
+    pool, sharing = pools[0], Sharing.of(demands, release.on_demand, pools)
+    together = sharing.awake_together()
+    budget, tightest = _worst_case(sharing, together)
     mismatches = [text for demand in demands for text in _mismatches(release, demand, gpus)]
     budget.warnings += mismatches
     return BudgetPlan(
@@ -87,10 +101,31 @@ def plan_budget(
             and budget.lanes
             and all(lane.measured for lane in budget.lanes.values())
         ),
-        remedies=remedies(demands, *pools),
+        remedies=remedies(sharing.demands(tightest), *pools),
+        awake_together=together,
         mismatches=mismatches,
         **vars(budget),
     )
+
+
+def _worst_case(sharing: Sharing, together: list[list[str]]) -> tuple[Budget, list[str]]:
+    """Return the budget of the set of awake lanes that leaves the least, and that set.
+
+    Each lane on demand is shown as it boots alone, and the problems are those of every set.
+    """
+    budgets = [(sharing.budget(awake), awake) for awake in together or [[]]]
+    worst, awake = min(budgets, key=lambda pair: (not pair[0].refusals, pair[0].has_room, pair[0].left_gib or 0))
+    for name in sharing.on_demand if worst.lanes else ():
+        worst.lanes.pop(name, None)
+        if alone := sharing.budget([name]).lanes.get(name):
+            worst.lanes[name] = alone
+
+    def of_all(problems: Callable[[Budget], list[str]]) -> list[str]:
+        return problems(sharing.budget([])) or [
+            f"with {' + '.join(lanes)} awake, {problem}" for budget, lanes in budgets for problem in problems(budget)
+        ]
+
+    return replace(worst, refusals=of_all(attrgetter("refusals")), warnings=of_all(attrgetter("warnings"))), awake
 
 
 def _mismatches(release: Release, demand: Demand, gpus: int | None) -> Iterator[str]:

@@ -46,8 +46,8 @@ def plan_handover(release: Release, box: Box, changes: list[Change]) -> Handover
             continue
         why = _why_it_must_stop(release, box.live, seen, starting, changes)
         if not why and starting and (no_room := _no_room(release, box, [*staying, seen], kept)):
-            why = no_room.why if strategy == "auto" or no_room.is_shown else None
-            refusal = refusal or (why if strategy == "beside" else None)
+            why = no_room.why if strategy == "auto" or no_room.is_shown or name in box.live.on_demand else None
+            refusal = refusal or (why if strategy == "beside" and name not in box.live.on_demand else None)
         if why:
             replaced[name] = why
         else:

@@ -10,8 +10,9 @@ from seatrial.base import paths
 from seatrial.base.files import MIB, utc_now, write_whole
 from seatrial.base.secrets import secret
 from seatrial.base.waivers import Waiver
+from seatrial.box.lock import operator
 from seatrial.box.router import Router
-from seatrial.box.state import Booted, Commit, JournalEntry, State, boot_id, operator
+from seatrial.box.state import Commit, JournalEntry, State
 from seatrial.evidence.writer import Evidence
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
@@ -53,10 +54,10 @@ class Journal:
         self.state.runtimes = list(dict.fromkeys([*self.state.runtimes, release.runtime]))
         self._save()
 
-    def booted(self, seen: Observed, held_gib: float | None, held_by_gpu: Sequence[float] = ()) -> None:
-        self.state.booted[seen.instance] = Booted(
-            pid=seen.pid, boot_id=boot_id(), held_gib=held_gib, held_by_gpu=[*held_by_gpu]
-        )
+    def booted(
+        self, seen: Observed, held_gib: float | None, held_by_gpu: Sequence[float] = (), boot_s: float | None = None
+    ) -> None:
+        self.state.note_boot(seen, held_gib, held_by_gpu, boot_s)
         self._save()
 
     def commit(self, release: Release, waivers: list[Waiver]) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from seatrial.base.errors import BadInput, suggest
+from seatrial.box.lock import lock_holder
 from seatrial.box.state import State, boot_id, load_state
 from seatrial.client.access import read_routes
 from seatrial.render.store import load_release
@@ -90,10 +91,12 @@ def rollback_target(wanted: str = "") -> Release:
         if len(matches) != 1:
             raise BadInput(f"--release: {wanted!r} is not one accepted release. {suggest(wanted, state.accepted)}")
         return load_release(matches[0])
-    if state.run:
+    if state.run and not ((holder := lock_holder()) and holder.is_watcher):
         if target := state.run.previous or state.live:  # the second, if it began on an empty box and died as it passed
             return load_release(target)
         raise BadInput("No release was live before the run that died. `seatrial down` undoes it.")
+    if state.rollback_to:
+        return load_release(state.rollback_to)
     if older := [digest for digest in state.accepted if digest != state.live]:
         return load_release(older[-1])
     raise BadInput("No earlier release has passed here. `seatrial rollout` serves a shape, and `down` stops all.")

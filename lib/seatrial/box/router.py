@@ -4,6 +4,7 @@ One rule keeps users from a candidate: their routes name an instance only from w
 before it stops. So whatever starts at that address later is not reached.
 """
 
+import json
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,11 +16,11 @@ from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import locked_folder, write_even_if_full
 from seatrial.box.live import has_own_routes
 from seatrial.box.state import State
-from seatrial.client.access import probing, read_routes
-from seatrial.client.api import send
+from seatrial.client.access import key_for, probing, read_routes
+from seatrial.client.local import ask
 from seatrial.gateway.endpoints import ACTIVITY
 from seatrial.gateway.keys import TOKEN_PREFIX, key_hash
-from seatrial.gateway.routes import Routes, RouteTable
+from seatrial.gateway.routes import LaneRoute, Routes, RouteState, RouteTable
 from seatrial.render.store import load_release
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.common import route_table
@@ -135,6 +136,18 @@ class Router:
     def withdraw(self, lanes: Collection[str]) -> None:
         self.hold(lanes, **WITHDRAWN)
 
+    def put_to_sleep(self, lanes: Collection[str]) -> None:
+        self.hold(lanes, **WITHDRAWN | {"state": "asleep"})
+
+    def give_up(self, lanes: Collection[str]) -> None:
+        """Refuse these lanes' users at once, since nothing will boot them."""
+        self.hold(lanes, **WITHDRAWN | {"state": "down"})
+
+    def end_holds(self) -> None:
+        """Let users back to each lane that is held and still has its instance."""
+        lanes = self.routes.users.lanes if self.routes else {}
+        self.hold([name for name in self.held_lanes if lanes[name].url], state="serving")
+
     def hold_all_but(self, staying: Iterable[Observed]) -> None:
         """Withdraw each route to an instance that is gone, before another can start at its address."""
         lanes = self.routes.users.lanes if self.routes else {}
@@ -154,7 +167,11 @@ class Router:
         """Ask the gateway. With `pause`, it holds every new request for a few seconds."""
         if self.routes is None:
             raise CouldNotRun("The gateway does not report its requests.")
-        told = send("POST" if pause else "GET", self.routes.url + ACTIVITY, None, ACTIVITY_TIMEOUT_S).json()
+        url = self.routes.url + ACTIVITY
+        status, body = ask(url, ACTIVITY_TIMEOUT_S, key_for(url), "POST" if pause else "GET")
+        if status != 200:
+            raise CouldNotRun(f"{url} answered {status}: {body.decode(errors='replace'):.300}")
+        told = json.loads(body)
         active = [ActiveRequest(request["lane"], request["instance"], request["age_s"]) for request in told["active"]]
         return Activity(told["started"], active, told["admitted"], told["answered"], told["probed"])
 
@@ -195,8 +212,11 @@ def _accepted_routes(live: Release | None, observed: list[Observed]) -> RouteTab
 
 def _resumed(users: RouteTable) -> RouteTable:
     """End the holds of a driver that died, where it had not yet stopped the instance, and its provisional routes."""
-    lanes = {
-        name: replace(lane, state="serving") if lane.url and not lane.provisional else replace(lane, **WITHDRAWN)
-        for name, lane in users.lanes.items()
-    }
-    return replace(users, lanes=lanes)
+    return replace(users, lanes={name: _resumed_lane(lane) for name, lane in users.lanes.items()})
+
+
+def _resumed_lane(lane: LaneRoute) -> LaneRoute:
+    if lane.url and not lane.provisional:
+        return replace(lane, state="serving")
+    state: RouteState = "down" if lane.state == "down" else "asleep" if lane.on_demand else "booting"
+    return replace(replace(lane, **WITHDRAWN), state=state)

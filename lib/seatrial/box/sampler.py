@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import shutil
 import threading
 import time
 from contextlib import closing
@@ -45,9 +44,7 @@ class Samples:
 
 class Sampler:
     def __init__(self, board: Board) -> None:
-        has_gpu = board.gpu_access != "none"
-        found = [name for name in ("tegrastats", "nvidia-smi") if has_gpu and shutil.which(name)]
-        self.samples = Samples(source=found[0] if found else "os")
+        self.samples = Samples(source=sensors.best_source(board))
         self.oom_kills_before = oom_kills()
         self._began, self._count, self._stride = time.monotonic(), 0, 1
         self._tegrastats = sensors.Reading()
@@ -64,12 +61,8 @@ class Sampler:
 
     def sample(self) -> None:
         available_mib = psutil.virtual_memory().available // MIB
-        gpu = sensors.read_nvidia_smi() if self.samples.source == "nvidia-smi" else self._tegrastats
-        host = sensors.read_os() if None in (gpu.temp_c, gpu.power_w) else gpu
-        # A discrete GPU's temperature is not the host's, so the host's cannot stand in for it.
-        temp_c = gpu.temp_c if gpu.temp_c is not None or self.samples.source == "nvidia-smi" else host.temp_c
-        power_w = host.power_w if gpu.power_w is None else gpu.power_w
-        self._add((round(time.monotonic() - self._began, 1), available_mib, temp_c, power_w))
+        now = sensors.read(self.samples.source, self._tegrastats)
+        self._add((round(time.monotonic() - self._began, 1), available_mib, now.temp_c, now.power_w))
 
     def _add(self, point: Point) -> None:
         with self._lock:

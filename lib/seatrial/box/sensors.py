@@ -1,11 +1,13 @@
 """One reading of a box's temperature and power, from tegrastats, nvidia-smi or the OS."""
 
 import re
-from contextlib import suppress
+import shutil
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base import runner
+from seatrial.spec.board import Board
 
 SYS = Path("/sys/class")
 TOTAL_RAILS = ("VIN", "VDD_IN", "POM_5V_IN")  # the Thor's, the Orin Nano's and the Nano's. The AGX Orin has none
@@ -17,6 +19,27 @@ NO_SENSOR_C = -200  # -256 marks a sensor that is off
 class Reading:
     temp_c: float | None = None  # the hottest sensor
     power_w: float | None = None
+
+
+def best_source(board: Board) -> str:
+    found = (name for name in ("tegrastats", "nvidia-smi") if board.gpu_access != "none" and shutil.which(name))
+    return next(found, "os")
+
+
+def read(source: str, tegrastats: Reading) -> Reading:
+    """Read the source, and the kernel for what that lacks. `tegrastats` is its last line, since it never ends."""
+    gpu = read_nvidia_smi() if source == "nvidia-smi" else tegrastats
+    host = read_os() if None in (gpu.temp_c, gpu.power_w) else gpu
+    # A discrete GPU's temperature is not the host's, so the host's cannot stand in for it.
+    temp_c = gpu.temp_c if gpu.temp_c is not None or source == "nvidia-smi" else host.temp_c
+    return Reading(temp_c, host.power_w if gpu.power_w is None else gpu.power_w)
+
+
+def read_once(board: Board) -> Reading:
+    if (source := best_source(board)) != "tegrastats":
+        return read(source, Reading())
+    with closing(runner.lines(["tegrastats", "--interval", "100"])) as lines:
+        return read(source, parse_tegrastats(next(lines, "")))
 
 
 def parse_tegrastats(line: str) -> Reading:

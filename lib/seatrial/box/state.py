@@ -1,32 +1,19 @@
-"""The box's state: which release is live, what a driver is doing to it, and the lock that guards both."""
+"""The box's state: which release is live, and what a driver is doing to it."""
 
-import getpass
-import os
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from seatrial.base import paths
-from seatrial.base.errors import CouldNotRun, NeedsPerson
-from seatrial.base.files import utc_now, write_whole
+from seatrial.base.errors import NeedsPerson
+from seatrial.base.files import write_even_if_full, write_whole
 from seatrial.base.waivers import Waiver
 from seatrial.client.access import read_routes
+from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import RuntimeName
-
-
-class Holder(BaseModel):
-    who: str
-    when: str
-    why: str
-    pid: int
-
-    def __str__(self) -> str:
-        return f"{self.who} (pid {self.pid}) since {self.when}, for {self.why}"
 
 
 class Commit(BaseModel):
@@ -69,6 +56,16 @@ class Booted(BaseModel):
     boot_id: str  # pids start again after a reboot
     held_gib: float | None  # by how much the memory in use rose
     held_by_gpu: list[float] = Field(default_factory=list)  # the same for each, where there are several
+    boot_s: float | None = None
+
+
+class LastCheck(BaseModel):
+    """What a lane on demand last passed its checks on."""
+
+    hash: str
+    program: str | None
+    program_files: str
+    files: str
 
 
 class State(BaseModel):
@@ -83,15 +80,27 @@ class State(BaseModel):
     last_record: str | None = None
     unset_secrets: list[str] = Field(default_factory=list)  # optional ones that the live release runs without
     maybe_accepted: list[str] = Field(default_factory=list)  # those on disk when a damaged state had no backup
+    checked: dict[str, LastCheck] = Field(default_factory=dict)  # by lane
+    rollback_to: str | None = None  # after the watcher has ended a run that died: the release that was live before it
+
+    def note_boot(
+        self, seen: Observed, held_gib: float | None, held_by_gpu: Sequence[float] = (), boot_s: float | None = None
+    ) -> None:
+        self.booted[seen.instance] = Booted(
+            pid=seen.pid, boot_id=boot_id(), held_gib=held_gib, held_by_gpu=[*held_by_gpu], boot_s=boot_s
+        )
 
     def apply_commit(self) -> None:
         if self.run and self.run.commit:
             for name, value in self.run.commit:
                 setattr(self, name, value)
-            self.run.commit, self.run.touched = None, False
+            self.run.commit, self.run.touched, self.rollback_to = None, False, None
 
     def save(self) -> None:
         write_whole(paths.state_file(), self.model_dump_json(indent=2))
+
+    def save_even_if_full(self) -> None:
+        write_even_if_full(paths.state_file(), self.model_dump_json(indent=2).encode())
 
 
 class DamagedState(NeedsPerson):
@@ -131,59 +140,3 @@ def _as_committed(state: State) -> State:
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
-def operator() -> str:
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        return os.environ.get("SUDO_USER") or getpass.getuser()
-    return f"uid {os.getuid()}"
-
-
-@contextmanager
-def locked(why: str) -> Iterator[None]:
-    """Hold the box. The kernel frees the lock when its holder dies, so it is never stale."""
-    paths.home().mkdir(parents=True, exist_ok=True)
-    lock = _lock()
-    try:
-        lock.acquire(timeout=0.5)  # long enough to outlast a `status`, which takes the lock to test it
-    except Timeout:
-        raise CouldNotRun(f"The box is locked by {_holder() or 'another run'}. Wait for it to end.") from None
-    try:
-        holder = Holder(who=f"{operator()}@{socket.gethostname()}", when=utc_now(), why=why, pid=os.getpid())
-        with suppress(OSError):  # a full disk must not prevent `down`
-            write_whole(paths.home() / "lock.json", holder.model_dump_json())
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
-def exclusive(path: Path, other: str) -> Iterator[None]:
-    """Lock a job that must not run twice at once, and does not hold the box."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(path).acquire(timeout=0.5)
-    except Timeout:
-        raise CouldNotRun(f"{other} is running. Wait for it to end.") from None
-    with held:
-        yield
-
-
-def lock_holder() -> Holder | None:
-    if not paths.home().exists():
-        return None
-    try:
-        with _lock().acquire(timeout=0.1):
-            return None
-    except Timeout:
-        return _holder()
-
-
-def _holder() -> Holder | None:
-    with suppress(OSError, ValidationError):
-        return Holder.model_validate_json((paths.home() / "lock.json").read_bytes())
-    return None
-
-
-def _lock() -> FileLock:
-    return FileLock(paths.home() / "lock")

@@ -7,7 +7,6 @@ from pathlib import Path
 import pydantic_core
 
 from seatrial.base import paths
-from seatrial.base.files import write_even_if_full
 from seatrial.base.waivers import Waiver
 from seatrial.box.journal import free_reserve
 from seatrial.box.state import State
@@ -41,7 +40,7 @@ def set_damaged_state_aside() -> Path:
 def save_smaller_state(state: State) -> None:
     """Save a state that has shrunk, which a full disk does not stop."""
     free_reserve()
-    write_even_if_full(paths.state_file(), state.model_dump_json(indent=2).encode())
+    state.save_even_if_full()
 
 
 def _backup() -> State:

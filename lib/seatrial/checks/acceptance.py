@@ -1,7 +1,7 @@
 """Acceptance: which checks a release gets, in what order, and running them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from seatrial.base.console import Elapsed
@@ -14,11 +14,11 @@ from seatrial.client.api import BadReply, Refused, ServedModel, Server, Silent
 from seatrial.evidence.writer import Evidence
 from seatrial.probes.agent_sessions import run_sessions
 from seatrial.probes.needle_cell import NeedleWork, probe_cell
-from seatrial.probes.target import Target
+from seatrial.probes.target import Target, awake
 from seatrial.runtimes import find_instance
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
-from seatrial.spec.shape import Accept, Shape
+from seatrial.spec.shape import BOOT_TIMEOUT_S, Accept, Shape
 from seatrial.spec.task_kinds import TASK_KINDS
 
 CheckFunction = Callable[[], Finding]
@@ -36,11 +36,15 @@ class Subject:
     accept: Accept
     needle_tokens: list[int]
     repository: str | None = None  # the model that it should serve
+    may_wake: bool = False  # a lane on demand, by a request. Not while this command holds its box
 
     @cached_property
     def served(self) -> ServedModel | None:
         models = {model.id: model for model in self.server.models()}
-        return next((models[name] for name in self.names if name in models), None)
+        found = next((models[name] for name in self.names if name in models), None)
+        if found and found.is_asleep:
+            found = awake(self.server, found, BOOT_TIMEOUT_S) if self.may_wake else found
+        return found and replace(found, ready=found.ready and not found.is_asleep)
 
     @cached_property
     def target(self) -> Target:

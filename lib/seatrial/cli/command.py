@@ -38,6 +38,8 @@ HELP = {
     "check": "Write nothing, and exit 1 if something would change.",
     "lane": "Only this lane, or `gateway`.",
     "name": "The key's name, such as laptop. It labels that key's requests in the metrics and the log.",
+    "once": "Print one view, and exit.",
+    "keep": "How many accepted releases to keep, besides the live one.",
     "lines": "How many lines, from the end.",
     "follow": "Keep printing new lines.",
     "tag": "The research run's name. Default: for a new one the date and the board, else the branch's.",
@@ -67,7 +69,7 @@ HELP = {
     "json": "Print one JSON object on stdout.",
 }
 REPEATED = ("waive", "source", "corpus")
-SWITCHES = ("yes", "detach", "adopt", "check", "follow", "trust-remote-code", "qlora", "json")
+SWITCHES = ("yes", "detach", "adopt", "check", "follow", "once", "trust-remote-code", "qlora", "json")
 
 
 @dataclasses.dataclass

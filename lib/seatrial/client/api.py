@@ -13,6 +13,8 @@ import requests
 from seatrial.base.errors import BadInput, CouldNotRun, suggest
 from seatrial.base.secrets import API_KEY
 from seatrial.client.access import key_for
+from seatrial.client.local import Silent as Silent
+from seatrial.client.local import is_healthy as is_healthy
 from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, is_chat
 
 CONNECT_TIMEOUT_S = 10
@@ -42,10 +44,6 @@ class BadReply(Refused):
         return cls(f"the reply is not in the OpenAI form ({problem})")
 
 
-class Silent(CouldNotRun):
-    """The server took the request, and did not answer in time."""
-
-
 @dataclass(frozen=True)
 class ServedModel:
     id: str
@@ -55,6 +53,7 @@ class ServedModel:
     context: int | None
     ready: bool
     aliases: tuple[str, ...] = ()  # the other names that the server lists for the same model
+    is_asleep: bool = False  # a gateway's lane on demand, which is ready for a request and does not run yet
 
     @property
     def repository(self) -> str | None:
@@ -155,14 +154,6 @@ def send(method: str, url: str, body: dict[str, Any] | None, timeout_s: float) -
     return response
 
 
-def is_healthy(url: str) -> bool:
-    try:
-        with _session() as session:
-            return session.get(url, timeout=5).status_code == 200
-    except requests.RequestException:
-        return False
-
-
 def error_text(status: int, body: str) -> str:
     remedy = f" Set {API_KEY} to the server's key." if status == 401 else ""
     return f"{status}: {' '.join(body.split()):.300}{remedy}"
@@ -210,4 +201,5 @@ def _served(entry: dict[str, Any], base: dict[str, Any], entries: list[dict[str,
         context=context if is_count(context) else None,
         ready=entry.get("ready", True),
         aliases=(*(str(other["id"]) for other in twins if other is not entry), *map(str, own)),
+        is_asleep=entry.get("state") in ("asleep", "booting") and entry.get("ready") is True,
     )

@@ -26,6 +26,7 @@ class Engine(Protocol):
     FAILURES: list[Failure]
     OVERHEAD_GIB: float  # an estimate of what a lane holds besides its weights and its cache
     METRICS: dict[str, str]  # Prometheus names, and what Seatrial calls them
+    PROGRESS: dict[str, str]  # the same for what moves while it works, which tells slow work from a hang
     COUNTS_CACHED_TOKENS: bool  # whether its prompt counter includes what came from the cache
     COUNTER_DIGITS: int  # how many digits of a counter it prints exactly
     TOKENIZE_KEY: str  # where /tokenize takes its text

@@ -104,6 +104,9 @@ METRICS = {
     "llamacpp:prompt_tokens_total": "prompt_tokens",
     "llamacpp:tokens_predicted_total": "generation_tokens",
 }
+# Its token counters move only when a prompt or a reply has ended. `steps` rises with each batch, of a prefill too.
+# The loop that decodes also answers /metrics, so the page comes only between two batches.
+PROGRESS = METRICS | {"llamacpp:n_decode_total": "steps", "llamacpp:n_tokens_max": "longest_tokens"}
 COUNTS_CACHED_TOKENS = False
 COUNTER_DIGITS = 6  # it prints 1234567 as 1.23457e+06
 TOKENIZE_KEY = "content"

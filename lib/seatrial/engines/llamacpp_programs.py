@@ -1,11 +1,10 @@
 """llama.cpp's programs: from the PATH if they are there, else conda-forge's CPU build, fetched once."""
 
+import functools
 import shutil
 from pathlib import Path
 
-from filelock import FileLock
-
-from seatrial.base import conda_forge, paths, runner
+from seatrial.base import paths, runner
 from seatrial.base.console import say
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import write_whole
@@ -33,12 +32,20 @@ def describe() -> str:
     server = program(SERVER)
     if server.is_relative_to(prefix()):
         return _marker().read_text()
+    return _version(server, server.stat().st_ctime_ns)
+
+
+@functools.cache
+def _version(server: Path, changed_ns: int) -> str:
+    """Ask once for each state of the file. A build for CUDA takes a second to answer."""
     lines = runner.run([server, "--version"], merge_stderr=True).splitlines()
     return "llama.cpp " + next((line for line in lines if line.startswith("version")), "of unknown version")
 
 
 def install() -> Path:
     if not _marker().exists():
+        from filelock import FileLock
+
         paths.cache().mkdir(parents=True, exist_ok=True)
         with FileLock(paths.cache() / "llama.cpp.lock"):
             if not _marker().exists():
@@ -52,6 +59,8 @@ def _marker() -> Path:
 
 
 def _install() -> str:
+    from seatrial.base import conda_forge
+
     try:
         return f"{conda_forge.install(PACKAGE, prefix())} (conda-forge)"
     except CouldNotRun as error:

@@ -90,6 +90,16 @@ METRICS = {
     "vllm:prompt_tokens_created": "started",
     "process_start_time_seconds": "started",
 }
+# A prompt is counted only with its first token. But the scheduler takes cache blocks for each chunk of a prefill, and
+# reports the cache's use after every step.
+PROGRESS = {
+    "vllm:num_requests_running": "running",
+    "vllm:num_requests_waiting": "waiting",
+    "vllm:generation_tokens_total": "generation_tokens",
+    "vllm:prompt_tokens_total": "prompt_tokens",
+    "vllm:kv_cache_usage_perc": "cache_use",
+    "vllm:gpu_cache_usage_perc": "cache_use",
+}
 COUNTS_CACHED_TOKENS = True
 COUNTER_DIGITS = 15
 TOKENIZE_KEY = "prompt"

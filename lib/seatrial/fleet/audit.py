@@ -6,7 +6,7 @@ from typing import Any
 
 from seatrial.base import paths
 from seatrial.base.files import open_private, utc_now
-from seatrial.box.state import operator
+from seatrial.box.lock import operator
 
 FILE = "audit.jsonl"
 

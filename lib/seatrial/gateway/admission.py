@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
-from .errors import HttpError, lane_is_down, try_again
+from .errors import RETRY_AFTER_S, HttpError, lane_is_down, try_again
 from .exchange import Exchange
 from .routes import LaneRoute
 from .settings import GatewaySettings
@@ -16,7 +18,9 @@ from .settings import GatewaySettings
 MAX_WAITING = 1024
 MAX_WAITING_BYTES = 256 * 2**20
 WAITING_IN_MEMORY_BYTES = 4096  # of one body. A larger one waits on disk
-POLL_S = 0.05
+POLL_S = 0.02
+HEALTH_POLL_S = 0.25
+WANTED_S = 3 * RETRY_AFTER_S  # a lane stays wanted after its last request has left, since that client will retry
 PAUSE_S = 5  # a driver asks again and again, so the pause ends soon after the driver does
 RESTART_RETRY_S = 3
 
@@ -37,12 +41,16 @@ class Admission:
         self.active: defaultdict[str, dict[Exchange, float]] = defaultdict(dict)  # by instance's URL: when each began
         self.waiting: defaultdict[str, dict[Exchange, Waiter]] = defaultdict(dict)  # by lane, oldest first
         self.admitted = Counter[str]()  # by lane
+        self.last_ended: dict[str, float] = {}  # by lane
+        self.lost: dict[str, asyncio.Task[None]] = {}  # by instance's URL: the task that waits for it to be back
+        self.alarms, self._alarm = 0, asyncio.Event()  # one for each time that the watcher is needed
+        self._wanted: dict[str, tuple[float, float]] = {}  # by lane: the first and the last time that it was missed
         self._paused_until = 0.0
         self._poll: asyncio.TimerHandle | None = None
 
     async def enter(self, exchange: Exchange, lane: LaneRoute) -> LaneRoute:
         """Wait for the request's turn, and return its lane as it is then. Call `leave` however this ends."""
-        queue, state = self.waiting[lane.name], self._state(lane)
+        queue, state = self.waiting[lane.name], self.state_of(lane)
         if state == "down":
             raise lane_is_down(lane.name)
         if state == "serving" and not queue and self._has_room(lane):
@@ -54,6 +62,7 @@ class Admission:
             exchange.body.move_to_disk()
         began = time.monotonic()
         waiter = queue[exchange] = Waiter(asyncio.get_running_loop().create_future(), began)
+        self._note_demand(lane.name, state)
         self._poll_soon()
         try:
             outcome = await waiter.turn
@@ -66,10 +75,41 @@ class Admission:
     def leave(self, exchange: Exchange) -> None:
         self.waiting[exchange.lane].pop(exchange, None)
         for requests in self.active.values():
-            requests.pop(exchange, None)
+            if requests.pop(exchange, None):
+                self.last_ended[exchange.lane] = time.monotonic()
         if self.waiting[exchange.lane]:
             self._settings.refresh()
             self._advance(exchange.lane)
+
+    def hold_until_back(self, lane: LaneRoute, is_healthy: Callable[[], Awaitable[bool]]) -> None:
+        """Hold the requests for an instance that has failed one, until it answers again or its route is changed."""
+
+        def is_waited_for() -> bool:
+            route = self._settings.routes.users.lanes.get(lane.name)
+            return bool(route and route.url == lane.url and self.waiting[lane.name])
+
+        async def wait() -> None:
+            try:
+                while is_waited_for() and not await is_healthy():
+                    await asyncio.sleep(HEALTH_POLL_S)
+            finally:
+                del self.lost[lane.url]
+
+        if lane.url not in self.lost:
+            self.lost[lane.url] = asyncio.ensure_future(wait())
+            self._raise_alarm()
+
+    def wanted_s(self, lane: LaneRoute) -> float | None:
+        """Return for how long users have wanted a lane that does not serve."""
+        if self.state_of(lane) == "serving":
+            self._wanted.pop(lane.name, None)
+        now, wanted = time.monotonic(), self._wanted.get(lane.name)
+        return now - wanted[0] if wanted and now - wanted[1] < WANTED_S else None
+
+    async def wait_for_alarm(self, seen: int, timeout_s: float) -> None:
+        if seen == self.alarms:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._alarm.wait(), timeout_s)
 
     def pause(self) -> None:
         """Hold new requests for every lane, so that the gateway itself can drain."""
@@ -77,11 +117,25 @@ class Admission:
 
     def stop(self) -> None:
         self.pause()
+        self._raise_alarm()
         for name in self.waiting:
             self._refuse_all(name, try_again("gateway_stopping", "The gateway is stopping.", RESTART_RETRY_S))
 
-    def _state(self, lane: LaneRoute) -> str:
-        return "draining" if time.monotonic() < self._paused_until else self._settings.state_of(lane)
+    def state_of(self, lane: LaneRoute) -> str:
+        state = "draining" if time.monotonic() < self._paused_until else self._settings.state_of(lane)
+        return "booting" if state == "serving" and lane.url in self.lost else state
+
+    def _note_demand(self, name: str, state: str) -> None:
+        if state != "serving":
+            now, wanted = time.monotonic(), self._wanted.get(name)
+            is_new = wanted is None or now - wanted[1] >= WANTED_S
+            self._wanted[name] = (wanted[0] if wanted and not is_new else now, now)
+            if is_new:
+                self._raise_alarm()
+
+    def _raise_alarm(self) -> None:
+        self._alarm.set()
+        self.alarms, self._alarm = self.alarms + 1, asyncio.Event()
 
     def _has_room(self, lane: LaneRoute) -> bool:
         return lane.max_active is None or len(self.active[lane.url]) < lane.max_active
@@ -89,6 +143,7 @@ class Admission:
     def _begin(self, exchange: Exchange, lane: LaneRoute) -> None:
         self.active[lane.url][exchange], exchange.instance = time.monotonic(), lane.instance
         self.admitted[lane.name] += 1
+        self._wanted.pop(lane.name, None)
 
     def _poll_soon(self) -> None:
         if self._poll is None and any(self.waiting.values()):
@@ -106,12 +161,13 @@ class Admission:
         table, queue, now = self._settings.routes.users, self.waiting[name], time.monotonic()
         if (lane := table.lanes.get(name)) is None:
             self._refuse_all(name, LaneRemoved(404, "model_not_found", f"Lane {name!r} is no longer served."))
-        elif (state := self._state(lane)) == "down":
+        elif (state := self.state_of(lane)) == "down":
             self._refuse_all(name, lane_is_down(name))
         elif state == "draining" and table.hold_s:  # hold_s is for the boot, which has not begun
             for waiter in queue.values():
                 waiter.since = now
         else:
+            self._note_demand(name, state)
             for exchange, waiter in list(queue.items()):
                 if state == "serving" and self._has_room(lane):
                     self._settle(exchange, lane)
@@ -136,4 +192,6 @@ def _waited_too_long(lane: LaneRoute, state: str, hold_s: float) -> HttpError:
     waited = f"The request waited for hold_s ({hold_s:g} s)."
     if state == "serving":
         return try_again("lane_busy", f"Lane {lane.name!r} is at its max_active of {lane.max_active}. {waited}")
+    if state == "asleep":
+        return try_again("lane_asleep", f"Lane {lane.name!r} is asleep, and has not been woken yet. {waited}")
     return try_again("lane_booting", f"Lane {lane.name!r} is booting, or is being checked. {waited}")

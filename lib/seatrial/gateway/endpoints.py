@@ -2,14 +2,16 @@
 
 GENERATION = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/infill"]
 COUNT_TOKENS = "/v1/messages/count_tokens"
+WITHOUT_THE_MODEL = (COUNT_TOKENS, "/tokenize", "/detokenize", "/apply-template")  # a hung engine still answers these
 ENDPOINTS = {
-    "chat": [*GENERATION, COUNT_TOKENS, "/tokenize", "/detokenize", "/apply-template"],
+    "chat": [*GENERATION, *WITHOUT_THE_MODEL],
     "embed": ["/v1/embeddings", "/pooling"],
     "rerank": ["/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/classify"],
 }
 TASK_OF = {path: task for task, paths in ENDPOINTS.items() for path in paths}
 MODELS = "/v1/models"
 ACTIVITY = "/gateway/activity"  # for a driver, which sends its token
+TRAFFIC = "/gateway/traffic"  # for the watcher and `top`
 
 # These describe one connection, or hold the gateway's own key.
 NOT_RELAYED = {

@@ -44,13 +44,11 @@ class Exchange:
         self.first_bytes, self.last_pieces = b"", deque[bytes](maxlen=LAST_PIECES)  # where its usage may be
         self.source: asyncio.ReadTransport | None = None  # the lane's connection, which a slow client pauses
         self._transport = transport
-        self._is_chunked = self._is_event_stream = self._is_muted = False
+        self._is_chunked = self.is_event_stream = self._is_muted = False
 
     def start(self, status: int, headers: Headers, length: int | None) -> None:
         self.status, headers = status, [*headers, *self.added_headers]
-        self._is_event_stream = any(
-            "event-stream" in value for name, value in headers if name.lower() == "content-type"
-        )
+        self.is_event_stream = any("event-stream" in value for name, value in headers if name.lower() == "content-type")
         if length is not None:
             headers.append(("Content-Length", str(length)))
         elif self.is_http_10:
@@ -92,7 +90,7 @@ class Exchange:
         # HTTP/1.1 shows a cut by the missing last chunk. HTTP/1.0 has none, so it gets a reset. A proxy between may
         # turn that into a plain close, so a stream gets an error event as well.
         if self.is_http_10 and not self._transport.is_closing():
-            if self._is_event_stream:
+            if self.is_event_stream:
                 self._send(b"\n\nevent: error\ndata: %b\n\n" % json.dumps(error.as_json()).encode())
             self._transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
         self._transport.close()

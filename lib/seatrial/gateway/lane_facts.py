@@ -30,7 +30,7 @@ class SmallPage:
 
 
 async def read_lanes(table: RouteTable, settings: GatewaySettings, pool: LanePool) -> dict[str, dict[str, Any]]:
-    facts = await asyncio.gather(*(_read_lane(lane, settings.state_of(lane), pool) for lane in table.lanes.values()))
+    facts = await asyncio.gather(*(_read_lane(lane, settings, pool) for lane in table.lanes.values()))
     return dict(zip(table.lanes, facts, strict=True))
 
 
@@ -44,7 +44,15 @@ def model_entries(lanes: Mapping[str, dict[str, Any]]) -> list[dict[str, Any]]:
     return entries + [lane | {"id": alias, "alias_of": lane["id"]} for lane in entries for alias in lane["aliases"]]
 
 
-async def _read_lane(lane: LaneRoute, state: str, pool: LanePool) -> dict[str, Any]:
+async def is_healthy(lane: LaneRoute, pool: LanePool) -> bool:
+    with suppress(OSError, asyncio.TimeoutError):
+        await _get(pool, lane.url, "/health")
+        return True
+    return False
+
+
+async def _read_lane(lane: LaneRoute, settings: GatewaySettings, pool: LanePool) -> dict[str, Any]:
+    state = settings.state_of(lane)
     facts = {"engine": lane.engine, "task": lane.task, "model": lane.model, "aliases": list(lane.aliases)}
     if state == "serving":
         with suppress(OSError, asyncio.TimeoutError, ValueError, LookupError, TypeError, AttributeError):
@@ -52,6 +60,9 @@ async def _read_lane(lane: LaneRoute, state: str, pool: LanePool) -> dict[str, A
             entry = json.loads(await _get(pool, lane.url, "/v1/models"))["data"][0]
             context = entry.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx")
             return facts | {"ready": True, "state": "serving", "context": context}
+    elif lane.on_demand and state != "down":  # it is not asked, so listing the models wakes none
+        shown = "asleep" if state == "asleep" else "booting"
+        return facts | {"ready": settings.has_watcher(), "state": shown, "context": lane.context}
     return facts | {"ready": False, "state": "booting" if state in ("draining", "booting") else "down", "context": None}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from .admission import Admission
-from .endpoints import COUNT_TOKENS
+from .endpoints import COUNT_TOKENS, WITHOUT_THE_MODEL
 from .exchange import Exchange
 from .keys import PROBE
 from .output import STDOUT, write_line
@@ -16,7 +16,8 @@ from .usage import reported_tokens
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 CLIENT_LEFT = 499  # as nginx logs it
 FIRST_BYTE_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
-STATES = ("serving", "booting", "down")
+STATES = ("serving", "booting", "asleep", "down")
+RECENT_STREAMS = 10
 BY = ("lane", "key")
 
 
@@ -25,6 +26,10 @@ class Monitor:
         self._logs_requests, self._registry = logs_requests, CollectorRegistry()
         self.answered = collections.Counter[str]()  # by lane: users' requests that got a whole 200
         self.probed = collections.Counter[str]()  # by lane: the requests to its candidates
+        self.inferred = collections.Counter[str]()  # by lane: those of `answered` that the model worked on
+        self.first_tokens = collections.defaultdict[str, collections.deque[float]](
+            lambda: collections.deque(maxlen=RECENT_STREAMS)
+        )
 
         def named(name: str) -> str:
             return f"seatrial_gateway_{name}"
@@ -64,6 +69,9 @@ class Monitor:
             elif first_byte_s:
                 self._first_byte.labels(*by).observe(first_byte_s)
                 self.answered[exchange.lane] += not has_left
+                self.inferred[exchange.lane] += not has_left and path not in WITHOUT_THE_MODEL
+                if exchange.is_event_stream:
+                    self.first_tokens[exchange.lane].append(first_byte_s)
         if self._logs_requests:
             write_line(
                 STDOUT,

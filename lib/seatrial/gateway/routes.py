@@ -14,6 +14,9 @@ from .errors import HttpError
 ROUTES_VERSION = 1
 HOLD_S = 60.0
 READ_TIMEOUT_S = 7200.0
+WATCHER_FILE = "watcher.lock"  # beside the routes. The watcher locks it for as long as it lives
+# Requests go to a lane that is serving, are refused by one that is down, and else wait.
+RouteState = Literal["serving", "draining", "booting", "asleep", "down"]
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,11 @@ class LaneRoute:
     engine: str | None = None
     aliases: Sequence[str] = ()
     max_active: int | None = None
-    state: Literal["serving", "draining", "booting"] = "serving"  # requests wait unless it is serving
+    state: RouteState = "serving"
     instance: str = ""
     provisional: bool = False  # the instance is still being checked, so it serves only while that run lives
+    on_demand: bool = False
+    context: int | None = None  # to report while it sleeps
 
     def __post_init__(self) -> None:
         address = urlsplit(self.url)

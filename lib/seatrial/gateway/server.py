@@ -7,24 +7,33 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from . import cors, monitor
 from .admission import Admission, LaneRemoved
 from .connection import ClientConnection
-from .endpoints import ACTIVITY, MODELS, TASK_OF
+from .endpoints import ACTIVITY, MODELS, TASK_OF, TRAFFIC
 from .errors import HttpError, lane_is_down, try_again
 from .exchange import Exchange
 from .keys import PROBE, identify
-from .lane_facts import model_entries, read_lanes
+from .lane_facts import is_healthy, model_entries, read_lanes
 from .output import warn
 from .routes import LaneRoute, RouteTable
 from .settings import GatewaySettings
-from .upstream import BodySource, LanePool, LaneRequest, LaneSilent
+from .traffic import lane_traffic
+from .upstream import BodySource, LanePool, LaneRequest, LaneSilent, LaneUnreachable
 
 OPEN_PATHS = ("/health", "/ready")  # a health check has no key
-POLLED_PATHS = (*OPEN_PATHS, "/metrics", "/metrics/gateway", ACTIVITY)  # logged only when they are refused
+POLLED_PATHS = (*OPEN_PATHS, "/metrics", "/metrics/gateway", ACTIVITY, TRAFFIC)  # logged only when they are refused
+MAX_TRIES = 4
+MAX_SENT = 2  # of those, the tries that reach a lane. The request itself may be what kills it
+MAX_ALARM_WAIT_S = 10
+
+
+class LaneLost(Exception):
+    """The lane failed before any of its reply was relayed, and a watcher is there to bring it back."""
 
 
 class GatewayServer:
@@ -39,6 +48,7 @@ class GatewayServer:
             "/capabilities": self._capabilities,
             "/metrics": self._lane_metrics,
             "/metrics/gateway": self._own_metrics,
+            TRAFFIC: self._traffic,
         }
         self._handlers = {path: {"GET": page, "HEAD": page} for path, page in pages.items()}
         self._handlers |= {path: {"POST": self._forward} for path in TASK_OF}
@@ -90,13 +100,20 @@ class GatewayServer:
 
     async def _forward(self, exchange: Exchange) -> None:
         exchange.body.finish()
-        model = exchange.body.finder.model()
-        try:
-            lane = await self._admit(exchange, model)
-            is_known = not model or model in (lane.name, lane.model)  # the engine does not know the lane's aliases
-            await self._relay(exchange, lane, partial(exchange.body.read, None if is_known else lane.name))
-        finally:
-            self.admission.leave(exchange)
+        model, sent = exchange.body.finder.model(), 0
+        for tries in range(1, MAX_TRIES + 1):
+            may_repeat = tries < MAX_TRIES and sent + 1 < MAX_SENT and exchange.key != PROBE
+            try:
+                lane = await self._admit(exchange, model)
+                is_known = not model or model in (lane.name, lane.model)  # the engine does not know the aliases
+                body = partial(exchange.body.read, None if is_known else lane.name)
+                await self._relay(exchange, lane, body, self.settings.has_watcher if may_repeat else bool)
+                return
+            except LaneLost as lost:
+                sent += not isinstance(lost.__cause__, LaneUnreachable)
+                self.admission.hold_until_back(lane, partial(is_healthy, lane, self._pool))
+            finally:
+                self.admission.leave(exchange)
 
     async def _admit(self, exchange: Exchange, model: str | None) -> LaneRoute:
         while True:
@@ -107,15 +124,19 @@ class GatewayServer:
 
     async def _lane_metrics(self, exchange: Exchange) -> None:
         lane = self._table(exchange).find(exchange.query.get("model"))
-        if self.settings.state_of(lane) == "booting":
+        if (state := self.settings.state_of(lane)) == "asleep":
+            raise try_again("lane_asleep", f"Lane {lane.name!r} is asleep, and asking for its metrics wakes nothing.")
+        if state == "booting" and not lane.url:
             raise try_again("lane_booting", f"Lane {lane.name!r} is booting, or is being checked.")
         await self._relay(exchange, lane, None)
 
-    async def _relay(self, exchange: Exchange, lane: LaneRoute, body: BodySource | None) -> None:
+    async def _relay(
+        self, exchange: Exchange, lane: LaneRoute, body: BodySource | None, can_wait: Callable[[], bool] = bool
+    ) -> None:
         exchange.lane, exchange.instance, silence_s = lane.name, lane.instance, self._table(exchange).read_timeout_s
         if not lane.url:
             raise lane_is_down(lane.name)
-        request = LaneRequest("POST" if body else "GET", exchange.path, silence_s, exchange.headers, body)
+        request = LaneRequest("POST" if body else "GET", exchange.path, silence_s, exchange.headers, body, can_wait)
         try:
             await self._pool.send(lane.url, request, exchange)
         except LaneSilent:
@@ -123,6 +144,8 @@ class GatewayServer:
             raise HttpError(504, "lane_timeout", message) from None
         except OSError as error:
             warn(f"{lane.name}: {exchange.path}: {type(error).__name__}: {error}")
+            if not exchange.status and can_wait():
+                raise LaneLost from error
             cut = HttpError(502, "stream_cut", f"Lane {lane.name!r} stopped before the end of its reply.")
             raise cut if exchange.status else lane_is_down(lane.name) from None
         exchange.end()
@@ -134,8 +157,13 @@ class GatewayServer:
         exchange.reply_json({"status": "ok"})
 
     async def _ready(self, exchange: Exchange) -> None:
-        states = {name: lane["state"] for name, lane in (await self._lanes(exchange)).items()}
-        is_ready = set(states.values()) == {"serving"}
+        table = self._table(exchange)
+        if exchange.key and (model := exchange.query.get("model")):
+            lane = table.find(model)
+            table = replace(table, lanes={lane.name: lane})
+        lanes = await read_lanes(table, self.settings, self._pool)
+        states = {name: lane["state"] for name, lane in lanes.items()}
+        is_ready = bool(lanes) and all(lane["ready"] for lane in lanes.values())
         exchange.reply_json({"ready": is_ready} | ({"lanes": states} if exchange.key else {}), 200 if is_ready else 503)
 
     async def _models(self, exchange: Exchange) -> None:
@@ -152,6 +180,16 @@ class GatewayServer:
     async def _own_metrics(self, exchange: Exchange) -> None:
         states = {name: lane["state"] for name, lane in (await self._lanes(exchange)).items()}
         exchange.reply(200, monitor.CONTENT_TYPE, self._monitor.page(self.admission, states))
+
+    async def _traffic(self, exchange: Exchange) -> None:
+        """Tell of each lane's traffic. With `alarms` and `wait_s`, first wait for a request that needs the watcher."""
+        with suppress(KeyError, ValueError):
+            seen, wait_s = int(exchange.query["alarms"]), float(exchange.query["wait_s"])
+            await self.admission.wait_for_alarm(seen, min(MAX_ALARM_WAIT_S, wait_s))
+            self.settings.refresh()
+        routes = self.settings.routes.users.lanes
+        lanes = {name: asdict(lane_traffic(lane, self.admission, self._monitor)) for name, lane in routes.items()}
+        exchange.reply_json({"alarms": self.admission.alarms, "lanes": lanes})
 
     async def _activity(self, exchange: Exchange) -> None:
         """Tell a driver what users are doing. A POST also holds their new requests for a moment."""

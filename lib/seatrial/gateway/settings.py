@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from .keys import NamedKey, decode_keys
 from .output import warn
-from .routes import LaneRoute, Routes
+from .routes import WATCHER_FILE, LaneRoute, Routes
 
 Content = TypeVar("Content")
 
@@ -62,21 +62,29 @@ class GatewaySettings:
             self.keys = (keys.content or {}) if keys.exists else None  # a damaged file lets no stranger in
 
     def state_of(self, lane: LaneRoute) -> str:
-        """Return serving, draining, booting or down. With no driver at work, nothing drains or boots."""
-        if (lane.state == "serving" and not lane.provisional) or self._has_driver():
+        """Return the lane's state. With no driver at work nothing drains, and only a watcher brings a lane back."""
+        if lane.state == "down" or (lane.state == "serving" and not lane.provisional) or self._has_driver():
             return lane.state
-        return "serving" if lane.url and not lane.provisional else "down"
+        if lane.url and not lane.provisional:
+            return "serving"
+        return "asleep" if lane.on_demand else "booting" if self.has_watcher() else "down"
+
+    def has_watcher(self) -> bool:
+        return self._is_locked(WATCHER_FILE, exclusively=True)
 
     def _has_driver(self) -> bool:
-        """Tell whether a driver holds its lock on the routes' folder. The kernel frees it when the driver dies."""
+        return self._is_locked(".")
+
+    def _is_locked(self, name: str, *, exclusively: bool = False) -> bool:
+        """Tell whether anyone has locked this file of the routes' folder. The kernel frees it when its holder dies."""
         if self._routes_file is None:
             return False
         try:
-            folder = os.open(self._routes_file.path.parent, os.O_RDONLY)
+            file = os.open(self._routes_file.path.parent / name, os.O_RDONLY)
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, (fcntl.LOCK_SH if exclusively else fcntl.LOCK_EX) | fcntl.LOCK_NB)
             finally:
-                os.close(folder)
-        except OSError:
-            return True
+                os.close(file)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
         return False

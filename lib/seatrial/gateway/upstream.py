@@ -38,9 +38,18 @@ class LaneRequest:
     silence_s: float
     headers: Iterable[tuple[str, str]] = ()
     body: BodySource | None = None
+    can_wait: Callable[[], bool] = bool  # asked if the lane answers 503: True keeps that from the receiver
 
 
 class LaneSilent(OSError):
+    pass
+
+
+class LaneUnreachable(ConnectionError):
+    """No connection was made."""
+
+
+class LaneNotReady(ConnectionError):
     pass
 
 
@@ -59,7 +68,8 @@ class LaneConnection(asyncio.Protocol):
         self._can_send.set()
         self.expiry: asyncio.TimerHandle | None = None
 
-    async def exchange(self, head: bytes, body: Iterable[bytes], receiver: Receiver, silence_s: float) -> None:
+    async def exchange(self, head: bytes, body: Iterable[bytes], receiver: Receiver, request: LaneRequest) -> None:
+        self._can_wait, silence_s = request.can_wait, request.silence_s
         self._receiver, self._ended = receiver, asyncio.get_running_loop().create_future()
         self._headers = Headers()
         self._is_heard = self.has_answered = self.is_reusable = self._is_whole = self._ends_by_closing = False
@@ -118,8 +128,9 @@ class LaneConnection(asyncio.Protocol):
         self._is_heard = True
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._end(ConnectionError("its reply is not valid HTTP"))
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            cause = error.__context__
+            self._end(cause if isinstance(cause, LaneNotReady) else ConnectionError("its reply is not valid HTTP"))
             return
         if pieces := self._pieces:
             receiver.write(b"".join(pieces))
@@ -135,6 +146,8 @@ class LaneConnection(asyncio.Protocol):
         self.has_answered = True
         if status < 200 or self._receiver is None:
             return
+        if status == 503 and self._can_wait():
+            raise LaneNotReady("it answered 503")
         named = {name.lower(): value for name, value in headers}
         length = int(named["content-length"]) if "content-length" in named else None
         self._ends_by_closing = length is None and "transfer-encoding" not in named
@@ -180,7 +193,7 @@ class LanePool:
         headers += [] if size is None else [("Content-Length", str(size))]
         head = encode_head(f"{request.method} {address.path.rstrip('/')}{request.path} HTTP/1.1", headers)
         try:
-            await connection.exchange(head, body, receiver, request.silence_s)
+            await connection.exchange(head, body, receiver, request)
         except BaseException:
             connection.transport.abort()
             raise
@@ -204,7 +217,9 @@ async def _connect(url: str) -> LaneConnection:
     try:
         return (await asyncio.wait_for(connecting, CONNECT_TIMEOUT_S))[1]
     except asyncio.TimeoutError:
-        raise ConnectionError(f"no connection within {CONNECT_TIMEOUT_S} s") from None
+        raise LaneUnreachable(f"no connection within {CONNECT_TIMEOUT_S} s") from None
+    except OSError as error:
+        raise LaneUnreachable(str(error)) from None
 
 
 @functools.cache

@@ -9,13 +9,14 @@ import threading
 from collections.abc import Iterable
 from concurrent import futures
 from dataclasses import dataclass
-from typing import Any
-
-import requests
+from typing import TYPE_CHECKING, Any
 
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import MIB
 from seatrial.base.secrets import secret
+
+if TYPE_CHECKING:
+    import requests
 
 TIMEOUT_S = 10
 MAX_JSON_BYTES = 64 * MIB
@@ -110,6 +111,8 @@ def _look_up(repo: str, revision: str | None, endpoint: str | None) -> HubReposi
 
 @functools.lru_cache(maxsize=32)
 def _read_start(url: str, repo: str, most: int) -> bytes:
+    import requests
+
     data = bytearray()
     with _get(url, repo, Range=f"bytes=0-{most - 1}") as response:
         try:
@@ -123,6 +126,7 @@ def _read_start(url: str, repo: str, most: int) -> bytes:
 
 
 def _get(url: str, repo: str, **headers: str) -> requests.Response:
+    import requests
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     headers |= {**build_hf_headers(token=secret("HF_TOKEN") or None), "Accept-Encoding": "identity"}

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import random
+import re
 import secrets
+import time
 from collections.abc import Sequence
 from math import inf
 from typing import Any
 from urllib.parse import urlencode
 
+from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.client.api import Refused, ServedModel, Server, send
 from seatrial.client.thinking import has_thinking
@@ -37,7 +40,7 @@ class Target:
     @classmethod
     def at(cls, url: str, model: str = "", silence_s: float = DEFAULT_SILENCE_S) -> Target:
         server = Server(url)
-        return cls(server, server.chat_model(model), silence_s)
+        return cls(server, awake(server, server.chat_model(model), silence_s), silence_s)
 
     def request(
         self, prompt: str, at_least: int, at_most: int, *, stream: bool = True, salt: str = "", warm: bool = False
@@ -127,3 +130,20 @@ class Target:
         # Counted in place: parsed, a million tokens would take 36 MiB of Python's integers.
         start = answer.find(b"[", answer.find(b'"tokens"')) if b'"tokens"' in answer else -1
         return None if start < 0 else answer.count(b",", start, answer.find(b"]", start)) + 1
+
+
+def awake(server: Server, model: ServedModel, timeout_s: float) -> ServedModel:
+    """Wake a lane that sleeps, so that its boot is in no measurement."""
+    deadline = time.monotonic() + timeout_s
+    with Elapsed(f"waking {model.id}"):
+        while model.is_asleep:
+            try:
+                server.post("/tokenize", {"model": model.id, "prompt": "", "content": ""}, timeout_s)
+            except Refused as error:
+                if re.search("lane_(booting|asleep)", str(error)) and time.monotonic() < deadline:
+                    time.sleep(1)
+                    continue
+                if error.status == 503:
+                    raise
+            return server.chat_model(model.id)
+    return model

@@ -55,14 +55,18 @@ def with_routes_file(release: Release) -> Release:
 
 
 def boot_order(source: ShapeFile) -> list[str]:
-    """Return the shape's order, else largest first: vLLM admits a lane only while its share of the board is free."""
+    """Return the shape's order, else largest first: vLLM admits a lane only while its share of the board is free.
+
+    Lanes on demand come last either way, since they boot while the others run.
+    """
     lanes, total_gib = source.shape.lanes, source.board.memory_gib or 1
 
     def share(name: str) -> float:
         lane = lanes[name]
         return ENGINES[lane.engine].cache(lane, True).fraction or (lane.memory.resident_gib or 0) / total_gib
 
-    return source.shape.boot_order or sorted(lanes, key=share, reverse=True)
+    order = source.shape.boot_order or sorted(lanes, key=share, reverse=True)
+    return sorted(order, key=lambda name: lanes[name].on_demand)
 
 
 def copy_path(source: str, content: bytes) -> Path:

@@ -1,18 +1,22 @@
 """The releases that the box keeps, each in a folder named by its hash."""
 
+import os
 import shutil
+from contextlib import suppress
 
 from pydantic import ValidationError
 
 from seatrial.base.errors import NeedsPerson
 from seatrial.base.files import make_private, write_if_different, write_whole
-from seatrial.base.paths import home, release_folder
+from seatrial.base.paths import home, homes_folder, project, release_folder
 from seatrial.render.renderer import copy_path
 from seatrial.runtimes import RUNTIMES
 from seatrial.spec.release import Release
 
 
 def store_release(release: Release, copied_files: dict[str, bytes]) -> None:
+    with suppress(OSError):  # so that another home's `prune` spares what this one needs. A cache may be read-only
+        write_if_different(homes_folder() / project(), os.fsencode(home().resolve()))
     for source, content in copied_files.items():
         write_if_different(copy_path(source, content), content)
         shutil.copymode(source, copy_path(source, content))

@@ -9,15 +9,16 @@ from seatrial.base import paths
 from seatrial.base.masking import without_url_passwords
 from seatrial.base.verdict import Check, Finding, Verdict
 from seatrial.box.budget_plan import BudgetPlan, plan_budget
-from seatrial.box.changes import Change, plan_changes
+from seatrial.box.changes import Change
 from seatrial.box.differences import shape_differences
-from seatrial.box.handover import plan_handover
 from seatrial.box.live import Box
-from seatrial.box.state import lock_holder
+from seatrial.box.lock import lock_holder
+from seatrial.box.notify import missing_notify_command
 from seatrial.checks.scales_checks import unscaled_caches
 from seatrial.cli import command
 from seatrial.render.shapefile import known_shapes
 from seatrial.rollout.downtime import Downtime, expected_downtime
+from seatrial.rollout.turns import plan_turns
 from seatrial.spec.release import Release
 
 
@@ -43,11 +44,13 @@ class Plan(command.Result):
     replaces: str | None = None  # if another shape is live: that it is, and how to name it
     downtime: Downtime = field(default_factory=lambda: Downtime([], None, ""))
     no_room: str | None = None  # if the shape insists on `beside`, and its lanes do not fit there
+    turns: list[list[str]] = field(default_factory=lambda: [[]])  # the lanes on demand that are checked together
+    stay_awake: list[str] = field(default_factory=list)  # unchanged ones that serve through the others' turns
 
     @property
     def beside(self) -> list[str]:
         """The lanes whose live instance serves until the commit."""
-        return [change.service for change in self.changes if change.strategy == "beside"]
+        return [change.service for change in self.changes if change.strategy == "beside"] + self.stay_awake
 
     @property
     def interrupts_users(self) -> bool:
@@ -72,6 +75,8 @@ class Plan(command.Result):
             lines += [f"Differences from the live release ({self.live}):", *(f"  {d}" for d in self.differences)]
         lines += ["In this order:" if self.has_changes else "It is live already:"]
         lines += [f"  {line}" for line in self.steps()]
+        if len(self.turns) > 1:
+            lines += [f"Lanes on demand are checked in turn: {', then '.join(map(' + '.join, self.turns))}."]
         lines += [self.downtime.text] if self.live and self.has_changes and not self.no_room else []
         lines += [f"Does not fit beside: {self.no_room}."] if self.no_room else []
         lines += [f"This also recovers the box: {self.interrupted}."] if self.interrupted else []
@@ -89,15 +94,16 @@ class Plan(command.Result):
 
 
 def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan:
-    changes = plan_changes(release, box.observed, box.live)
-    handover = plan_handover(release, box, changes)
-    changes = [handover.marked(change) for change in changes]
+    turns = plan_turns(release, box)
+    changes, handover = turns.changes, turns.handover
     starting = [change.service for change in changes if change.action in ("start", "restart")]
     budget, starts_a_lane = plan_budget(release, box.observed), bool(set(starting) & set(release.lanes))
     return Plan(
         # What already runs needs no admission.
         verdict="fail" if (budget.refusals or handover.refusal) and starts_a_lane else "pass",
         no_room=handover.refusal,
+        turns=turns.groups,
+        stay_awake=[c.service for c in changes if c.action == "keep" and c.service in handover.beside],
         downtime=expected_downtime(release, changes, box.live),
         budget=budget,
         interrupted=str(box.state.run) if box.state.run and (is_driver or not lock_holder()) else None,
@@ -116,7 +122,7 @@ def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan
             for name in release.lanes
             if name in starting
         },
-        warnings=list(unscaled_caches(release)),
+        warnings=[*unscaled_caches(release), *missing_notify_command(release)],
         replaces=_replacement(box.live, release),
     )
 

@@ -14,7 +14,8 @@ from seatrial.base.secrets import API_KEY, api_key, secrets_file
 from seatrial.base.verdict import Check
 from seatrial.base.waivers import Waiver, read_waivers
 from seatrial.box.live import rollback_target
-from seatrial.box.state import load_state, operator
+from seatrial.box.lock import operator
+from seatrial.box.state import load_state
 from seatrial.checks.acceptance import check_names
 from seatrial.checks.readiness import Readiness
 from seatrial.evidence.writer import Recorded

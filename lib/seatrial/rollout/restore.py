@@ -11,6 +11,7 @@ from seatrial.box.changes import best_instances, changed_files
 from seatrial.box.journal import Journal
 from seatrial.box.live import Box, observe
 from seatrial.box.router import Activity
+from seatrial.box.waking import awake_lanes
 from seatrial.checks.acceptance import run_checks, serving_checks
 from seatrial.client.api import NO_ANSWER
 from seatrial.evidence.writer import Evidence, Recorded
@@ -56,18 +57,20 @@ def restore(live: Release | None, journal: Journal, record: Callable[[Check], ob
         if live is None:
             take_down(journal)
             return True, "No release was live before, so nothing is left running."
-        kept = make_room(live, journal, is_restore=True)
-        checks, failure = _boot_and_verify(live, journal)
+        sound = [seen for seen in observe(journal.state) if seen.healthy] if live.on_demand else []
+        awake = live.with_awake(awake_lanes(live, sound))
+        kept = make_room(awake, journal, is_restore=True)
+        checks, failure = _boot_and_verify(awake, journal)
         # A lane can pass /health and answer nothing. One that was left running is restarted once.
         while failure and (wedged := kept.pop(live.lane_of(failure.name) or "", None)):
             evidence.note(f"restarting {wedged.name}, since: {failure}")
             stop([wedged], journal)
-            checks, failure = _boot_and_verify(live, journal)
+            checks, failure = _boot_and_verify(awake, journal)
         for check in checks:
             record(check)
         if failure is None:
             journal.router.switch(live)
-            return True, _what_serves(live, checks)
+            return True, _what_serves(awake, checks) + _what_sleeps(live, awake)
         where = failure.name
     except (SeatrialError, OSError) as error:
         where = evidence.current_step
@@ -118,10 +121,16 @@ def _what_serves(live: Release, checks: list[Check]) -> str:
     asked = {live.lane_of(check.name) for check in checks if check.name.split(".")[-1] not in CHECKS_WITHOUT_A_PROMPT}
     unproven = ", ".join(name for name in live.lanes if name not in asked)
     answers = f". The answers of {unproven} are waived, so they are not proven." if unproven else ", and answers."
+    answers = answers if live.lanes else "."
     if busy := ", ".join(sorted({live.lane_of(check.name) or "" for check in checks if check.verdict != "pass"})):
         answers = f". The answers of {busy} are not proven: it has users' requests, so it was not restarted."
     changes = "".join(f" But {change}." for change in changed_files(live))
     return f"{live.title} is live at {live.url}{answers}{changes}"
+
+
+def _what_sleeps(live: Release, awake: Release) -> str:
+    asleep = ", ".join(name for name in live.lanes if name not in awake.lanes)
+    return f" Asleep, and so not asked: {asleep}." if asleep else ""
 
 
 def _changed_programs(box: Box, evidence: Evidence) -> str:

@@ -7,21 +7,25 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Literal
 
-from seatrial.base.console import confirm
-from seatrial.base.errors import NeedsPerson
+from seatrial.base.console import confirm, say
+from seatrial.base.errors import NeedsPerson, SeatrialError
 from seatrial.base.secrets import pinned
 from seatrial.base.signals import Signals
 from seatrial.base.waivers import Waiver
 from seatrial.box.changes import plan_changes
 from seatrial.box.journal import Journal, free_reserve
 from seatrial.box.live import Box, read_box
-from seatrial.box.state import locked
+from seatrial.box.lock import locked
+from seatrial.box.watcher import is_watched, start_watcher, stop_watcher, watcher_status
 from seatrial.evidence.writer import Evidence, Recorded
+from seatrial.render.store import load_release
 from seatrial.rollout.restore import restore, restore_and_finish
 from seatrial.rollout.staging import Stage, take_over_gateway
 from seatrial.spec.board import RuntimeName
 from seatrial.spec.release import Release
 from seatrial.spec.shape import GATEWAY
+
+REPAIRS = ("boot", "restart")  # the kinds of run that aim at no other release than the live one
 
 
 class BoxSession:
@@ -35,6 +39,7 @@ class BoxSession:
         return session.recorded
 
     A session that continues another is given `takes_over`. It takes no lock, and calls that function as it begins.
+    One `for_watcher` takes no lock either: the watcher has handed this process its own.
     """
 
     evidence: Evidence
@@ -42,8 +47,14 @@ class BoxSession:
     recorded: Recorded  # once the session has ended
 
     def __init__(
-        self, why: str, *runtimes: RuntimeName, yes: bool = False, takes_over: Callable[[], None] | None = None
+        self,
+        why: str,
+        *runtimes: RuntimeName,
+        yes: bool = False,
+        takes_over: Callable[[], None] | None = None,
+        for_watcher: bool = False,
     ) -> None:
+        self.for_watcher = for_watcher
         self.why, self.runtimes, self.yes, self.takes_over = why, runtimes, yes, takes_over
         self.resources = ExitStack()  # closed before the restore, such as a sampler that must not measure it
         self.note_after_restore = ""  # said before the outcome of a restore that worked
@@ -62,7 +73,7 @@ class BoxSession:
         return self._phase == "committed"
 
     def __enter__(self) -> BoxSession:
-        if self.takes_over is None:
+        if self.takes_over is None and not self.for_watcher:
             self._held.enter_context(locked(self.why))
         return self
 
@@ -92,7 +103,12 @@ class BoxSession:
         if is_down:
             free_reserve()
         self.evidence = self._held.enter_context(Evidence(kind, release.name, release, waivers, must_write=not is_down))
-        self.journal = Journal(self.box.state, self.evidence, release)
+        state, last_record = self.box.state, self.box.state.last_record
+        if state.run and state.run.kind not in REPAIRS and (self.for_watcher or kind == "restart"):
+            state.rollback_to = state.run.previous or state.live  # `rollback` still means undoing that run
+        self.journal = Journal(state, self.evidence, release)
+        if self.for_watcher:  # `follow` is for the operator's runs
+            state.last_record = last_record
         self._held.callback(self.journal.router.close)
         if self.takes_over:
             self.takes_over()
@@ -110,6 +126,8 @@ class BoxSession:
         """Switch users to the release and make it live, so that nothing is restored."""
         with self.evidence.step("commit"):
             self.conclude(f"{release.title} is live at {release.url}.")
+            if is_watched(release):  # first, so that no kill leaves the release without one
+                start_watcher(release)
             self.journal.commit(release, waivers)
             self._phase = "committed"
 
@@ -126,6 +144,15 @@ class BoxSession:
         serves, outcome = restore(live, self.journal, self.evidence.add_check)
         self.recorded = self.evidence.finish(outcome, None if serves else NeedsPerson.exit_code)
         self.journal.close(needs_person=not serves)
+        self._see_to_watcher()
+
+    def end(self, outcome: str, exit_code: int | None = None) -> Recorded:
+        """End a run that has itself left the box as it should be, so that nothing is restored."""
+        self._signals.hold()
+        self.recorded, self._phase = self.evidence.finish(outcome, exit_code), "ended"
+        self.journal.close()
+        self._see_to_watcher()
+        return self.recorded
 
     def successor(self, outcome: str) -> BoxSession:
         """Return a session that starts from what runs now. Once it begins, restoring the box is its duty."""
@@ -141,8 +168,24 @@ class BoxSession:
         if self.is_committed:
             self.recorded = self.evidence.finish(self._outcome)
             self.journal.close()
+            self._see_to_watcher()
             if error:
                 raise error
         else:
             outcome = self.outcome_on_error() if error else self._outcome
             self.recorded = restore_and_finish(self.box, self.journal, error, outcome, self.note_after_restore)
+            self._see_to_watcher()
+
+    def _see_to_watcher(self) -> None:
+        """Leave the live release with a watcher if it asks for one, and else with none."""
+        if self.for_watcher:
+            return
+        try:
+            live = load_release(digest) if (digest := self.journal.state.live) else None
+            if not (live and is_watched(live)):
+                stop_watcher()
+            elif watcher_status().state != "running":
+                with pinned({} if self.is_committed else self.box.secrets_in_use()):
+                    start_watcher(live)
+        except (SeatrialError, OSError) as error:
+            say(f"Warning: the watcher could not be started or ended: {error}")

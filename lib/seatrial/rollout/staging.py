@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from seatrial.base.errors import SeatrialError
 from seatrial.base.secrets import pinned
@@ -34,6 +34,10 @@ class Stage:
         if gateway.hash != live.services[GATEWAY].hash:
             return cls(release, beside)
         return cls(release.behind_gateway_of(live), [*beside, GATEWAY], borrows_gateway=True)
+
+    def for_lanes_of(self, release: Release) -> "Stage":
+        """Return the stage of another turn, behind the same gateway."""
+        return replace(self, release=release.behind_gateway_of(self.release))
 
     def make_room(self, journal: Journal) -> dict[str, Observed]:
         return boot.make_room(self.release, journal, leave=self.leave)

@@ -8,16 +8,17 @@ from seatrial.box.boot import restart_gateway, stop
 from seatrial.box.live import observe
 from seatrial.box.measured import record_memory
 from seatrial.box.sampler import Sampler
+from seatrial.box.waking import last_check
 from seatrial.checks import adapter_checks
 from seatrial.checks.acceptance import (
     CheckList,
     first_checks,
     record_box,
-    release_checks,
     run_checks,
     serving_checks,
     stability_checks,
 )
+from seatrial.checks.turns import ChecksInTurns
 from seatrial.render.renderer import with_routes_file
 from seatrial.render.store import store_release
 from seatrial.rollout.detach import Detached, detach
@@ -72,30 +73,35 @@ class RolloutSteps:
     def boot(self) -> None:
         """Stop the lanes that are replaced, and boot the candidates one at a time. No user reaches them."""
         session = self.session
-        self._stage = session.stage(self.release, self._plan.beside)
+        self._stage = session.stage(self.release.with_awake(self._plan.turns[0]), self._plan.beside)
         self._stage.make_room(session.journal)  # first, so that the replaced lanes' memory is not sampled
         self._sampler = session.resources.enter_context(Sampler(self.release.board))
-        session.resources.callback(lambda: record_box(session.evidence, self._healthy, self._sampler))
+        self._checks = ChecksInTurns(self._sampler)
+        session.resources.callback(lambda: record_box(session.evidence, self._booted, self._sampler))
         self._healthy = self._stage.bring_up(session.journal)
 
     def accept(self) -> None:
         """Run the release's checks, and stop at the first that does not pass. A gateway that changed restarts last."""
-        session, stage = self.session, self._stage
+        session, turns = self.session, self._plan.turns
         with session.resources:
-            with session.evidence.step("accept"):
-                record_memory(stage.release, self._plan.budget.lanes, session.journal)
-                checks = stage.own(release_checks(stage.release, self._healthy, self._sampler))
-                quick = stage.own(first_checks(stage.release, self._healthy))
-                self._require(quick)
-                if self.release.shape.rollout.serve_after == "quick":
-                    self._serve_early()
-                self._require({name: check for name, check in checks.items() if name not in quick})
-            if stage.borrows_gateway:
+            for awake in turns:
+                if awake is not turns[0]:
+                    self._stage = self._stage.for_lanes_of(self.release.with_awake(awake))
+                    self._healthy = self._stage.bring_up(session.journal)
+                with session.evidence.step("accept", "" if awake is turns[0] else ", ".join(awake)):
+                    self._accept_turn(is_last=awake is turns[-1])
+            if self._stage.borrows_gateway:
                 self._restart_gateway()
 
     def commit(self) -> None:
         """Switch users to the release, and make it the live one."""
-        self.session.commit(self.release, self.request.waivers)
+        session, checked = self.session, self._booted
+        if self.release.on_demand:  # one that an earlier turn checked may still serve
+            running = {(seen.name, seen.pid) for seen in observe(session.journal.state) if seen.running}
+            self._healthy |= {name: seen for name, seen in checked.items() if (name, seen.pid) in running}
+            session.journal.router.show(self.release, self._healthy)
+            session.journal.state.checked |= {n: last_check(self.release, checked[n]) for n in self.release.on_demand}
+        session.commit(self.release, self.request.waivers)
 
     def retire(self) -> None:
         """Drain and stop the old instances that served until the commit."""
@@ -104,24 +110,39 @@ class RolloutSteps:
             [seen for seen in observe(journal.state) if seen.instance not in live] if self._plan.beside else [], journal
         )
 
+    @property
+    def _booted(self) -> dict[str, Observed]:
+        return self._checks.first_seen | self._healthy
+
+    def _accept_turn(self, *, is_last: bool) -> None:
+        stage = self._stage
+        new_lanes = stage.release.only(set(stage.release.lanes) - set(self._checks.first_seen))
+        record_memory(new_lanes, self._plan.budget.lanes, self.session.journal)
+        checks = stage.own(self._checks.of_turn(stage.release, self._healthy, is_last=is_last))
+        quick = first_checks(stage.release, self._healthy)
+        self._require({name: check for name, check in checks.items() if name in quick})
+        if self.release.shape.rollout.serve_after == "quick":
+            self._serve_early()
+        self._require({name: check for name, check in checks.items() if name not in quick})
+
     def _require(self, checks: CheckList) -> None:
         for check in run_checks(checks):
             self.session.evidence.require(check)
 
     def _serve_early(self) -> None:
         router = self.session.journal.router
-        if lanes := [name for name in router.held_lanes if name in self.release.lanes]:
+        if lanes := [name for name in router.held_lanes if name in self._stage.release.lanes]:
             router.admit(self.release, lanes, provisional=True)
             self.session.evidence.note(f'users reach {", ".join(lanes)} from now on, since serve_after is "quick"')
 
     def _restart_gateway(self) -> None:
         """Restart the gateway, and verify that every lane still runs and answers through the new one."""
-        journal = self.session.journal
+        journal, awake = self.session.journal, self.release.with_awake(self._plan.turns[-1])
         self._healthy[GATEWAY] = restart_gateway(self.release, journal)
-        journal.router.show(self.release, self._healthy)
+        journal.router.show(awake, self._healthy)
         with journal.evidence.step("verify", GATEWAY):
-            self._require(serving_checks(self.release, self._healthy))
-            self._require(stability_checks(self.release, self._healthy, self._sampler))
+            self._require(serving_checks(awake, self._healthy))
+            self._require(stability_checks(awake, self._healthy, self._sampler))
 
     def result(self) -> Rollout:
         session, tried = self.session, self.release

@@ -71,8 +71,25 @@ class Runtime(Protocol):
     def start(self, release: Release, service: Service) -> None:
         """Start an instance that does not exist, without waiting for it."""
 
+    def prepare_start(self, release: Release, service: Service) -> None:
+        """Do ahead of time what makes this process's next `start` of the service quicker. Nothing runs yet."""
+
+    def undo_prepared(self) -> None:
+        """Remove what any `prepare_start` in this home has left."""
+
     def stop(self, name: str, slot: int | None = None) -> None:
         """Return once nothing is left of the service's instance in that slot, or of any."""
+
+    def kill(self, name: str) -> None:
+        """Stop every instance of the service, without the time to end by itself that `stop` gives."""
+
+    def built_images(self, release: Release) -> list[str]:
+        """Return the images that Seatrial builds for the release, as against those that it pulls."""
+
+    def image_bytes(self, release: Release, image: str) -> int | None:
+        """Return what removing that image would free, or None if it is not on the box or is in use."""
+
+    def remove_image(self, image: str) -> None: ...
 
     def clean(self) -> None:
         """Remove what the services shared, once all are stopped."""

@@ -1,14 +1,14 @@
 """What the runtimes share: the inputs that a lane is rendered from, and the gateway's service and routes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from seatrial.base import paths
 from seatrial.base.files import content_hash, write_if_different
 from seatrial.base.secrets import API_KEY, api_key
-from seatrial.gateway.routes import LaneRoute, RouteTable
+from seatrial.gateway.routes import LaneRoute, RouteState, RouteTable
 from seatrial.spec.board import Board
 from seatrial.spec.release import ROUTES_FLAG, Adapter, Overlay, Release, Service
 from seatrial.spec.shape import GATEWAY, GatewaySpec, LaneSpec, Mount
@@ -52,14 +52,15 @@ def render_gateway(gateway: GatewaySpec, bind: str, folder: Path, flags: list[st
 
 
 def route_table(release: Release, addresses: Mapping[str, tuple[str, str]]) -> RouteTable:
-    """Return the release's routes to these instances, each a name and a URL, by lane. Any other lane is booting."""
+    """Return the release's routes to these instances, each a name and a URL, by lane. Others boot or sleep."""
     gateway, lanes = release.shape.gateway, {}
     for name, lane in release.shape.lanes.items():
         instance, url = addresses.get(name, ("", ""))
-        state: Literal["serving", "booting"] = "serving" if url else "booting"
-        lanes[name] = LaneRoute(
+        state: RouteState = "serving" if url else "asleep" if lane.on_demand else "booting"
+        route = LaneRoute(
             name, url, lane.task, lane.model_id, lane.engine, lane.aliases, lane.max_active, state, instance
         )
+        lanes[name] = replace(route, on_demand=True, context=lane.context) if lane.on_demand else route
     return RouteTable(lanes, gateway.hold_s, gateway.read_timeout_s, gateway.cors_origins, release.hash)
 
 

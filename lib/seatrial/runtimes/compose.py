@@ -5,6 +5,7 @@ Going by label means that `status` and `down` need neither the release's file no
 
 import functools
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,10 @@ from seatrial.runtimes.compose_file import HASH_LABEL, STOP_GRACE_S, instance_ya
 from seatrial.runtimes.compose_file import lane_url as lane_url
 from seatrial.runtimes.compose_images import docker_info, image_id
 from seatrial.runtimes.compose_images import gpu_access as gpu_access
+from seatrial.runtimes.compose_images import image_bytes as image_bytes
 from seatrial.runtimes.compose_images import image_needs as image_needs
 from seatrial.runtimes.compose_images import program_id as program_id
+from seatrial.runtimes.compose_images import remove_image as remove_image
 from seatrial.runtimes.compose_images import run_once as run_once
 from seatrial.runtimes.observed import Observed, newest_of_each
 from seatrial.spec.release import Release, Service, instance_name, split_instance_name
@@ -40,6 +43,10 @@ RUN python3 -c "import httptools, prometheus_client, uvloop" 2>/dev/null \\
 COPY seatrial_gateway /seatrial_gateway
 COPY gateway.py /gateway.py
 """
+# A container that is only `created` has never run, and is no instance.
+STARTED = ("running", "restarting", "paused", "exited", "removing", "dead")
+
+_prepared: dict[tuple[str, str], str] = {}  # by instance and hash: the container that this process has created for it
 
 
 def lane_service(inputs: LaneInputs) -> Service:
@@ -142,7 +149,7 @@ def program_change(service: Service, seen: Observed) -> str | None:
 
 
 def instances(name: str | None = None) -> list[Observed]:
-    ids = _containers(name)
+    ids = _containers(name, states=STARTED)
     return [*map(_observed, json.loads(runner.run(["docker", "inspect", *ids])))] if ids else []
 
 
@@ -151,21 +158,53 @@ def observe(name: str | None = None) -> dict[str, Observed]:
 
 
 def start(release: Release, service: Service) -> None:
-    """Start the instance from a Compose file of its own, which needs no room on the disk."""
+    container = _prepared.pop((service.instance, service.hash), None)
+    if container is None or runner.attempt(["docker", "start", container], timeout_s=300) is None:
+        _compose_up(release, service, "--detach")
+
+
+def prepare_start(release: Release, service: Service) -> None:
+    """Create the container, since Compose takes longer over that than Docker does to start it."""
+    _compose_up(release, service, "--no-start")
+    for container in _containers(service.name, service.slot, ["created"]):
+        _prepared[service.instance, service.hash] = container
+
+
+def undo_prepared() -> None:
+    _prepared.clear()
+    _remove(_containers(None, states=["created"]))
+
+
+def _compose_up(release: Release, service: Service, how: str) -> None:
+    """Run Compose on a file of the instance alone, which needs no room on the disk."""
     project = ["--project-name", paths.project(), "--project-directory", str(release_folder(release.hash))]
     env = {name: secret(name) for name in service.secrets}
     env |= {"COMPOSE_IGNORE_ORPHANS": "true", "COMPOSE_REMOVE_ORPHANS": "false"}  # to this file, the others are orphans
-    argv = [*compose_command()[0], *project, "--file", "-", "up", "--detach", "--no-build"]
+    argv = [*compose_command()[0], *project, "--file", "-", "up", how, "--no-build"]
     runner.run(argv, env=env, timeout_s=300, feed=instance_yaml(release, service))
 
 
 def stop(name: str, slot: int | None = None) -> None:
     if ids := _containers(name, slot):
         runner.run(["docker", "stop", "-t", str(STOP_GRACE_S), *ids])
-        runner.run(["docker", "rm", "--force", "--volumes", *ids])
+        _remove(ids)
+
+
+def kill(name: str) -> None:
+    _remove(_containers(name))
+
+
+def _remove(containers: list[str]) -> None:
+    if containers:
+        runner.run(["docker", "rm", "--force", "--volumes", *containers])
+
+
+def built_images(release: Release) -> list[str]:
+    return [str(release.services[GATEWAY].image)]
 
 
 def clean() -> None:
+    undo_prepared()
     label = f"label={PROJECT_LABEL}={paths.project()}"
     if networks := runner.run(["docker", "network", "ls", "--quiet", "--filter", label]).split():
         runner.run(["docker", "network", "rm", *networks])
@@ -180,12 +219,13 @@ def follow_command(name: str, lines: int, slot: int | None = None) -> list[str]:
     return ["docker", "logs", "--follow", "--tail", str(lines), *_containers(name, slot)[:1]]
 
 
-def _containers(name: str | None, slot: int | None = None) -> list[str]:
+def _containers(name: str | None, slot: int | None = None, states: Collection[str] = ()) -> list[str]:
     """Return the ids of this home's containers, or of one service's or one instance's, the newest first."""
     labels = [f"{PROJECT_LABEL}={paths.project()}", "com.docker.compose.oneoff=False"]
     labels += [f"{SERVICE_LABEL}={instance_name(name, slot)}"] if name and slot is not None else []
     columns = f'--format={{{{.ID}}}} {{{{.Label "{SERVICE_LABEL}"}}}}'
-    listed = runner.run(["docker", "ps", "--all", columns, *(f"--filter=label={label}" for label in labels)])
+    filters = [*(f"--filter=label={label}" for label in labels), *(f"--filter=status={state}" for state in states)]
+    listed = runner.run(["docker", "ps", "--all", columns, *filters])
     rows = [line.partition(" ") for line in listed.splitlines()]
     return [container for container, _, instance in rows if name in (None, split_instance_name(instance)[0])]
 

@@ -42,8 +42,10 @@ def compose_document(release: Release, project: str) -> dict[str, Any]:
     services = [*(release.services[name] for name in release.lanes), _gateway_with_own_routes(release)]
     document = _document(release, project, services)
     # A chain, so that each boots alone, and a plain `up` boots as a rollout does.
-    for before, name in itertools.pairwise(release.services):
+    for before, name in itertools.pairwise([*release.always_on, GATEWAY]):
         document["services"][name]["depends_on"] = {before: {"condition": "service_healthy"}}
+    for name in release.on_demand:  # no watcher makes room for them here, so they start only when they are named
+        document["services"][name]["profiles"] = ["on-demand"]
     document["services"][GATEWAY]["build"] = {"context": f"./{GATEWAY}"}
     return document
 

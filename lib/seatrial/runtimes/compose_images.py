@@ -18,7 +18,7 @@ from seatrial.engines.common import KnownImage
 from seatrial.runtimes.common import ImageNeeds
 from seatrial.runtimes.compose_file import GPU_ULIMITS
 from seatrial.spec.board import Board
-from seatrial.spec.release import Service
+from seatrial.spec.release import Release, Service
 
 PULL_GROWTH = 3  # a pull holds each layer packed and unpacked, and unpacked it is about twice the size
 CONTAINERD_ROOT = Path("/var/lib/containerd")
@@ -43,6 +43,23 @@ def image_id(image: str) -> str | None:
 
 def program_id(service: Service) -> str | None:
     return image_id(str(service.image))
+
+
+def image_bytes(release: Release, image: str) -> int | None:
+    """Return the size of the gateway's own layers. Its base image stays."""
+
+    def size(name: str) -> int | None:
+        found = runner.attempt(["docker", "image", "inspect", "--format", "{{.Size}}", name])
+        return int(found) if found else None
+
+    whole = size(image)
+    if whole is None or runner.attempt(["docker", "ps", "--all", "--quiet", f"--filter=ancestor={image}"]) != "":
+        return None
+    return max(whole - (size(release.shape.gateway.base_image) or 0), 0)
+
+
+def remove_image(image: str) -> None:
+    runner.run(["docker", "image", "rm", image])
 
 
 def gpu_access(board: Board) -> str | None:

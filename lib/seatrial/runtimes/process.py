@@ -14,7 +14,7 @@ import psutil
 from seatrial.base import paths, runner
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.secrets import secret
-from seatrial.client.api import is_healthy
+from seatrial.client.local import is_healthy
 from seatrial.engines import ENGINES, llamacpp_programs
 from seatrial.engines.common import KnownImage
 from seatrial.runtimes import process_logs, process_programs
@@ -168,9 +168,11 @@ def instances(name: str | None = None) -> list[Observed]:
         if name in (None, service) and child.poll() is not None:
             found[instance] = Observed(service, "process", "", running=False, exit_code=child.returncode, slot=slot)
     for instance, processes in _services().items():
-        if name in (None, split_instance_name(instance)[0]) and instance not in found and processes.members:
+        if name in (None, split_instance_name(instance)[0]) and processes.members:
             with suppress(psutil.Error, ProcessLookupError):  # it ended while we looked
-                found[instance] = _observed(instance, processes)
+                seen = _observed(instance, processes)
+                if seen.running or instance not in found:  # another driver may have started it again
+                    found[instance] = seen
     return list(found.values())
 
 
@@ -190,22 +192,48 @@ def start(release: Release, service: Service) -> None:
     _trimmers[service.instance] = runner.spawn(trimmer, own | marks | {MARK_TRIMMER: "1"}, None, paths.home())
 
 
+def prepare_start(release: Release, service: Service) -> None:
+    _marks(service)  # the program's version is remembered
+
+
+def undo_prepared() -> None:
+    """Do nothing: a process leaves nothing before it starts."""
+
+
 def stop(name: str, slot: int | None = None) -> None:
     for instance in _instance_names(name) if slot is None else [instance_name(name, slot)]:
-        _stop_instance(instance)
+        _stop_instance(instance, STOP_GRACE_S)
 
 
-def _stop_instance(name: str) -> None:
+def kill(name: str) -> None:
+    for instance in _instance_names(name):
+        _stop_instance(instance, 0)
+
+
+def built_images(release: Release) -> list[str]:
+    return []
+
+
+def image_bytes(release: Release, image: str) -> int | None:
+    return None
+
+
+def remove_image(image: str) -> None:
+    """Do nothing: a process has no image."""
+
+
+def _stop_instance(name: str, grace_s: float) -> None:
     members: list[psutil.Process] = []
-    for end, patience_s in ((psutil.Process.terminate, STOP_GRACE_S), (psutil.Process.kill, 60)):
+    for end, patience_s in ((psutil.Process.terminate, grace_s), (psutil.Process.kill, 60)):
         found = _services().get(name, ServiceProcesses())
         members = [*filter(is_alive, members), *found.members, *found.trimmers]
         for member in members:
             with suppress(psutil.NoSuchProcess):
                 end(member)
+                member.resume()  # a stopped process would not see SIGTERM
         deadline = time.monotonic() + patience_s
         while any(map(is_alive, members)) and time.monotonic() < deadline:
-            time.sleep(0.02)
+            time.sleep(0.01)
     for started in (_children, _trimmers):
         if child := started.pop(name, None):
             child.poll()

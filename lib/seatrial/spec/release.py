@@ -1,5 +1,6 @@
 """A release: a rendered shape, named by its content hash. It holds all that a runtime needs to start it."""
 
+from collections.abc import Collection
 from string import ascii_uppercase
 from typing import Literal
 
@@ -92,6 +93,14 @@ class Release(BaseModel):
         return [name for name in self.services if name != GATEWAY]
 
     @property
+    def on_demand(self) -> list[str]:
+        return [name for name in self.lanes if self.shape.lanes[name].on_demand]
+
+    @property
+    def always_on(self) -> list[str]:
+        return [name for name in self.lanes if not self.shape.lanes[name].on_demand]
+
+    @property
     def url(self) -> str:
         return self.shape.gateway.url
 
@@ -107,6 +116,21 @@ class Release(BaseModel):
     def lane_of(self, check: str) -> str | None:
         """Return the service that a check such as `qwen2.5.health` is of."""
         return next((name for name in self.services if check.startswith(f"{name}.")), None)
+
+    def with_awake(self, lanes: Collection[str]) -> "Release":
+        """Return the part of the release that runs while, of its lanes on demand, just these are awake."""
+        return self.only({*self.always_on, *lanes})
+
+    def only(self, lanes: Collection[str]) -> "Release":
+        """Return these lanes and the gateway, to boot or to check. The part keeps the hash, so it is never stored."""
+        shape_lanes = {name: lane for name, lane in self.shape.lanes.items() if name in lanes}
+        part = {
+            "shape": self.shape.model_copy(update={"lanes": shape_lanes}),
+            "services": {name: service for name, service in self.services.items() if name in (*lanes, GATEWAY)},
+            "overlays": {name: overlay for name, overlay in self.overlays.items() if name in lanes},
+            "adapters": {name: adapter for name, adapter in self.adapters.items() if name in lanes},
+        }
+        return self.model_copy(update=part)
 
     def behind_gateway_of(self, other: "Release") -> "Release":
         """Return this release's lanes and routes, with the other's gateway at the other's address."""

@@ -24,6 +24,7 @@ MAX_LANES = 64
 MAX_AB_ROUNDS = 100
 MAX_AB_HOURS = 1000
 BOOT_TIMEOUT_S = 1800  # cold boots of 559 s have been published for a Thor
+IDLE_S = 600
 HASHED_BOOT_TIMEOUT_S = 600  # the default that shapes' hashes were first made with
 
 
@@ -97,6 +98,12 @@ class RolloutSpec(Table):
     serve_after: Literal["all", "quick"] = "all"
 
 
+class WatchSpec(Table):
+    enabled: bool = True
+    hung_after_s: float = Field(default=300, ge=1, le=86_400)
+    notify: list[Text] = Field(default_factory=list, max_length=100)
+
+
 class Limits(Table):
     min_available_mib: Amount | None = None
     max_temp_c: Amount | None = None
@@ -150,6 +157,8 @@ class LaneSpec(Table):
     model: Text
     aliases: list[Alias] = Field(default_factory=list, max_length=100)
     max_active: Count | None = None
+    on_demand: bool = False
+    idle_s: float = Field(default=IDLE_S, gt=0)
     revision: Word | None = None
     quantization: str | None = None
     gguf_file: Annotated[str, _matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
@@ -219,6 +228,8 @@ class LaneSpec(Table):
                 yield BadKey(key, f"{twice!r} is given twice. Keep one.")
         for variable in {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"} & set(self.env) if self.gpus else ():
             yield BadKey(f"env.{variable}", "`gpus` chooses the lane's cards. Remove this variable.")
+        if self.idle_s != IDLE_S and not self.on_demand:
+            yield BadKey("idle_s", "only a lane on demand sleeps. Set on_demand = true, or remove this key.")
         if not self.kind.is_chat and self.accept != Accept():
             yield BadKey("accept", f"these checks are for chat lanes, and this task is {self.task!r}.")
         if self.adapter and not self.kind.is_chat:
@@ -256,6 +267,7 @@ class Shape(Table):
     boot_order: list[str] | None = None
     gateway: GatewaySpec = GatewaySpec()
     rollout: RolloutSpec = RolloutSpec()
+    watch: WatchSpec = WatchSpec()
     limits: Limits = Limits()
     lanes: dict[Name, LaneSpec] = Field(min_length=1, max_length=MAX_LANES)
     arms: dict[Name, Arm] = Field(default_factory=dict)
@@ -289,6 +301,8 @@ class Shape(Table):
                 problem = f"port {lane.port} clashes with {owners[lane.port]}. Change it, or leave it out."
                 yield BadKey(f"lanes.{name}.port", problem)
             owners[lane.port or 0] = f"lane {name!r}"
+            if lane.on_demand and not self.watch.enabled:
+                yield BadKey(f"lanes.{name}.on_demand", "the watcher wakes such a lane. Set watch.enabled = true.")
         for name, arm in self.arms.items():
             if arm.lane not in self.lanes:
                 yield BadKey(f"arms.{name}.lane", f"{arm.lane!r} is not a lane. {suggest(arm.lane, self.lanes)}")

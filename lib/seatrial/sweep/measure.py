@@ -84,7 +84,7 @@ def sharing_servers(url: str = "") -> list[str]:
             return []
         url = box.live.url
     server = Server(url)
-    return [Target(server, model).metrics_url for model in server.models()]
+    return [Target(server, model).metrics_url for model in server.models() if not model.is_asleep]
 
 
 def measure(sweep: Sweep, folder: Path, servers: Sequence[str] = ()) -> Timings:

@@ -1,0 +1,109 @@
+"""The lock of the box. The kernel frees it when its holder dies, so it is never stale.
+
+A command never waits for another command. It does wait for the watcher, which lets go as soon as its step has ended.
+"""
+
+import getpass
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import BaseModel, ValidationError
+
+from seatrial.base import paths
+from seatrial.base.console import say
+from seatrial.base.errors import CouldNotRun
+from seatrial.base.file_locks import is_locked, open_lock, try_lock
+from seatrial.base.files import utc_now, write_even_if_full
+
+PATIENCE_S = 0.5  # long enough to outlast a `status`, which takes the lock to test it
+
+
+class Holder(BaseModel):
+    who: str
+    when: str
+    why: str
+    pid: int
+    is_watcher: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.who} (pid {self.pid}) since {self.when}, for {self.why}"
+
+
+def operator() -> str:
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    return f"uid {os.getuid()}"
+
+
+@contextmanager
+def locked(why: str) -> Iterator[None]:
+    """Hold the box for a command."""
+    with ExitStack() as held:
+        lock, told = held.enter_context(open_lock(_lock_file())), None
+        with suppress(OSError):  # a full disk must not prevent `down`
+            try_lock(held.enter_context(open_lock(_wanted_file())), PATIENCE_S, shared=True)
+        while not try_lock(lock, PATIENCE_S):
+            if not ((holder := _holder()) and holder.is_watcher):
+                raise CouldNotRun(f"The box is locked by {holder or 'another run'}. Wait for it to end.")
+            if holder.why != told:
+                told = holder.why
+                say(f"Waiting for the watcher, which is {told}. `kill {holder.pid}` cuts that short.")
+        sign(why)
+        yield
+
+
+def lock_for_watcher() -> BinaryIO | None:
+    """Return the lock, which closing frees, or None if a command has the box or waits for it."""
+    lock = open_lock(_lock_file())
+    if not is_wanted() and try_lock(lock):
+        return lock
+    lock.close()
+    return None
+
+
+def is_wanted() -> bool:
+    """Tell whether a command holds the box, or waits for it."""
+    return is_locked(_wanted_file(), even_shared=True)
+
+
+def sign(why: str, *, is_watcher: bool = False) -> None:
+    """Say who holds the box, and why."""
+    who = "the watcher" if is_watcher else f"{operator()}@{socket.gethostname()}"
+    holder = Holder(who=who, when=utc_now(), why=why, pid=os.getpid(), is_watcher=is_watcher)
+    with suppress(OSError):
+        write_even_if_full(paths.home() / "lock.json", holder.model_dump_json().encode())
+
+
+@contextmanager
+def exclusive(path: Path, other: str) -> Iterator[None]:
+    """Lock a job that must not run twice at once, and does not hold the box."""
+    with open_lock(path) as lock:
+        if not try_lock(lock, PATIENCE_S):
+            raise CouldNotRun(f"{other} is running. Wait for it to end.")
+        yield
+
+
+def is_held() -> bool:
+    return is_locked(_lock_file())
+
+
+def lock_holder() -> Holder | None:
+    return _holder() if is_held() else None
+
+
+def _holder() -> Holder | None:
+    with suppress(OSError, ValidationError):
+        return Holder.model_validate_json((paths.home() / "lock.json").read_bytes())
+    return None
+
+
+def _lock_file() -> Path:
+    return paths.home() / "lock"
+
+
+def _wanted_file() -> Path:
+    return paths.home() / "lock.wanted"

@@ -1,0 +1,1 @@
+"""Freeing the disk of what only old releases need."""

@@ -1,0 +1,138 @@
+"""Restarting one service of the live release: beside its instance where there is room, and else in its place.
+
+It boots and is checked as in a rollout, and no other lane is sent a request.
+"""
+
+from seatrial.base.errors import BadInput, CheckFailed, NeedsPerson, suggest
+from seatrial.base.secrets import pinned
+from seatrial.base.verdict import Check
+from seatrial.box.boot import boot_lane, restart_gateway, stop
+from seatrial.box.budget import evictions
+from seatrial.box.budget_demands import read_demands
+from seatrial.box.budget_inputs import read_pools
+from seatrial.box.changes import Change, changed_files
+from seatrial.box.handover import plan_handover
+from seatrial.box.live import observe
+from seatrial.box.preflight import require_secrets
+from seatrial.box.waking import last_check, sharing_now
+from seatrial.checks.acceptance import first_checks, run_checks
+from seatrial.evidence.writer import Recorded
+from seatrial.rollout.session import BoxSession
+from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.observed import Observed
+from seatrial.spec.shape import GATEWAY
+
+
+class Restart:
+    def __init__(self, session: BoxSession, name: str) -> None:
+        self.session, self.name, self.box = session, name, session.box
+        self.live = live = self.box.require_live()
+        if name not in live.services:
+            problem = f"{name!r} is not live" if name else "name what to restart"
+            raise BadInput(f"--lane: {problem}. {suggest(name, live.services)}")
+        if (run := self.box.state.run) and run.touched and not run.gave_up:
+            raise BadInput(f"The box must be recovered first, since {run}. Run `seatrial rollback`.")
+        if not live.has_routes_file:
+            raise BadInput("An earlier Seatrial rolled this release out. Run `seatrial rollout` once first.")
+        self._running = {lane: seen for lane, seen in self.box.instances.items() if seen.running and seen.is_routed}
+        self._why_replaced = self._why_not_beside()
+        self._in_the_way = self._lanes_in_the_way() if self._why_replaced and name != GATEWAY else []
+
+    def summary(self) -> str:
+        if not self._why_replaced:
+            return f"{self.name} restarts beside its live instance, which serves until the new one has passed."
+        others = f" {', '.join(self._in_the_way)} must stop too, to make room." if self._in_the_way else ""
+        return f"{self.name} stops and boots again, since {self._why_replaced}.{others}"
+
+    @property
+    def interrupts_users(self) -> bool:
+        return bool(self._why_replaced) and bool({self.name, *self._in_the_way} & set(self._running))
+
+    def run(self) -> Recorded:
+        """An error other than a failed boot or check is raised, and the session then restores the box."""
+        session, live = self.session, self.live
+        with pinned(self.box.secrets_in_use()):
+            require_secrets(live.only([self.name, *self._in_the_way]), self.box.observed)
+            session.begin("restart", live, must_write=False)
+            session.evidence.describe(self.summary())
+            session.journal.touch(live)
+            session.journal.router.open(live, session.journal.state, self.box.observed)
+            failed = self._restart_all()
+        down = [name for name in failed if self._why_replaced]
+        if not failed:
+            outcome = " ".join(
+                [f"{self.name} has restarted, and answers.", *(f"But {c}." for c in changed_files(live))]
+            )
+        elif down:
+            outcome = f"{', '.join(down)} did not come back. Fix the cause, then run `seatrial restart` again."
+        else:
+            outcome = f"The new instance of {self.name} was rejected, and the old one goes on serving."
+        return session.end(outcome, NeedsPerson.exit_code if down else None)
+
+    def _restart_all(self) -> list[str]:
+        """Return the services that did not pass."""
+        journal, live = self.session.journal, self.live
+        if self.name == GATEWAY:
+            return [] if self._boot_and_check(GATEWAY) else [GATEWAY]
+        stopping = [seen for seen in self.box.observed if seen.name in (self.name, *self._in_the_way)]
+        old = [] if self._why_replaced else [self._running[self.name]]
+        stop([seen for seen in stopping if seen not in old], journal)
+        journal.router.put_to_sleep([name for name in self._in_the_way if name in live.on_demand])
+        booting = [name for name in live.lanes if name == self.name or name in {*self._in_the_way} - {*live.on_demand}]
+        journal.router.withdraw([] if old else booting)
+        failed = [name for name in booting if not self._boot_and_check(name)]
+        stop([] if failed else old, journal)
+        return failed
+
+    def _boot_and_check(self, name: str) -> bool:
+        """Boot the service, and let users in if it passes its quick checks. One that does not is stopped."""
+        journal, evidence, runtime = self.session.journal, self.session.evidence, RUNTIMES[self.live.runtime]
+        try:
+            seen = restart_gateway(self.live, journal) if name == GATEWAY else boot_lane(self.live, name, journal)
+            evidence.add_facts(name, program=seen.program_for_evidence)
+            if not (name == GATEWAY or any(gateway.healthy for gateway in runtime.instances(GATEWAY))):
+                restart_gateway(self.live, journal)  # the checks go through it
+            has_passed = self._passes(seen)
+        except CheckFailed as error:
+            has_passed = False
+            evidence.add_check(Check(evidence.current_step, "fail", str(error)))
+        if not has_passed:  # or Docker would restart it for ever
+            ours = [seen for seen in observe(journal.state) if seen.name == name]
+            stop([seen for seen in ours if self._why_replaced or not seen.is_routed], journal)
+        elif name != GATEWAY:
+            journal.state.checked |= {name: last_check(self.live, seen)} if name in self.live.on_demand else {}
+            journal.router.admit(self.live, [name])
+        return has_passed
+
+    def _passes(self, seen: Observed) -> bool:
+        journal, part = self.session.journal, self.live.only([seen.name] if seen.name != GATEWAY else [])
+        journal.router.show(part, {seen.name: seen})
+        own = {
+            name: check
+            for name, check in first_checks(part, {seen.name: seen}).items()
+            if part.lane_of(name) == seen.name and name not in journal.state.waived
+        }
+        with journal.evidence.step("verify", seen.name):
+            return all(journal.evidence.add_check(check).verdict == "pass" for check in run_checks(own))
+
+    def _why_not_beside(self) -> str:
+        """Say why the live instance must stop first. Return nothing if it need not."""
+        if self.name not in self._running:
+            return "it is not running"
+        if self.name == GATEWAY:
+            return "it has a fixed port"
+        part = self.live.only(self._running)
+        changes = [Change(name, "restart" if name == self.name else "keep") for name in self._running]
+        return plan_handover(part, self.box, changes).replaced.get(self.name, "")
+
+    def _lanes_in_the_way(self) -> list[str]:
+        live, name = self.live, self.name
+        others = [lane for lane in live.lanes if lane in self._running and lane != name]
+        pools = read_pools(live, self.box.observed)
+        if name not in live.on_demand:
+            return evictions(read_demands(live.only([name, *others]), pools), set(others), *pools)
+        awake = [lane for lane in others if lane in live.on_demand]
+        sleeping = sharing_now(live, read_demands(live, pools), self.box.observed).must_sleep(name, awake, awake)
+        if sleeping is None:
+            raise CheckFailed(f"{name} does not fit in the memory that is free now, even with the other lanes asleep.")
+        return sleeping
