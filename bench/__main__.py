@@ -6,7 +6,7 @@ from seatrial.cli import command
 from seatrial.evidence.writer import Evidence
 
 # Those that need torch or vLLM are run by name.
-SUITES = ["overhead", "gateway", "client", "decisions", "corpus", "fleet", "acceptance", "handover"]
+SUITES = ["overhead", "gateway", "client", "decisions", "corpus", "fleet", "acceptance", "handover", "watcher"]
 
 
 def run(suite):

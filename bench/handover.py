@@ -37,6 +37,12 @@ def scratch_box(runtime):
             box.run("down")
 
 
+def require_docker():
+    if runner.attempt(["docker", "info"]) is None:
+        raise CouldNotRun("No Docker engine answers, and half of these runs are under Compose.")
+    ensure_image()
+
+
 def lane(box, mark, **accept):
     args = {"threads": 1, "parallel": 4, "chat-template": TEMPLATE.replace("MARK", "7" * mark)}
     return SMOL | box.llamacpp_keys() | {"args": args, "accept": {"needle_tokens": [], **accept}}
@@ -82,9 +88,7 @@ def under_load():
     three clients that never pause or retry: short replies, short streams, and streams of 200 tokens. A request counts
     as lost if it fails, is cut, or is answered by a release that had not been accepted. Each release has its own
     --chat-template, so the count of prompt tokens in a reply shows which one answered."""
-    if runner.attempt(["docker", "info"]) is None:
-        raise CouldNotRun("No Docker engine answers, and half of these runs are under Compose.")
-    ensure_image()
+    require_docker()
     for runtime in ("process", "compose"):
         for way, strategy in (("beside", "auto"), ("replace", "replace")):
             with scratch_box(runtime) as box:

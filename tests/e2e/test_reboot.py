@@ -13,9 +13,11 @@ from pathlib import Path
 import pytest
 
 from seatrial.base import runner
+from seatrial.box.watcher import watcher_status
 from tests.support.box import unavailable
 from tests.support.image import ensure_image
 from tests.support.servers import wait_until
+from tests.support.watching import happened
 
 
 @contextmanager
@@ -31,12 +33,20 @@ def docker_engine(folder):
             engine.terminate()
 
 
-def run_unit(box):
+def start_unit(box):
     """As systemd would: its own command, with its own environment and nothing else."""
     settings = [line.partition("=") for line in box.text("unit").replace("%%", "%").splitlines()]
     env = dict(shlex.split(value)[0].split("=", 1) for key, _, value in settings if key == "Environment")
     [argv] = [shlex.split(value) for key, _, value in settings if key == "ExecStart"]
-    return json.loads(subprocess.run([*argv, "--json"], env=env, cwd="/", check=True, stdout=subprocess.PIPE).stdout)
+    return subprocess.Popen([*argv, "--json"], env=env, cwd="/", stdout=subprocess.PIPE)
+
+
+def run_unit(box):
+    """For a release with no watcher, the unit boots it and ends."""
+    unit = start_unit(box)
+    result = json.loads(unit.communicate()[0])
+    assert unit.returncode == 0
+    return result
 
 
 @pytest.mark.drill
@@ -59,6 +69,42 @@ def test_after_a_restart_of_docker_the_unit_boots_in_order(box, compose_command,
                 assert box.ask("a") == "Paris."
             finally:
                 box.run("down")
+
+
+@pytest.mark.drill
+def test_after_a_restart_of_docker_the_watcher_boots_in_order_and_lets_lanes_sleep(box, compose_command, monkeypatch):
+    if os.geteuid() != 0 or not shutil.which("dockerd"):
+        unavailable("restarting a Docker engine of the test's own needs root and dockerd")
+    box.runtime, box.watch = "compose", None
+    lanes = {"a": box.fake_lane(), "b": box.fake_lane({"boot_s": 1}), "c": box.fake_lane(on_demand=True)}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("DOCKER_HOST", f"unix://{folder}/sock")
+        with docker_engine(folder):
+            ensure_image()
+            box.roll_out(lanes, boot_order=["b", "a", "c"])
+        with docker_engine(folder):
+            try:
+                wait_until(lambda: happened("restarted", "a"))
+                status = box.run("status")
+                assert status["lanes"]["b"]["started_at"] < status["lanes"]["a"]["started_at"]
+                assert (status["lanes"]["c"]["state"], box.ask("a"), box.ask("c")) == ("asleep", "Paris.", "Paris.")
+            finally:
+                box.run("down")
+
+
+def test_the_unit_becomes_the_watcher_and_stays_it_through_a_rollout_until_down(box):
+    box.watch = None
+    box.roll_out()
+    for pid in (watcher_status().pid, *box.pids().values()):  # as a power cut would
+        os.kill(pid, signal.SIGKILL)
+    unit = start_unit(box)
+    wait_until(lambda: happened("restarted", "chat"))
+    assert (box.ask(), box.status()["watcher"]["pid"]) == ("Paris.", unit.pid)
+    box.roll_out({"chat": box.fake_lane(context=2048)})
+    os.kill(box.pids()["chat"], signal.SIGKILL)
+    assert (box.ask(), watcher_status().pid) == ("Paris.", unit.pid)
+    assert "stopped" in box.run("down")
+    assert (unit.wait(), watcher_status().state) == (0, "off")
 
 
 def test_the_unit_restarts_dead_processes_and_leaves_live_ones(box):

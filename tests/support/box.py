@@ -10,6 +10,7 @@ import pytest
 import requests
 import tomlkit
 
+from seatrial.box.live import read_box
 from seatrial.engines import llamacpp_programs
 from seatrial.scripts.show_status import show_status
 from seatrial.scripts.stop_release import stop_release
@@ -92,6 +93,13 @@ class ScratchBox:
         status = show_status()
         assert status.exit_status() == 0, status.text()
         return status.as_json()
+
+    def signal(self, name, number):
+        """Signal a service's process, which under Compose is root's."""
+        try:
+            os.kill(read_box().instances[name].pid, number)
+        except PermissionError:
+            unavailable("signalling a container's process needs root")
 
     def take_down(self):
         if self.is_plain:

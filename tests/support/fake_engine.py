@@ -11,6 +11,7 @@ import math
 import os
 import random
 import re
+import signal
 import sys
 import time
 import weakref
@@ -53,7 +54,7 @@ SCRIPT = {
     "forgets_when_warm": False,  # it gives a wrong code for a prompt that it has seen
     "filler": "more",  # the word that it goes on with, when a reply's length is forced
     "stops_after": None,  # tokens, even when told to go on
-    "hangs": False,  # it passes /health, and never answers a chat
+    "hangs": False,  # it passes /health, and never answers a chat. SIGUSR1 sets this
     "model": None,  # to name in replies, instead of its own name
     "scores": "words",  # what it embeds and ranks by: words, random, position, length or huge
     "fault": None,  # cut, error, no_done, no_usage, http_500, stale, flat
@@ -73,9 +74,15 @@ CONTEXT = int(flag("--max-model-len", "--ctx-size", default=4096))
 THOUGHT_KEY = "reasoning" if VLLM else "reasoning_content"
 counts = Counter()
 received = []
+working = {}  # by request: when it began
 prefilled = set()
 STARTED = time.time()
 used_connections = weakref.WeakSet()
+
+
+def steps_since(began):
+    """It takes a step every 10 ms, in a prefill too."""
+    return 0 if began is None else 1 + int((time.monotonic() - began) * 100)
 
 
 def prompt_of(body):
@@ -125,12 +132,14 @@ async def chat(request):
     counts["running"] += 1
     try:
         await asyncio.sleep(3600 if SCRIPT["hangs"] else 0)
+        working[id(request)] = time.monotonic()
         return await generate(request, body)
     except asyncio.CancelledError:
         counts["cancelled"] += 1
         raise
     finally:
         counts["running"] -= 1
+        counts["steps"] += steps_since(working.pop(id(request), None))
 
 
 def plan_reply(body):
@@ -262,7 +271,9 @@ async def metrics(request):
     if not SCRIPT["metrics"]:
         raise web.HTTPNotFound
     lines = [f'lane{{name="{NAME}"}} 1']
+    steps = sum(map(steps_since, working.values()))
     if not VLLM:
+        lines += [f"llamacpp:n_decode_total {counts['steps'] + steps:g}"]
         values = {"requests_processing": "running", "requests_deferred": "waiting"}
         values |= {"prompt_tokens_total": "prompt", "tokens_predicted_total": "generated"}
         lines += [f"llamacpp:{name} {counts[key]:g}" for name, key in values.items()]
@@ -274,6 +285,7 @@ async def metrics(request):
     drafts = counts["drafts"]
     accepted = SCRIPT["tokens_a_chunk"] - 1  # of five drafted, each time
     lines += [
+        f'vllm:kv_cache_usage_perc{{engine="0"}} {steps / 100_000}',
         f"vllm:prompt_tokens_created {STARTED}",
         f"vllm:spec_decode_num_draft_tokens_total {drafts * 5}",
         f"vllm:spec_decode_num_accepted_tokens_total {drafts * accepted}",
@@ -340,6 +352,7 @@ def main():
         print(
             "read", sum(len(path.read_bytes()) for path in Path(sys.argv[1]).iterdir() if not path.is_dir()), flush=True
         )
+    signal.signal(signal.SIGUSR1, lambda *_: SCRIPT.update(hangs=True))
     time.sleep(SCRIPT["boot_s"])
     app = web.Application(client_max_size=2**27)
     app.add_routes(

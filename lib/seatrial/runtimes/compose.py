@@ -149,8 +149,13 @@ def program_change(service: Service, seen: Observed) -> str | None:
 
 
 def instances(name: str | None = None) -> list[Observed]:
-    ids = _containers(name, states=STARTED)
-    return [*map(_observed, json.loads(runner.run(["docker", "inspect", *ids])))] if ids else []
+    while ids := _containers(name, states=STARTED):
+        try:
+            return [*map(_observed, json.loads(runner.run(["docker", "inspect", *ids])))]
+        except CouldNotRun:
+            if ids == _containers(name, states=STARTED):  # else one was removed meanwhile, as when a lane sleeps
+                raise
+    return []
 
 
 def observe(name: str | None = None) -> dict[str, Observed]:

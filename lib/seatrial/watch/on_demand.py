@@ -157,7 +157,9 @@ class LanesOnDemand:
             return
         try:
             require_secrets(live.only([name]), watched.box.observed)
+            began = time.monotonic()
             boot_s = wake(live, name, watched.box.state, router, self._require_gateway)
+            self._woke_at[name] = began + boot_s
             self._announcer.info("woke", name, f"{name} is awake, after {boot_s:.1f} s.")
         except GatewayDied:
             pass

@@ -47,9 +47,11 @@ def next_swap(lanes: Sequence[LaneUse], sharing: Sharing, hold_s: float) -> Swap
     awake.sort(key=lambda lane: (not lane.is_held, -lane.idle_s, -(lane.awake_s or 0)))
     resting = [lane.name for lane in awake if not lane.is_busy and lane.idle_s >= _rest_s(lane, hold_s)]
     done = [lane.name for lane in awake if _has_had_its_turn(lane, first, len(wanted), hold_s)]
-    for may_sleep in (resting, list(dict.fromkeys([*resting, *done]))):
-        if (sleep := sharing.must_sleep(first.name, names, may_sleep)) is not None:
-            break
+    if (sleep := sharing.must_sleep(first.name, names, resting)) is None:
+        # An idle lane that is about to count as resting is worth the wait, if it was used less recently.
+        idle_or_done = [lane.name for lane in awake if lane.name in done or not lane.is_busy]
+        sleep = sharing.must_sleep(first.name, names, idle_or_done)
+        sleep = sleep if sleep and set(sleep) <= {*resting, *done} else None
     in_the_way = sleep if sleep is not None else sharing.must_sleep(first.name, names, [lane.name for lane in awake])
     if in_the_way is None:
         return Swap(no_room_for=first.name)
