@@ -18,8 +18,8 @@ import tomlkit
 
 from bench.handover import SMOL, require_docker, scratch_box
 from bench.measure import at_most
+from seatrial.base import paths, runner
 from seatrial.base.files import GIB, MIB
-from seatrial.box.budget_inputs import MEMINFO, parse_meminfo
 from seatrial.box.lock import lock_holder
 from seatrial.box.state import load_state
 from seatrial.box.watcher import watcher_status
@@ -127,7 +127,8 @@ def kills():
             f"New requests that fail after kill -9 of a lane: {box.runtime}",
             len(users.failed()) - len(cut),
             0,
-            "{value} of {requests} (target: {target}). {cut} streams were cut. A killed gateway served again in {gateway_s:.1f} s",
+            "{value} of {requests} (target: {target}). {cut} streams were cut. "
+            "A killed gateway served again in {gateway_s:.1f} s",
             requests=len(users.replies),
             cut=len(cut),
             gateway_s=time.monotonic() - began,
@@ -199,18 +200,17 @@ def long_prefill():
 
 def three_models():
     """SmolLM2-135M in f16, SmolLM2-360M in Q8_0 and all-MiniLM-L6-v2, on demand. The board has the memory of the host's
-    own use, the two chat models' budget and most of the embedder's, so any two fit and three do not. 8 clients send 200 requests,
-    each to a lane drawn at random. The engines' resident memory is read ten times a second."""
+    own use, of the two larger lanes' budgets and of half the third's, so any two fit and three do not. 8 clients send
+    200 requests, each to a lane drawn at random. The engines' resident memory is read ten times a second."""
     for box in in_both_runtimes():
         lanes = {name: lane(box, model, on_demand=True) for name, model in MODELS.items()}
         box.roll_out(lanes)
         box.run("down")
-        held = {
-            name: sized["holds_gib"]
-            for name, sized in box.run("plan", "--shape", box.shape(lanes))["budget"]["lanes"].items()
-        }
-        room_gib = held["small"] + held["large"] + held["embed"] * 0.7
-        board = {"schema": 1, "memory_gib": parse_meminfo(MEMINFO.read_text())[1] + room_gib}
+        time.sleep(5)
+        budget = box.run("plan", "--shape", box.shape(lanes))["budget"]
+        held = sorted(sized["holds_gib"] for sized in budget["lanes"].values())
+        room_gib = sum(held) - held[0] / 2
+        board = {"schema": 1, "memory_gib": budget["host_used_gib"] + room_gib}
         (box.folder / "board.toml").write_text(tomlkit.dumps(board))
         box.roll_out(lanes, board="./board.toml")
         picks = random.Random(0).choices(list(lanes), k=200)
@@ -270,15 +270,16 @@ class EngineMemory(threading.Thread):
 
 
 def wake_time():
-    """From a request to its first token, for SmolLM2-135M asleep, less the same for a bare llama-server that is started
-    with the lane's argv and polled every 5 ms. So under Compose, starting the container counts as Seatrial's. `swap`
-    must first stop another lane. The peer is llama.cpp's router mode, with --models-max 1. Medians of nine, in turn."""
+    """From a request to its first token, for SmolLM2-135M asleep, less the engine's own boot. That is the same time for
+    a llama-server with the lane's flags that is polled every 5 ms: as a process, or under Compose from `docker start`
+    of a container that exists already. A swap must first stop another lane. The peer is llama.cpp's router mode with
+    --models-max 1, always as a process. Medians of nine, taken in turn."""
     for box in in_both_runtimes():
         room = {"on_demand": True, "memory": {"resident_gib": round(psutil.virtual_memory().available / GIB * 0.6, 1)}}
         box.roll_out({"a": lane(box, **room, idle_s=3), "b": lane(box, **room)})
         live = load_release(load_state().live)
         model, flags = live.models["a"], ["--ctx-size", "2048", "--parallel", "2", "--cache-ram", "0", "--metrics"]
-        times = {key: [] for key in ("bare", "wake", "swap", "router_wake", "router_swap")}
+        times = {key: [] for key in ("bare", "own", "wake", "swap", "router_wake", "router_swap")}
         with router_mode(model, flags) as router:
             for _ in range(WAKES):
                 box.ask("a")
@@ -289,6 +290,7 @@ def wake_time():
                 wait_until(lambda: set(states(box).values()) == {"asleep"})  # noqa: B023
                 settled()
                 times["bare"].append(bare_s(model, flags))
+                times["own"].append(in_container_s(live) if live.services["a"].image else times["bare"][-1])
                 for key, name in (("router_wake", "b"), ("router_swap", "a")):
                     time.sleep(1)
                     times[key].append(first_token_s(router, name))
@@ -298,10 +300,11 @@ def wake_time():
             yield at_most(
                 f"{box.runtime}.{way}",
                 f"Time added to {label}: {box.runtime}",
-                median[way] - median["bare"],
+                median[way] - median["own"],
                 0.5,
-                "{value:.2f} s (target: at most {target}), to the engine's own {bare_s:.2f} s. Router mode adds "
-                "{router_s:.2f} s, so the whole takes {ratio:.2f} times as long as there",
+                "{value:.2f} s (target: at most {target}), to the engine's own {own_s:.2f} s. Router mode adds "
+                "{router_s:.2f} s to a process's {bare_s:.2f} s. In all, {ratio:.2f} times router mode's time",
+                own_s=median["own"],
                 bare_s=median["bare"],
                 router_s=median[f"router_{way}"] - median["bare"],
                 ratio=median[way] / median[f"router_{way}"],
@@ -314,11 +317,31 @@ def bare_s(model, flags):
     argv = [llamacpp_programs.program("llama-server"), "--model", model, *flags, "--port", str(port)]
     with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as engine:
         try:
-            while not is_healthy(f"http://127.0.0.1:{port}/health"):
-                time.sleep(0.005)
-            return time.perf_counter() - began + first_token_s(f"http://127.0.0.1:{port}", "a")
+            return until_first_token_s(f"http://127.0.0.1:{port}", began)
         finally:
             engine.kill()
+
+
+def in_container_s(live):
+    service = live.services["a"]
+    mounts = [f"--volume={mount.source}:{mount.target}:ro" for mount in service.mounts]
+    create = ["docker", "create", f"--network={paths.project()}_default", *mounts, service.image, *service.argv]
+    container = runner.run(create).strip()
+    try:
+        began = time.perf_counter()
+        runner.run(["docker", "start", container])
+        address = runner.run(
+            ["docker", "inspect", "-f", "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}", container]
+        )
+        return until_first_token_s(f"http://{address.strip()}:{service.port}", began)
+    finally:
+        runner.run(["docker", "rm", "--force", container])
+
+
+def until_first_token_s(url, began):
+    while not is_healthy(f"{url}/health"):
+        time.sleep(0.005)
+    return time.perf_counter() - began + first_token_s(url, "a")
 
 
 @contextmanager

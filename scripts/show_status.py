@@ -38,7 +38,7 @@ class ServiceStatus:
     def __str__(self) -> str:
         if not self.running:
             return self.state if self.state in ("booting", "asleep") else "not running"
-        health = "healthy" if self.healthy else "NOT healthy"
+        health = "healthy" if self.healthy else "booting" if self.state == "booting" else "NOT healthy"
         held = {"serving": "", "down": ", not serving" if self.healthy else ""}.get(self.state, ", users wait")
         return f"{health}{held}, pid {self.pid}, since {self.started_at!s:.19}Z"
 

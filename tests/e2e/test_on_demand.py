@@ -82,6 +82,14 @@ def test_a_lane_sleeps_when_idle_and_a_probe_accept_and_top_cope_with_that(box):
     assert box.ask("b", "Hi") == "from-b"
 
 
+def test_short_of_memory_an_idle_lane_on_demand_sleeps_and_one_that_is_always_on_stays(box):
+    lanes = {"on": box.fake_lane(), "a": box.fake_lane(on_demand=True)}
+    waivers = ["--waive=budget", "--waive=limits.memory", "--reason=no box has that much"]
+    box.roll_out(lanes, *waivers, limits={"min_available_mib": 2**30})
+    assert "memory is short" in wait_until(lambda: happened("slept", "a"))[0].message
+    assert (len(happened("memory_limit")), states(box)) == (1, {"on": "serving", "a": "asleep"})
+
+
 def test_a_lane_whose_model_has_changed_is_checked_before_it_serves(box):
     box.roll_out(lanes_with_room_for(box, 1, "ab"))
     (box.folder / "fake.gguf").write_text("another")

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 import sys
 import threading
 
@@ -12,8 +13,10 @@ from seatrial.box.lock import lock_holder
 from seatrial.box.state import load_state
 from seatrial.box.watcher import watcher_status
 from seatrial.gate import CleanWindow
+from seatrial.render.store import load_release
+from seatrial.runtimes.compose_images import image_id
 from tests.e2e.test_killed_driver import killed_after
-from tests.support.box import compose_as_a_drill, steps
+from tests.support.box import IMAGE, compose_as_a_drill, steps
 from tests.support.servers import wait_until
 from tests.support.users import LYON, Users, mark_of, signing_lane
 from tests.support.watching import happened, is_served, kill_watcher, states
@@ -139,3 +142,18 @@ def test_a_restart_drops_no_request(either_box, strategy):
     assert (taken.index("boot chat") < taken.index("stop chat")) == (strategy == "auto")
     assert (users.failed(), happened("died")) == ([], [])
     assert [name for name, pid in box.pids().items() if pid != before[name]] == ["chat"]
+
+
+@pytest.mark.drill
+def test_prune_removes_an_old_gateway_image_and_rollback_still_works(compose_box):
+    box, base = compose_box, f"seatrial-test-base:{compose_box.port}"
+    subprocess.run(["docker", "tag", IMAGE, base], check=True)
+    try:
+        image = load_release(box.roll_out(gateway={"base_image": base})["release"]).services["gateway"].image
+        earlier = box.roll_out()["release"]
+        box.roll_out({"chat": box.fake_lane(context=2048)})
+        removed = box.run("prune", "--keep", "1")["removed"]
+    finally:
+        subprocess.run(["docker", "image", "rm", base], check=True, capture_output=True)
+    assert ([item["name"] for item in removed if item["kind"] == "gateway images"], image_id(image)) == ([image], None)
+    assert (box.run("rollback")["live"], box.ask()) == (earlier, "Paris.")

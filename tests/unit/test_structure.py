@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -62,3 +64,10 @@ def test_each_kind_of_task_has_its_check_and_names_real_engines():
     for kind in TASK_KINDS.values():
         assert callable(getattr(lane_checks, kind.check))
         assert kind.flags.keys() == (set() if kind.is_chat else ENGINES.keys())
+
+
+def test_the_watcher_loads_no_heavy_library():
+    """Each of these takes MiB that its limit of 45 has no room for."""
+    program = "import sys, seatrial.scripts.watch_box; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"requests", "asyncio", "numpy", "prometheus_client", "filelock", "tomlkit", "rich"} & set(loaded) == set()

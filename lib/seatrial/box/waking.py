@@ -69,16 +69,15 @@ def wake(
         runtime.start(release, service)
         router.withdraw([name])
         router.show(release.only([name]), {name: Observed(name, release.runtime, service.hash, running=True)})
-        _wait_until_ready(release, service, began, on_look)
+        seen = _wait_until_ready(release, service, began, on_look)
     except Exception:
         runtime.kill(name)
         router.put_to_sleep([name])
         raise
     router.admit(release, [name])
     boot_s = time.monotonic() - began
-    if seen := find_instance(release.runtime, name, service.slot):
-        state.note_boot(seen, *rise_since(before, release.board), boot_s=boot_s)
-        state.save_even_if_full()
+    state.note_boot(seen, *rise_since(before, release.board), boot_s=boot_s)
+    state.save_even_if_full()
     return boot_s
 
 
@@ -88,17 +87,17 @@ def put_to_sleep(release: Release, name: str, router: Router) -> None:
     RUNTIMES[release.runtime].stop(name)
 
 
-def _wait_until_ready(release: Release, service: Service, began: float, on_look: Callable[[], None]) -> None:
+def _wait_until_ready(release: Release, service: Service, began: float, on_look: Callable[[], None]) -> Observed:
     """Ask through the gateway, which is quick in every runtime. A port of the box may also be a stranger's."""
-    has_own_port, next_look_s = RUNTIMES[release.runtime].listen_address(service), LOOK_S[0]
+    has_own_port, next_look_s, seen = RUNTIMES[release.runtime].listen_address(service), 0.0, None
     while True:
         is_ready, waited_s = _is_ready(release, service.name), time.monotonic() - began
-        if is_ready and not has_own_port:
-            return
+        if is_ready and seen and not has_own_port:
+            return seen
         if is_ready or waited_s >= next_look_s:
             seen = find_instance(release.runtime, service.name, service.slot)
             if is_ready and seen and seen.healthy:
-                return
+                return seen
             if how := how_boot_failed(release, service, seen, waited_s):
                 raise explained(release, service.name, how, RUNTIMES[release.runtime].logs(service.name, LOG_LINES))
             on_look()

@@ -17,8 +17,13 @@ MAX_POLL_S = 15
 LEAST_TIMEOUT_S = 0.2
 COMPUTING_CORES = 0.1
 # Without a GPU, one batch can outlast hung_after_s, and only the lane's use of the CPU shows it. A hang can spin too.
-COMPUTING_PATIENCE = 10  # times hung_after_s
+COMPUTING_PATIENCE, LEAST_COMPUTING_PATIENCE_S = 10, 600  # the first is times hung_after_s
 NOT_PROGRESS = ("running", "waiting")  # these move as requests arrive at a hung engine
+
+
+def lead_s(hung_after_s: float) -> float:
+    """Return how much earlier a hang is called, so that the lane is taken out by `hung_after_s`."""
+    return min(hung_after_s / 10, 2)
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,8 @@ class HangJudge:
     def left_s(self) -> float:
         """The time after which the lane is hung, if nothing moves."""
         stalled_s = self.waited_s + self._silent_s
-        patience_s = min(self._computed_s + self._hung_after_s, COMPUTING_PATIENCE * self._hung_after_s)
-        return patience_s - stalled_s
+        longest_s = max(COMPUTING_PATIENCE * self._hung_after_s, LEAST_COMPUTING_PATIENCE_S)
+        return min(self._computed_s + self._hung_after_s, longest_s) - stalled_s
 
     def judge(self, look: Look) -> str | None:
         """Return why the lane is hung, or None."""
@@ -87,7 +92,7 @@ class HangMonitor:
         self._pid = seen.pid if release.board.gpu_access == "none" else None  # a hung GPU keeps a core spinning
         self._hung_after_s = hung_after_s = release.shape.watch.hung_after_s
         self._poll_s, self._ended = min(hung_after_s / 10, MAX_POLL_S), threading.Event()
-        self._judge = HangJudge(hung_after_s, ENGINES[self._engine].COUNTER_DIGITS)
+        self._judge = HangJudge(hung_after_s - lead_s(hung_after_s), ENGINES[self._engine].COUNTER_DIGITS)
         self._looked_at, self._cpu_s = time.monotonic(), self._used_cpu_s()
         threading.Thread(target=self._keep_looking, daemon=True).start()
 

@@ -11,7 +11,7 @@ from seatrial.runtimes import RUNTIMES
 from seatrial.spec.shape import GATEWAY
 from seatrial.watch.back_off import BackOff
 from seatrial.watch.gateway_client import GatewayClient
-from seatrial.watch.hangs import HangMonitor
+from seatrial.watch.hangs import HangMonitor, lead_s
 from seatrial.watch.watched_box import WatchedBox
 
 THE_BOX = ""  # in place of a service's name
@@ -64,7 +64,8 @@ class Healer:
     def end_hangs(self, gateway_silent_s: float) -> bool:
         """Kill what hangs. The requests that have had no reply from a lane then wait for its next instance."""
         hung = {name: monitor.why_hung for (name, _), monitor in self._monitors.items() if monitor.why_hung}
-        if gateway_silent_s >= self._watched.live.shape.watch.hung_after_s and not self._fault(GATEWAY):
+        hung_after_s = self._watched.live.shape.watch.hung_after_s
+        if gateway_silent_s >= hung_after_s - lead_s(hung_after_s) and not self._fault(GATEWAY):
             hung = {GATEWAY: f"it has not answered for {gateway_silent_s:.0f} s"}
         for name, why in hung.items():
             self._take_out(name, "hung", f"{name} is hung: {why}.")

@@ -15,6 +15,7 @@ from seatrial.box.watcher import Successor, forget_watcher, is_watched
 from seatrial.gateway.traffic import LaneTraffic
 from seatrial.spec.shape import GATEWAY
 from seatrial.watch.gateway_client import GatewayClient, NoTraffic
+from seatrial.watch.hangs import lead_s
 from seatrial.watch.healing import Healer
 from seatrial.watch.on_demand import LanesOnDemand
 from seatrial.watch.pressure import Pressure
@@ -23,6 +24,7 @@ from seatrial.watch.watched_box import MustStandAside, WatchedBox
 TICK_S = 1.0
 QUICK_TICK_S = 0.02  # while a lane is waited for. It grows with the wait
 ASIDE_S = 0.1
+AFTER_WAKE_S = 0.5
 AFTER_ERROR_S = 2
 LOOK_AGAIN_S = 2  # at most this often, while the gateway or a lane fails and its process lives
 
@@ -101,7 +103,7 @@ class Watcher:
         if healer.restore():
             time.sleep(ASIDE_S)
             return False
-        is_heard = self._listen()
+        was_fresh, is_heard = self._is_fresh, self._listen()
         watched.find_dead()
         if healer.end_hangs(time.monotonic() - self._heard_at) or healer.take_out_dead():
             return True
@@ -110,11 +112,19 @@ class Watcher:
         if healer.restart([GATEWAY, *watched.live.always_on]):
             return True
         if self._traffic and lanes.swap(self._traffic):
+            self._let_first_tokens_out()
             return True
-        if self._waited_s() is None:
+        if self._waited_s() is None and not was_fresh:
             lanes.prepare_one()
         is_failing = not is_heard or any(lane.is_lost for lane in self._traffic.values())
         return is_failing and not watched.has_every_process and time.monotonic() - self._looked_at > LOOK_AGAIN_S
+
+    def _let_first_tokens_out(self) -> None:
+        """Pause after a wake, since a look would take the CPU from them. A request for another lane ends the pause."""
+        self._watched.release()
+        if sum(lane.wanted_s is not None for lane in self._traffic.values()) == 1:
+            with suppress(CouldNotRun):
+                self._gateway.wait_for_traffic(AFTER_WAKE_S, TICK_S)
 
     def _sleep_idle(self) -> bool:
         return self._lanes.sleep_idle(self._traffic, self._pressure.check(self._watched.live))
@@ -122,7 +132,7 @@ class Watcher:
     def _listen(self) -> bool:
         """Wait a tick for the gateway's traffic, and return whether the gateway answered."""
         hung_after_s, waited_s = self._watched.live.shape.watch.hung_after_s, self._waited_s()
-        tick_s = min(TICK_S, hung_after_s / 20)
+        tick_s = min(TICK_S, lead_s(hung_after_s) / 2)
         wait_s = 0 if self._is_fresh else tick_s if waited_s is None else min(max(waited_s / 50, QUICK_TICK_S), tick_s)
         self._is_fresh, self._traffic = False, {}
         began = time.monotonic()
