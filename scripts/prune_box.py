@@ -6,6 +6,7 @@ It keeps all that the live release needs, and the last --keep accepted ones befo
 """
 
 import shutil
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,8 @@ def prune_box(keep: int = 2, *, yes: bool = False) -> Pruned:
     if not shown.items:
         return Pruned(0, [], shown.kept, shown.notes, [])
     say(_summary(shown))
+    if not yes and not sys.stdin.isatty():
+        raise BadInput("Nothing was deleted, since there is no terminal to ask on. --yes deletes these.")
     if not yes:
         confirm("Delete these?")
     with locked("prune"):

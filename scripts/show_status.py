@@ -22,7 +22,7 @@ from seatrial.spec.shape import GATEWAY
 
 EARLIER = 5
 SHOWN_EVENTS = 5
-WATCHER_GONE = "the watcher is gone, so nothing restarts or wakes a lane. `seatrial watch` or a rollout starts it"
+WITHOUT_A_WATCHER = "so nothing restarts or wakes a lane. `seatrial watch` or a rollout starts it"
 
 
 @dataclass
@@ -89,8 +89,8 @@ def show_status() -> Status:
     status, run = _of_services(box, has_driver=holder is not None), box.state.run
     status.locked_by = str(holder) if holder and (run or not holder.is_watcher) else None
     status.watcher = replace(watcher_status(), doing=holder.why if holder and holder.is_watcher else None)
-    if status.watcher.state == "gone" and box.live:
-        status.drift.append(WATCHER_GONE)
+    if status.watcher.state in ("gone", "frozen") and box.live:
+        status.drift.append(f"the watcher is {status.watcher.state}, {WITHOUT_A_WATCHER}")
         status.verdict = "fail"
     status.events = recent_events(SHOWN_EVENTS) if box.live else []
     if run and holder:
@@ -119,6 +119,7 @@ def _of_services(box: Box, *, has_driver: bool) -> Status:
     due = {name: service for name, service in live.services.items() if name not in resting}
     drifted = [f"{name}: {why}" for name, service in due.items() for why in drift(service, ours.get(name))]
     unrouted = [name for name in due if name in ours and not (ours[name].is_routed or drift(due[name], ours[name]))]
+    drifted += [f"{name}: its last wake failed" for name in due if name in lanes and lanes[name].has_failed]
     given_up = [name for name, lane in lanes.items() if lane.state == "down"]
     drifted += [f"{name}: the watcher gave up on it. `seatrial restart --lane {name}` tries again" for name in given_up]
     drifted += [*(f"{name}: the gateway does not send users to it" for name in unrouted), *changed_files(live)]
@@ -141,7 +142,7 @@ def _service_status(seen: Observed | None, route: LaneRoute | None, has_driver: 
     state = "serving" if is_serving else "down"
     if route and route.state not in ("serving", "down"):
         if route.state == "asleep" or (route.on_demand and not (has_driver or route.url)):
-            state = "asleep"
+            state = "down" if route.has_failed else "asleep"
         elif has_driver or (not route.url and watcher_status().state == "running"):
             state = "booting"
     if seen is None:

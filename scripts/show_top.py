@@ -6,6 +6,7 @@
 It sends no request to a model, and wakes no lane. Without a terminal it prints one view.
 """
 
+import os
 import sys
 import time
 from contextlib import suppress
@@ -53,7 +54,8 @@ def show_top(*, once: bool = False) -> Top:
     watched = WatchedBox()
     lanes = LaneReader(watched)
     view = _read(watched, lanes)
-    if once or not sys.stdout.isatty() or sys.stdout is sys.stderr:  # the last is so under --json
+    can_redraw = sys.stdout.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+    if once or not can_redraw or sys.stdout is sys.stderr:  # the last is so under --json
         time.sleep(INTERVAL_S if any(lane.state == "serving" for lane in view.lanes.values()) else 0)
         return _read(watched, lanes)
     from rich.live import Live

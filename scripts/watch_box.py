@@ -7,20 +7,16 @@ A rollout starts it in the background, and `down` ends it. Run by hand or by sys
 
 import argparse
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO
-
-import psutil
 
 from seatrial.base.console import say
 from seatrial.base.errors import BadInput
 from seatrial.base.signals import Signals
 from seatrial.box.state import load_state
-from seatrial.box.watcher import LOCK_FLAG, Successor, is_watched, take_watchers_place, watcher_status, write_pid
+from seatrial.box.watcher import LOCK_FLAG, Successor, is_watched, take_watchers_place, watchers_secrets, write_pid
 from seatrial.cli import command
 from seatrial.render.store import load_release
-from seatrial.spec.release import Release
 from seatrial.watch.loop import Watcher
 
 
@@ -37,7 +33,7 @@ def watch_box(*, or_boot: bool = False, has_lock: bool = False) -> command.Resul
         return _watch(os.fdopen(0, "a+b", buffering=0))
     live = load_release(digest) if (digest := load_state().live) else None
     if live and is_watched(live):
-        _keep_secrets_of_running_watcher(live)
+        os.environ.update(watchers_secrets(live))
         lock = take_watchers_place()
         write_pid(lock, os.getpid())
         say(f"Watching {live.title}.")
@@ -58,15 +54,6 @@ def _watch(lock: BinaryIO) -> Watched:
             return Watched(Watcher(Successor(lock)).run())
         except KeyboardInterrupt:
             return Watched("It was told to.")
-
-
-def _keep_secrets_of_running_watcher(live: Release) -> None:
-    """It may be the only process that has those of a sleeping lane."""
-    if (running := watcher_status()).state == "running" and running.pid:
-        with suppress(psutil.Error):
-            theirs = psutil.Process(running.pid).environ()
-            names = (name for service in live.services.values() for name in service.secrets)
-            os.environ.update({name: theirs[name] for name in names if name in theirs})
 
 
 def main(argv: list[str] | None = None) -> int:

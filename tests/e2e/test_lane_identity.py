@@ -139,6 +139,7 @@ def test_a_replaced_program_is_a_change_and_the_evidence_names_the_one_that_runs
 
 def test_a_lane_whose_program_was_not_recorded_is_left_running(box, install, released):
     install(1)
+    box.watch = None
     shape = box.shape(from_the_path(box))
     old = ["env", f"PYTHONPATH={released / 'lib'}", *box.command, "rollout", "--shape", shape]
     subprocess.run(old, check=True, capture_output=True)

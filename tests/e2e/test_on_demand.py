@@ -13,6 +13,7 @@ import requests
 from seatrial.box.lock import lock_holder
 from seatrial.box.watcher import watcher_status
 from seatrial.runtimes import RUNTIMES
+from seatrial.scripts.show_status import show_status
 from tests.support.box import compose_as_a_drill, failed
 from tests.support.servers import wait_until
 from tests.support.users import LYON, Users, mark_of, signing_lane
@@ -98,6 +99,33 @@ def test_a_lane_whose_model_has_changed_is_checked_before_it_serves(box):
     assert [event.lane for event in happened("changed")] == ["a"]
 
 
+def test_a_lane_that_cannot_wake_is_down_until_it_can(box):
+    broken = box.folder / "broken"
+    lanes = lanes_with_room_for(box, 1, "ab") | {"a": signing_lane(box, "a", {"die_if": str(broken)}, **room_for(1))}
+    box.roll_out(lanes)
+    broken.touch()
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(box.ask, "a", "Hi")
+        assert "fallen off the bus" in wait_until(lambda: happened("failed", "a"))[0].message
+        wait_until(lambda: states(box)["a"] == "down" and "a: its last wake failed" in show_status().drift)
+        assert requests.get(f"{box.url}/ready").status_code == 503
+        broken.unlink()
+        assert reply.result() == "from-a"
+    wait_until(lambda: show_status().verdict == "pass")
+
+
+@pytest.mark.drill
+def test_a_gateway_that_hangs_during_a_wake_is_replaced(either_box):
+    box, lanes = either_box, lanes_with_room_for(either_box, 1, "ab")
+    box.roll_out(lanes | {"a": signing_lane(box, "a", {"boot_s": 8}, **room_for(1))}, watch={"hung_after_s": 3})
+    with ThreadPoolExecutor() as pool:
+        pool.submit(box.ask, "a")
+        wait_until(lambda: states(box)["a"] == "booting")
+        box.signal("gateway", signal.SIGSTOP)
+        wait_until(lambda: happened("restarted", "gateway"))
+    assert (happened("woke"), box.ask("a", "Hi")) == ([], "from-a")
+
+
 def test_a_lane_gets_the_secret_that_only_the_last_rollouts_shell_had(box, monkeypatch):
     lanes = lanes_with_room_for(box, 1, "ab")
     box.roll_out(lanes)
@@ -110,6 +138,8 @@ def test_a_lane_gets_the_secret_that_only_the_last_rollouts_shell_had(box, monke
     monkeypatch.delenv("MY_TOKEN")
     assert [box.ask(name, "Hi") for name in "ba"] == ["from-b", "from-a"]
     assert watcher_status().pid == pid
+    box.ask("b")
+    box.run("restart", "--lane", "a")
 
 
 @pytest.mark.drill

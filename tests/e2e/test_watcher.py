@@ -27,12 +27,17 @@ WATCH = {"watch": {"enabled": True}}
 def test_a_killed_lane_and_a_killed_gateway_come_back_and_the_operator_is_told(either_box):
     box, told = either_box, either_box.folder / "told.jsonl"
     notify = [sys.executable, "-c", "import sys; open('told.jsonl', 'a').write(sys.stdin.read())"]
-    box.roll_out({"chat": box.fake_lane({"boot_s": 0.5}), "other": box.fake_lane()}, watch={"notify": notify})
+    box.roll_out(
+        {"chat": box.fake_lane({"boot_s": 2, "log": "last words"}), "other": box.fake_lane()},
+        watch={"notify": notify},
+        gateway={"hold_s": 25},
+    )
     with CleanWindow(f"{box.url}/metrics?model=other", in_flight=0, wait=False) as window:
         box.signal("chat", signal.SIGKILL)
         while not happened("restarted", "chat"):
             assert box.ask() == "Paris."
     assert window.clean
+    assert "last words" in (box.folder / "home/logs/chat.fault.log").read_text()
     box.signal("gateway", signal.SIGKILL)
     wait_until(lambda: happened("died", "gateway") and is_served(box) and not lock_holder())
     status = box.status()
@@ -147,12 +152,12 @@ def test_a_restart_drops_no_request(either_box, strategy):
 @pytest.mark.drill
 def test_prune_removes_an_old_gateway_image_and_rollback_still_works(compose_box):
     box, base = compose_box, f"seatrial-test-base:{compose_box.port}"
-    subprocess.run(["docker", "tag", IMAGE, base], check=True)
+    subprocess.run(["docker", "build", "-qt", base, "-"], input=f"FROM {IMAGE}\nLABEL a={base}", text=True, check=True)
     try:
         image = load_release(box.roll_out(gateway={"base_image": base})["release"]).services["gateway"].image
         earlier = box.roll_out()["release"]
         box.roll_out({"chat": box.fake_lane(context=2048)})
-        removed = box.run("prune", "--keep", "1")["removed"]
+        removed = box.run("prune", "--keep", "1", "--yes")["removed"]
     finally:
         subprocess.run(["docker", "image", "rm", base], check=True, capture_output=True)
     assert ([item["name"] for item in removed if item["kind"] == "gateway images"], image_id(image)) == ([image], None)

@@ -92,4 +92,4 @@ def test_a_lane_that_keeps_dying_after_good_boots_is_given_up_on_only_if_it_dies
         back_off.is_back()
         back_off.crashed(turn * apart_s)
         assert turn >= 3 or back_off.is_due(turn * apart_s)
-    assert bool(back_off.why_given_up) == gives_up
+    assert (back_off.is_given_up(9 * apart_s + 599), back_off.is_due(9 * apart_s + 600)) == (gives_up, True)

@@ -50,21 +50,21 @@ def test_it_frees_what_it_says_and_rollback_works_afterwards(box):
     oldest, earlier, live = rolled_out(box, "org/one", "org/two", "org/three")
     rejected = box.roll_out({"chat": box.fake_lane({"answer": "Lyon"})}, code=1)["release"]
     before = bytes_on_disk(box.folder)
-    pruned = box.run("prune", "--keep", "1")
+    pruned = box.run("prune", "--keep", "1", "--yes")
     assert SIZE < pruned["freed_bytes"] == pytest.approx(before - bytes_on_disk(box.folder), abs=500)
     assert [[path.exists() for path in release[1:]] for release in (oldest, earlier, live)] == [
         *([False, False], [True, True], [True, True])
     ]
     assert set(stored_releases()) == set(load_state().accepted) == {earlier[0], live[0]} - {rejected}
     assert (box.folder / "fake.gguf").exists()
-    assert box.run("prune", "--keep", "1")["freed_bytes"] == 0
+    assert box.run("prune", "--keep", "1", "--yes")["freed_bytes"] == 0
     assert box.run("rollback")["live"] == earlier[0]
     assert "is not one accepted release" in box.run("rollback", "--release", oldest[0], code=2)["error"]
 
 
 def test_of_one_repository_only_the_file_that_is_no_longer_served_goes(box):
     old, live = rolled_out(box, "org/one q8.gguf", "org/one q4.gguf")
-    assert box.run("prune", "--keep", "0")["freed_bytes"] > SIZE
+    assert box.run("prune", "--keep", "0", "--yes")["freed_bytes"] > SIZE
     assert [path.exists() for path in (*old[1:], *live[1:])] == [False, False, True, True]
     assert [path.name for path in hub.snapshot_folder("org/one", "abc").iterdir()] == ["q4.gguf"]
 
@@ -72,9 +72,9 @@ def test_of_one_repository_only_the_file_that_is_no_longer_served_goes(box):
 def test_a_model_stays_if_a_kept_shape_names_it_by_its_path_or_nothing_of_this_home_brought_it(box):
     [(_, gguf, _)], (_, other, blob) = rolled_out(box, "org/one"), fetched(box, "org/never-served")
     box.roll_out({"chat": box.fake_lane(model=str(gguf))})
-    box.run("prune", "--keep", "0")
+    box.run("prune", "--keep", "0", "--yes")
     box.roll_out()
-    box.run("prune", "--keep", "0")
+    box.run("prune", "--keep", "0", "--yes")
     assert gguf.exists() and other.exists() and blob.exists()
 
 
@@ -88,7 +88,7 @@ def test_what_another_home_needs_stays(box, monkeypatch, is_damaged):
         stored = paths.release_folder(theirs.hash) / "release.json"
     if is_damaged:
         stored.write_text("{")
-    assert bool(box.run("prune", "--keep", "0")["notes"]) == is_damaged
+    assert bool(box.run("prune", "--keep", "0", "--yes")["notes"]) == is_damaged
     assert gguf.exists() and blob.exists() and stored.exists()
 
 
@@ -101,17 +101,18 @@ def test_the_users_own_hub_cache_is_never_touched(box, monkeypatch, how):
     else:
         monkeypatch.setenv("HF_HUB_CACHE", str(paths.hub()))
     (_, gguf, blob), _ = rolled_out(box, "org/one", "org/two")
-    pruned = box.run("prune", "--keep", "0")
+    pruned = box.run("prune", "--keep", "0", "--yes")
     assert (gguf.exists(), blob.exists(), "Downloads stay" in pruned["notes"][0]) == (False, True, True)
     assert sum(item["bytes"] for item in pruned["removed"] if item["kind"] != "releases") < SIZE
 
 
 def test_nothing_is_deleted_without_a_yes_and_a_run_that_died_keeps_its_releases(box, monkeypatch):
     (old, gguf, _), (live, *_) = rolled_out(box, "org/one", "org/two")
+    assert "no terminal" in box.run("prune", "--keep", "0", code=2)["error"]
     with monkeypatch.context() as terminal:
         terminal.setattr("sys.stdin.isatty", lambda: True)
         terminal.setattr("sys.stdin.readline", lambda: "n")
         box.run("prune", "--keep", "0", code=2)
     box.killed_in_boot(box.folder / "one-model.toml")
-    assert (set(box.run("prune", "--keep", "0")["kept"]), gguf.exists()) == ({old, live}, True)
+    assert (set(box.run("prune", "--keep", "0", "--yes")["kept"]), gguf.exists()) == ({old, live}, True)
     assert "negative" in box.run("prune", "--keep=-1", code=2)["error"]

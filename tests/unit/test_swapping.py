@@ -34,6 +34,10 @@ def idle(name, idle_s):
     return LaneUse(name, LaneTraffic("serving"), boot_s=1, awake_s=1000, idle_s=idle_s)
 
 
+def fresh(name, idle_s):
+    return replace(idle(name, idle_s), awake_s=1)
+
+
 def busy(name, awake_s=1000, oldest_s=1):
     return LaneUse(name, LaneTraffic("serving", active=1, oldest_s=oldest_s), boot_s=1, awake_s=awake_s)
 
@@ -69,6 +73,10 @@ def test_a_vllm_lane_needs_its_whole_fraction_free_and_a_lane_that_has_grown_cou
         pytest.param([busy("a", 1), busy("b", 1), wanted("c")], Swap(), id="their turns are not over"),
         pytest.param([busy("a", 1), busy("b"), wanted("c")], Swap(["b"], "c"), id="one turn is over"),
         pytest.param([busy("a", oldest_s=900), wanted("large")], Swap(), id="a long prefill holds nobody up"),
+        pytest.param([busy("a", oldest_s=50), wanted("large", 90)], Swap(), id="nor does one that began later"),
+        pytest.param([busy("a", oldest_s=50), wanted("large", 400)], Swap(["a"], "large"), id="but not for ever"),
+        pytest.param([fresh("a", 0.5), wanted("large", 0.3)], Swap(["a"], "large"), id="a user changes models"),
+        pytest.param([fresh("a", 0.5), wanted("large", 2)], Swap(), id="a client pauses, and both are in demand"),
         pytest.param([wanted("a", 1), wanted("large", 2)], Swap([], "large"), id="in order of arrival"),
         pytest.param([busy("a", 1), wanted("large", 2), wanted("tiny")], Swap([], "tiny"), id="it harms no one"),
         pytest.param([busy("a", 1), wanted("large", 2), wanted("b")], Swap(), id="it would starve the first"),
@@ -121,7 +129,7 @@ def simulate(names, room, boot_s, hold_s, think_s, seconds=3600, tick_s=0.25):
     return replies, refused, boots
 
 
-@pytest.mark.parametrize("think_s", [0, 1])
+@pytest.mark.parametrize("think_s", [0, 1, 4])
 @pytest.mark.parametrize(
     ("names", "room", "boot_s", "hold_s"), [("ab", 1, 10, 60), ("abc", 2, 10, 60), ("abc", 1, 5, 60)]
 )

@@ -31,6 +31,7 @@ from seatrial.probes.accuracy_tool import require_tool
 from seatrial.render.shapefile import live_or_chosen_shape
 from seatrial.rollout.request import RESTORABLE, Rollout
 from seatrial.rollout.session import BoxSession
+from seatrial.spec.release import Release
 
 
 @dataclass
@@ -105,7 +106,7 @@ def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgres
     if refusal := next((handover.refusal for handover in handovers.values() if handover.refusal), None):
         raise BadInput(f"An arm does not fit beside the live lane: {refusal}.")
     is_beside = box.live is not None and not any(handover.replaced for handover in handovers.values())
-    lines += [who_is_down(handovers)] if box.live else []
+    lines += [who_is_down(handovers, box.live)] if box.live else []
     lines += [f"{'Time' if is_beside else 'Downtime'}: {span}. It ends within {clock(trial.max_hours * 3600)}."]
     say(summary := "\n".join(lines))
     if any(seen.running for seen in box.observed):
@@ -118,7 +119,12 @@ def plan_handovers(trial: ABTrial, box: Box, arms: Iterable[str]) -> dict[str, H
     return {arm: plan_handover(new, box, plan_changes(new, box.observed, box.live)) for arm, new in releases.items()}
 
 
-def who_is_down(handovers: dict[str, Handover]) -> str:
+def who_is_down(handovers: dict[str, Handover], live: Release | None = None) -> str:
+    asleep = ", ".join(live.on_demand) if live else ""
+    return _who_stops(handovers) + (f" But no lane on demand is woken until the end: {asleep}." if asleep else "")
+
+
+def _who_stops(handovers: dict[str, Handover]) -> str:
     replaced = {lane: f"for {arm}, {why}" for arm, found in handovers.items() for lane, why in found.replaced.items()}
     if not replaced:
         return (

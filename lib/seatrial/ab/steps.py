@@ -151,7 +151,7 @@ class ABSteps:
         if refusal := next((handover.refusal for handover in handovers.values() if handover.refusal), None):
             raise CouldNotRun(f"An arm does not fit beside the live lane: {refusal}.")
         runner.is_beside = not any(trial.lane in handover.replaced for handover in handovers.values())
-        session.evidence.note(who_is_down(handovers), quiet=session.box.live is None)
+        session.evidence.note(who_is_down(handovers, session.box.live), quiet=session.box.live is None)
         for arm, handover in handovers.items():
             beside = [lane for lane in handover.beside if runner.is_beside or lane != trial.lane]
             runner.stages[arm] = session.stage(trial.releases[arm].with_awake([trial.lane]), beside)

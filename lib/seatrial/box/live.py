@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from seatrial.base.errors import BadInput, suggest
 from seatrial.box.lock import lock_holder
 from seatrial.box.state import State, boot_id, load_state
+from seatrial.box.watcher import watchers_secrets
 from seatrial.client.access import read_routes
 from seatrial.render.store import load_release
 from seatrial.runtimes import observe_all
@@ -41,7 +42,8 @@ class Box:
         ours.sort(key=lambda seen: seen.is_routed)  # a candidate may differ by its secrets alone
         running = [(name, seen.env.get(name, "")) for seen in ours for name in services[seen.name].secrets]
         unset = [*self.state.unset_secrets, *(name for name, value in running if not value and not self._needs(name))]
-        return dict.fromkeys(unset, "") | {name: value for name, value in running if value}
+        held = watchers_secrets(self.live) if self.live and self.live.on_demand else {}
+        return dict.fromkeys(unset, "") | held | {name: value for name, value in running if value}
 
     def secrets_to_undo(self) -> dict[str, str]:
         """Return, as empty, the secrets that a run which died may have added to the live release."""

@@ -51,7 +51,10 @@ def locked(why: str) -> Iterator[None]:
                 raise CouldNotRun(f"The box is locked by {holder or 'another run'}. Wait for it to end.")
             if holder.why != told:
                 told = holder.why
-                say(f"Waiting for the watcher, which is {told}. `kill {holder.pid}` cuts that short.")
+                say(
+                    f"Waiting for the watcher, which is {told}. "
+                    f"`kill {holder.pid}` ends the watcher, and `seatrial watch` or a rollout starts it again."
+                )
         sign(why)
         yield
 

@@ -20,7 +20,7 @@ from seatrial.box.router import Router
 from seatrial.box.sharing import Sharing
 from seatrial.box.state import LastCheck, State
 from seatrial.client.access import key_for
-from seatrial.client.local import HEALTH_TIMEOUT_S, ask
+from seatrial.client.local import ask
 from seatrial.render.shapefile import file_fingerprint
 from seatrial.runtimes import RUNTIMES, find_instance
 from seatrial.runtimes.observed import Observed
@@ -28,6 +28,7 @@ from seatrial.spec.release import Release, Service
 
 POLL_S = (0.01, 0.25)  # of the gateway. It grows with the wait
 LOOK_S = (1.0, 5.0)  # between two looks at whether the instance has exited, which cost much more
+READY_TIMEOUT_S = 1
 LOG_LINES = 2000
 
 
@@ -96,7 +97,7 @@ def _wait_until_ready(release: Release, service: Service, began: float, on_look:
             return seen
         if is_ready or waited_s >= next_look_s:
             seen = find_instance(release.runtime, service.name, service.slot)
-            if is_ready and seen and seen.healthy:
+            if seen and seen.healthy:  # whatever the gateway says, which may hang
                 return seen
             if how := how_boot_failed(release, service, seen, waited_s):
                 raise explained(release, service.name, how, RUNTIMES[release.runtime].logs(service.name, LOG_LINES))
@@ -107,7 +108,7 @@ def _wait_until_ready(release: Release, service: Service, began: float, on_look:
 
 def _is_ready(release: Release, name: str) -> bool:
     with suppress(CouldNotRun, ValueError, LookupError):
-        _, body = ask(f"{release.url}/ready", 2 * HEALTH_TIMEOUT_S, key_for(release.url))
+        _, body = ask(f"{release.url}/ready", READY_TIMEOUT_S, key_for(release.url))
         return bool(json.loads(body)["lanes"][name] == "serving")
     return False
 

@@ -14,10 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+import psutil
+
 from seatrial.base import paths, runner
+from seatrial.base.console import say
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.file_locks import is_locked, open_lock, try_lock
-from seatrial.base.secrets import secret
+from seatrial.base.secrets import secret, secrets_file
 from seatrial.gateway.routes import WATCHER_FILE
 from seatrial.spec.release import Release
 
@@ -27,23 +30,40 @@ STOP_PATIENCE_S = 3
 
 @dataclass(frozen=True)
 class WatcherStatus:
-    state: Literal["running", "gone", "off"] = "off"
+    state: Literal["running", "frozen", "gone", "off"] = "off"
     pid: int | None = None
     doing: str | None = None
 
     def __str__(self) -> str:
         if self.state == "running":
             return f"running, pid {self.pid}" + (f", {self.doing}" if self.doing else "")
-        return "GONE" if self.state == "gone" else "off"
+        return "off" if self.state == "off" else self.state.upper()
 
 
 def watcher_status() -> WatcherStatus:
     """A watcher that was ended on purpose leaves no file, so one that has left its file is gone."""
     try:
-        pid = _lock_file().read_text().strip()
+        written = _lock_file().read_text().strip()
     except FileNotFoundError:
         return WatcherStatus()
-    return WatcherStatus("running" if is_locked(_lock_file()) else "gone", int(pid) if pid.isdecimal() else None)
+    pid = int(written) if written.isdecimal() else None
+    if not is_locked(_lock_file()):
+        return WatcherStatus("gone", pid)
+    with suppress(psutil.Error):
+        if pid and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+            return WatcherStatus("frozen", pid)
+    return WatcherStatus("running", pid)
+
+
+def watchers_secrets(release: Release) -> dict[str, str]:
+    """Return the release's secrets that the watcher was given. No other process has those of a sleeping lane."""
+    names = {name for lane in release.lanes for name in release.services[lane].secrets}
+    if names and (found := watcher_status()).state in ("running", "frozen") and found.pid:
+        with suppress(psutil.Error):
+            return {
+                name: value for name, value in psutil.Process(found.pid).environ().items() if name in names and value
+            }
+    return {}
 
 
 def is_watched(release: Release | None) -> bool:
@@ -56,9 +76,11 @@ def start_watcher(release: Release) -> None:
     folders = {"SEATRIAL_HOME": paths.home(), "SEATRIAL_CACHE": paths.cache(), "SEATRIAL_EVIDENCE": paths.evidence()}
     env = {**os.environ, **{name: str(folder) for name, folder in folders.items()}}
     env |= {name: secret(name) for service in release.services.values() for name in service.secrets}
+    if missing := sorted({name for lane in release.lanes for name in release.services[lane].secrets if not env[name]}):
+        say(f"Warning: the watcher cannot boot a lane that needs {', '.join(missing)}. Put that in {secrets_file()}.")
     if search_path := env.get("PYTHONPATH"):  # the watcher runs in another folder
         env["PYTHONPATH"] = os.pathsep.join(str(Path(part).absolute()) for part in search_path.split(os.pathsep))
-    if not _send(json.dumps({"argv": argv, "env": env}).encode() + b"\n"):
+    if watcher_status().state != "running" or not _send(json.dumps({"argv": argv, "env": env}).encode() + b"\n"):
         with take_watchers_place() as lock:
             write_pid(lock, runner.spawn(argv, env, paths.watcher_log(), paths.home(), lock).pid)
 
@@ -81,7 +103,7 @@ def take_watchers_place() -> BinaryIO:
     """End any watcher that runs, and return its lock."""
     lock = open_lock(_lock_file())
     for ending, patience_s in ((None, 0.1), (signal.SIGTERM, STOP_PATIENCE_S), (signal.SIGKILL, STOP_PATIENCE_S)):
-        if ending and (found := watcher_status()).state == "running" and found.pid:
+        if ending and (found := watcher_status()).state != "gone" and found.pid:
             with suppress(ProcessLookupError):
                 os.kill(found.pid, ending)
         if try_lock(lock, patience_s):

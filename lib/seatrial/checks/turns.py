@@ -75,4 +75,5 @@ def _with_lane_awake(box: Box, name: str, group: list[str]) -> Box:
             wake(live, name, box.state, router)
         except CheckFailed as error:
             say(str(error))
+            router.hold([name], has_failed=True)
     return read_box()

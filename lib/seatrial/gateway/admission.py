@@ -192,6 +192,8 @@ def _waited_too_long(lane: LaneRoute, state: str, hold_s: float) -> HttpError:
     waited = f"The request waited for hold_s ({hold_s:g} s)."
     if state == "serving":
         return try_again("lane_busy", f"Lane {lane.name!r} is at its max_active of {lane.max_active}. {waited}")
+    if state == "asleep" and lane.has_failed:
+        return lane_is_down(lane.name)
     if state == "asleep":
         return try_again("lane_asleep", f"Lane {lane.name!r} is asleep, and has not been woken yet. {waited}")
     return try_again("lane_booting", f"Lane {lane.name!r} is booting, or is being checked. {waited}")

@@ -60,7 +60,9 @@ async def _read_lane(lane: LaneRoute, settings: GatewaySettings, pool: LanePool)
             entry = json.loads(await _get(pool, lane.url, "/v1/models"))["data"][0]
             context = entry.get("max_model_len") or (entry.get("meta") or {}).get("n_ctx")
             return facts | {"ready": True, "state": "serving", "context": context}
-    elif lane.on_demand and state != "down":  # it is not asked, so listing the models wakes none
+    elif (
+        lane.on_demand and state != "down" and not lane.has_failed
+    ):  # it is not asked, so listing the models wakes none
         shown = "asleep" if state == "asleep" else "booting"
         return facts | {"ready": settings.has_watcher(), "state": shown, "context": lane.context}
     return facts | {"ready": False, "state": "booting" if state in ("draining", "booting") else "down", "context": None}

@@ -32,6 +32,7 @@ class LaneRoute:
     instance: str = ""
     provisional: bool = False  # the instance is still being checked, so it serves only while that run lives
     on_demand: bool = False
+    has_failed: bool = False  # it sleeps, and its last wake failed
     context: int | None = None  # to report while it sleeps
 
     def __post_init__(self) -> None:

@@ -22,6 +22,7 @@ class LaneTraffic:
     waiting: int = 0
     answered: int = 0  # requests that the model has worked on and finished, since the gateway started
     is_lost: bool = False  # its route says that it serves, and a request found that it does not
+    has_failed: bool = False
     oldest_s: float = 0  # the age of the oldest request in the lane
     working_s: float = 0  # the same, among those that wait for the model and not for their own client
     idle_s: float | None = None  # since a request last ended
@@ -53,6 +54,7 @@ def lane_traffic(lane: LaneRoute, admission: Admission, monitor: Monitor) -> Lan
         waiting=len(admission.waiting[lane.name]),
         answered=monitor.inferred[lane.name],
         is_lost=lane.url in admission.lost,
+        has_failed=lane.has_failed,
         oldest_s=max(ages.values(), default=0),
         working_s=max(working, default=0),
         idle_s=None if ended is None else now - ended,

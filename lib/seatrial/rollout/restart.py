@@ -76,6 +76,8 @@ class Restart:
             return [] if self._boot_and_check(GATEWAY) else [GATEWAY]
         stopping = [seen for seen in self.box.observed if seen.name in (self.name, *self._in_the_way)]
         old = [] if self._why_replaced else [self._running[self.name]]
+        if not any(seen.healthy or seen.is_routed for seen in stopping if seen.name == self.name):
+            RUNTIMES[live.runtime].kill(self.name)  # Docker may be restarting it, and it has no user to wait for
         stop([seen for seen in stopping if seen not in old], journal)
         journal.router.put_to_sleep([name for name in self._in_the_way if name in live.on_demand])
         booting = [name for name in live.lanes if name == self.name or name in {*self._in_the_way} - {*live.on_demand}]
@@ -99,6 +101,8 @@ class Restart:
         if not has_passed:  # or Docker would restart it for ever
             ours = [seen for seen in observe(journal.state) if seen.name == name]
             stop([seen for seen in ours if self._why_replaced or not seen.is_routed], journal)
+            if self._why_replaced and name in self.live.on_demand:
+                journal.router.hold([name], state="asleep", has_failed=True)
         elif name != GATEWAY:
             journal.state.checked |= {name: last_check(self.live, seen)} if name in self.live.on_demand else {}
             journal.router.admit(self.live, [name])

@@ -191,7 +191,10 @@ def _compose_up(release: Release, service: Service, how: str) -> None:
 
 def stop(name: str, slot: int | None = None) -> None:
     if ids := _containers(name, slot):
-        runner.run(["docker", "stop", "-t", str(STOP_GRACE_S), *ids])
+        # An engine in its boot has no handler for SIGTERM yet, and as a container's first process it ignores that.
+        booting = [] if name == GATEWAY else _containers(name, slot, health="starting")
+        if up := [container for container in ids if container not in booting]:
+            runner.run(["docker", "stop", "-t", str(STOP_GRACE_S), *up])
         _remove(ids)
 
 
@@ -224,12 +227,13 @@ def follow_command(name: str, lines: int, slot: int | None = None) -> list[str]:
     return ["docker", "logs", "--follow", "--tail", str(lines), *_containers(name, slot)[:1]]
 
 
-def _containers(name: str | None, slot: int | None = None, states: Collection[str] = ()) -> list[str]:
+def _containers(name: str | None, slot: int | None = None, states: Collection[str] = (), health: str = "") -> list[str]:
     """Return the ids of this home's containers, or of one service's or one instance's, the newest first."""
     labels = [f"{PROJECT_LABEL}={paths.project()}", "com.docker.compose.oneoff=False"]
     labels += [f"{SERVICE_LABEL}={instance_name(name, slot)}"] if name and slot is not None else []
     columns = f'--format={{{{.ID}}}} {{{{.Label "{SERVICE_LABEL}"}}}}'
     filters = [*(f"--filter=label={label}" for label in labels), *(f"--filter=status={state}" for state in states)]
+    filters += [f"--filter=health={health}"] if health else []
     listed = runner.run(["docker", "ps", "--all", columns, *filters])
     rows = [line.partition(" ") for line in listed.splitlines()]
     return [container for container, _, instance in rows if name in (None, split_instance_name(instance)[0])]

@@ -3,7 +3,11 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
+from seatrial.base import paths
+from seatrial.base.errors import SeatrialError
+from seatrial.base.files import open_private
 from seatrial.box.changes import drift
 from seatrial.box.notify import Announcer
 from seatrial.gateway.traffic import LaneTraffic
@@ -14,6 +18,7 @@ from seatrial.watch.gateway_client import GatewayClient
 from seatrial.watch.hangs import HangMonitor, lead_s
 from seatrial.watch.watched_box import WatchedBox
 
+KEPT_LINES = 2000
 THE_BOX = ""  # in place of a service's name
 
 
@@ -39,8 +44,10 @@ class Healer:
         if (seen := sound.get(GATEWAY)) and seen.restarts and self._gateway_pid not in (None, seen.pid):
             self._announcer.warn("died", GATEWAY, "The gateway died, and its runtime has restarted it.")
         self._gateway_pid = seen.pid if seen else None
+        for name in {*sound, *self._watched.routed} & {*self._down, *filter(self._is_given_up, live.services)}:
+            self._down.discard(name)  # a command has brought it back, though it may have died again
+            self.back_offs[name].is_back()
         for name in sound:
-            self._down.discard(name)
             self.back_offs[name].is_back()
 
     def stand_aside(self) -> None:
@@ -106,9 +113,16 @@ class Healer:
     def note_failure(self, name: str, why: str) -> None:
         back_off, now = self.back_offs[name], time.monotonic()
         back_off.failed(now)
-        then = "" if back_off.why_given_up else f" The next try is in {back_off.retry_at - now:.0f} s."
-        self._announcer.warn("failed", name or None, f"{name or 'The box'} did not come up: {why}{then}")
+        then = "" if self._is_given_up(name) else f" The next try is in {back_off.retry_at - now:.0f} s."
+        if name in self._watched.live.on_demand:
+            self.mark_failed(name)
+        self._announcer.warn("failed", name or None, f"{name or 'The box'} did not come up: {why.rstrip('.')}.{then}")
         self._say_if_given_up(name)
+
+    def mark_failed(self, name: str) -> None:
+        """Show a sleeping lane as down. Its requests still wait, and make the watcher try again."""
+        if self._watched.has_lock:  # else the repair that failed has done it
+            self._watched.routes(f"marking {name}").hold([name], has_failed=True)
 
     def mark_given_up(self, traffic: Mapping[str, LaneTraffic]) -> bool:
         """Have the gateway refuse the users of each lane that is given up on, and of no other."""
@@ -122,7 +136,7 @@ class Healer:
         return bool(wrong)
 
     def _is_given_up(self, name: str) -> bool:
-        return bool(self.back_offs[name].why_given_up)
+        return self.back_offs[name].is_given_up(time.monotonic())
 
     def _fault(self, name: str) -> str | None:
         seen = self._watched.box.instances.get(name)
@@ -140,10 +154,21 @@ class Healer:
         router, live = self._watched.routes(f"restarting {name}"), self._watched.live
         if name != GATEWAY:
             (router.put_to_sleep if name in live.on_demand else router.withdraw)([name])
-        self._announcer.warn(kind, name, message)
+        self._announcer.warn(kind, name, message + self._keep_log(name))
         self._down |= set() if name in live.on_demand else {name}
         self.back_offs[name].crashed(time.monotonic())
         self._say_if_given_up(name)
+
+    def _keep_log(self, name: str) -> str:
+        """Save the end of the instance's log, which goes with its container, and say where it is."""
+        seen, path = self._watched.box.instances.get(name), paths.home() / "logs" / f"{name}.fault.log"
+        with suppress(SeatrialError, OSError):
+            if log := RUNTIMES[self._watched.live.runtime].logs(name, KEPT_LINES, seen.slot if seen else None):
+                path.parent.mkdir(exist_ok=True)
+                with open_private(path, truncate=True) as file:
+                    file.write(log.encode(errors="replace"))
+                return f" The end of its log is in {path}"
+        return ""
 
     def _note_outcome(self, name: str, has_passed: bool, kind: str, said: str) -> None:
         if has_passed:
@@ -154,7 +179,8 @@ class Healer:
             self.note_failure(name, said)
 
     def _say_if_given_up(self, name: str) -> None:
-        if why := self.back_offs[name].why_given_up:
+        if self._is_given_up(name):
+            why = self.back_offs[name].why_given_up
             again = f"seatrial restart --lane {name}" if name else "seatrial rollback"
             message = f"The watcher has stopped trying {name or 'to restore the box'}: {why}."
             self._announcer.warn("gave_up", name or None, f"{message} Fix the cause, then run `{again}`.")

@@ -26,7 +26,9 @@ QUICK_TICK_S = 0.02  # while a lane is waited for. It grows with the wait
 ASIDE_S = 0.1
 AFTER_WAKE_S = 0.5
 AFTER_ERROR_S = 2
-LOOK_AGAIN_S = 2  # at most this often, while the gateway or a lane fails and its process lives
+# After a look that could not find a process. It may have ended just then, or be out of sight in another namespace.
+LOOK_AGAIN_S = (1, 60)
+REPEAT_PROBLEM_S = 3600
 
 
 class Watcher:
@@ -37,7 +39,8 @@ class Watcher:
         self._traffic: dict[str, LaneTraffic] = {}
         self._looked_at = self._heard_at = time.monotonic()
         self._is_fresh = True  # nothing has been done since the look
-        self._problem = ""  # the last that was announced
+        self._blind_looks = 0  # in a row
+        self._problem, self._problem_at = "", 0.0  # the last that was announced
         self._inherited = [child.pid for child in psutil.Process().children()]  # lanes that the last program started
 
     def run(self) -> str:
@@ -92,7 +95,7 @@ class Watcher:
         self._healer.follow(self._gateway)
         self._lanes.follow(self._gateway)
         self._looked_at = time.monotonic()
-        self._is_fresh = True
+        self._is_fresh, self._blind_looks = True, 0 if watched.has_every_process else min(self._blind_looks + 1, 10)
         if (gateway := watched.box.instances.get(GATEWAY)) is None or gateway.healthy or not gateway.running:
             self._heard_at = self._looked_at
         return None
@@ -117,7 +120,8 @@ class Watcher:
         if self._waited_s() is None and not was_fresh:
             lanes.prepare_one()
         is_failing = not is_heard or any(lane.is_lost for lane in self._traffic.values())
-        return is_failing and not watched.has_every_process and time.monotonic() - self._looked_at > LOOK_AGAIN_S
+        pause_s = LOOK_AGAIN_S[0] if is_failing else min(LOOK_AGAIN_S[0] * 2**self._blind_looks / 2, LOOK_AGAIN_S[1])
+        return bool(self._blind_looks) and time.monotonic() - self._looked_at > pause_s
 
     def _let_first_tokens_out(self) -> None:
         """Pause after a wake, since a look would take the CPU from them. A request for another lane ends the pause."""
@@ -137,7 +141,7 @@ class Watcher:
         self._is_fresh, self._traffic = False, {}
         began = time.monotonic()
         try:
-            self._traffic, self._problem = self._gateway.wait_for_traffic(wait_s, min(hung_after_s / 10, 5)), ""
+            self._traffic = self._gateway.wait_for_traffic(wait_s, min(hung_after_s / 10, 5))
         except NoTraffic as error:
             self._report(f"{error} Until then, the watcher only restarts what dies.")
             time.sleep(tick_s)
@@ -153,8 +157,8 @@ class Watcher:
         return min(waited, default=None)
 
     def _report(self, problem: str) -> None:
-        if problem != self._problem:
-            self._problem = problem
+        if problem != self._problem or time.monotonic() - self._problem_at > REPEAT_PROBLEM_S:
+            self._problem, self._problem_at = problem, time.monotonic()
             self._announcer.warn("error", None, problem)
 
 

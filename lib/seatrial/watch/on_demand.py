@@ -22,12 +22,13 @@ from seatrial.watch.healing import Healer
 from seatrial.watch.swapping import LaneUse, next_swap
 from seatrial.watch.watched_box import WatchedBox
 
+NO_ROOM_RETRY_S = 5
 FRESH_S = 10  # a wake goes by memory figures no older than this
 IDLE_UNDER_PRESSURE_S = 2
 GATEWAY_TIMEOUT_S = 5
 
 
-class GatewayDied(CouldNotRun):
+class GatewayLost(CouldNotRun):
     pass
 
 
@@ -39,6 +40,7 @@ class LanesOnDemand:
         self._watched, self._healer, self._announcer = watched, healer, announcer
         self._woke_at: dict[str, float] = {}
         self._used_at: dict[str, float] = {}
+        self._without_room: set[str] = set()  # as announced
         self._demands: list[Demand] = []
         self._sharing: tuple[Sharing, float] | None = None  # with when it was measured
         self._prepared: set[str] | None = None
@@ -66,8 +68,7 @@ class LanesOnDemand:
             self._sharing = self._measure()
             swap = next_swap(lanes, self._sharing[0], hold_s)
         if name := swap.no_room_for:
-            self._healer.note_failure(name, "; ".join(sharing.budget([name]).refusals) + ".")
-            self._sharing = None
+            self._note_no_room(name, "; ".join(sharing.budget([name]).refusals))
         if not swap.wake:
             return self._hold_only([])
         if not self._sleep(swap.sleep, f"{swap.wake} needs its memory", f"making room for {swap.wake}"):
@@ -106,6 +107,15 @@ class LanesOnDemand:
             self._prepared.add(name)
             with suppress(SeatrialError):  # its wake would fail too, and say why
                 runtime.prepare_start(live, live.services[name])
+
+    def _note_no_room(self, name: str, why: str) -> None:
+        """This is no failed try: another program has the memory, and may give it back."""
+        self._healer.back_offs[name].retry_at, self._sharing = time.monotonic() + NO_ROOM_RETRY_S, None
+        if name not in self._without_room:
+            self._watched.hold(f"marking {name}")
+            self._healer.mark_failed(name)
+            self._without_room.add(name)
+            self._announcer.warn("no_room", name, f"{name} cannot wake until memory is freed: {why}.")
 
     def _may_run(self, lane: LaneUse, now: float) -> bool:
         return lane.awake_s is not None or self._healer.back_offs[lane.name].is_due(now)
@@ -149,6 +159,7 @@ class LanesOnDemand:
     def _wake(self, name: str) -> None:
         watched, live = self._watched, self._watched.live
         router = watched.routes(f"waking {name}")
+        self._without_room.discard(name)
         if self._prepared:
             self._prepared.discard(name)
         if has_changed(live, name, watched.box.state):
@@ -157,11 +168,11 @@ class LanesOnDemand:
             return
         try:
             require_secrets(live.only([name]), watched.box.observed)
-            began = time.monotonic()
+            began = self._heard_at = time.monotonic()
             boot_s = wake(live, name, watched.box.state, router, self._require_gateway)
             self._woke_at[name] = began + boot_s
             self._announcer.info("woke", name, f"{name} is awake, after {boot_s:.1f} s.")
-        except GatewayDied:
+        except GatewayLost:
             pass
         except SeatrialError as error:
             self._healer.note_failure(name, str(error))
@@ -169,5 +180,9 @@ class LanesOnDemand:
     def _require_gateway(self) -> None:
         """Its requests are gone, and every other lane is out of reach for as long as this boot goes on."""
         self._watched.find_dead()
-        if GATEWAY in self._watched.died:
-            raise GatewayDied
+        with suppress(CouldNotRun):
+            self._gateway.traffic(1)
+            self._heard_at = time.monotonic()
+        is_hung = time.monotonic() - self._heard_at > self._watched.live.shape.watch.hung_after_s / 2
+        if is_hung or GATEWAY in self._watched.died:
+            raise GatewayLost

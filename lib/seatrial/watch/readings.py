@@ -74,6 +74,7 @@ class LaneReader:
             )
             if name not in alive:
                 self._last.pop(name, None)
+                state = "down" if state == "asleep" and lane.has_failed else state
                 return LaneReading(state, lane.active, lane.waiting)
             progress = gateway.progress(name, lanes[name].engine, TIMEOUT_S) or {}
             queued = min(round(progress.get("waiting", 0)), lane.active)
