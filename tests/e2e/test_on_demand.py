@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -155,6 +156,8 @@ def test_a_watcher_that_is_killed_after_any_write_loses_no_request(either_box):
             reply = pool.submit(box.ask, asleep, "Hi")
             dying = subprocess.Popen([sys.executable, DYING_DRIVER, str(count), "watch"], stderr=subprocess.DEVNULL)
             wait_until(lambda: dying.poll() is not None or is_settled(reply))  # noqa: B023
+            with suppress(subprocess.TimeoutExpired):
+                dying.wait(2)
             if dying.poll() is None:
                 break
             kills += 1

@@ -1,9 +1,13 @@
 """Rollouts and flag checks on real vLLM for the CPU. `nox -s vllm` builds it and runs these."""
 
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
+import requests
 import tomlkit
 
 from seatrial.base import paths
@@ -11,7 +15,9 @@ from seatrial.checks import engine_checks
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import known_shapes, load_shape
 from seatrial.scripts.kv_calibrate import CalibrateOptions, kv_calibrate
+from seatrial.watch.gateway_client import GatewayClient
 from tests.support.box import failed, steps, unavailable
+from tests.support.watching import happened
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -100,3 +106,24 @@ def test_an_adapter_is_trained_gated_and_served(box, built_in):
     data = ["--corpus", EXAMPLES / "ships-log.jsonl", "--probes", EXAMPLES / "ships-log-probes.csv"]
     box.run("adapt", *data, "--shape", box.shape({"chat": lane}))
     assert {"chat.adapter.gate", "chat.adapter.base", "chat.adapter.served"} < passed(box.run("accept"))
+
+
+def test_the_watcher_sees_a_prefill_move_and_cures_a_frozen_engine_core(box, built_in):
+    chat = built_in["lanes"]["chat"] | {"accept": {"needle_tokens": []}}
+    chat["args"] |= {"max-num-batched-tokens": 128, "max-num-seqs": 2}
+    box.roll_out({"chat": chat}, watch={"hung_after_s": 20}, gateway={"hold_s": 900})
+    gateway, seen = GatewayClient(box.url, ""), []
+    with ThreadPoolExecutor() as pool:
+        body = {"prompt": "hello there friend " * 600, "max_tokens": 1}
+        reply = pool.submit(requests.post, f"{box.url}/v1/completions", json=body)
+        while not reply.done():
+            seen.append(gateway.progress("chat", "vllm", 30))
+            time.sleep(0.1)
+    in_prefill = [progress for progress in seen if progress["prompt_tokens"] == seen[0]["prompt_tokens"]]
+    assert (reply.result().ok, len({progress["cache_use"] for progress in in_prefill}) > 5) == (True, True)
+
+    for child in psutil.Process(box.pids()["chat"]).children(recursive=True):
+        child.suspend()
+    assert requests.get(f"{box.url}/ready").ok
+    assert "Paris" in box.ask()
+    assert len(happened("hung", "chat")) == 1
