@@ -13,7 +13,6 @@ import requests
 
 from seatrial.box.lock import lock_holder
 from seatrial.box.watcher import watcher_status
-from seatrial.runtimes import RUNTIMES
 from seatrial.scripts.show_status import show_status
 from tests.support.box import compose_as_a_drill, failed
 from tests.support.servers import wait_until
@@ -165,7 +164,7 @@ def test_a_watcher_that_is_killed_after_any_write_loses_no_request(either_box):
             box.start("watch", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             assert reply.result() == f"from-{asleep}"
             wait_until(lambda: watcher_status().state == "running" and is_settled(reply))  # noqa: B023
-            assert len([seen for seen in RUNTIMES[box.runtime].instances() if seen.running]) == 2
+            wait_until(lambda: show_status().verdict == "pass")
     assert (kills >= 8, most.count) == (True, 1)
 
 

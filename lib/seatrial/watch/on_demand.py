@@ -82,7 +82,7 @@ class LanesOnDemand:
         for lane in [] if self.held else sorted(awake, key=lambda lane: -lane.idle_s):
             idle_s = self._watched.live.shape.lanes[lane.name].idle_s
             reasons = {
-                "it was not started by Seatrial": not self._watched.box.instances[lane.name].is_as_booted,
+                "its boot was not recorded": not self._watched.box.instances[lane.name].is_as_booted,
                 f"it has been idle for {clock(idle_s)}": lane.idle_s >= idle_s,
                 pressure: lane.idle_s >= IDLE_UNDER_PRESSURE_S,
             }
