@@ -150,9 +150,10 @@ def test_a_watcher_that_is_killed_after_any_write_loses_no_request(either_box):
     kills = 0
     with MostAwake(box) as most, ThreadPoolExecutor() as pool:
         for count in itertools.count(1):
+            box.ask("b")
+            wait_until(lambda: not lock_holder())
             kill_watcher()
-            asleep = next(name for name, state in states(box).items() if state == "asleep")
-            reply = pool.submit(box.ask, asleep, "Hi")
+            reply = pool.submit(box.ask, "a", "Hi")
             dying = subprocess.Popen([sys.executable, DYING_DRIVER, str(count), "watch"], stderr=subprocess.DEVNULL)
             wait_until(lambda: dying.poll() is not None or is_settled(reply))  # noqa: B023
             with suppress(subprocess.TimeoutExpired):
@@ -162,10 +163,10 @@ def test_a_watcher_that_is_killed_after_any_write_loses_no_request(either_box):
             kills += 1
             assert box.run("status", code=1)["watcher"]["state"] == "gone"
             box.start("watch", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            assert reply.result() == f"from-{asleep}"
+            assert reply.result() == "from-a"
             wait_until(lambda: watcher_status().state == "running" and is_settled(reply))  # noqa: B023
             wait_until(lambda: show_status().verdict == "pass")
-    assert (kills >= 8, most.count) == (True, 1)
+    assert (kills >= 9, most.count) == (True, 1)
 
 
 def is_settled(reply):

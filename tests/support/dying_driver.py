@@ -29,6 +29,7 @@ def fatal(function):
 
 if when != "start":
     State.save, Router._write = fatal(State.save), fatal(Router._write)
+    State.save_even_if_full = fatal(State.save_even_if_full)
 for runtime in RUNTIMES.values():
     runtime.start = fatal(runtime.start)
 main()
