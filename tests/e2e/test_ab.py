@@ -170,6 +170,7 @@ def test_a_run_that_is_cut_short_resumes(box, number):
     assert_serves(box, old)
 
 
+@pytest.mark.drill
 def test_the_deadline_cuts_a_request_that_would_outlast_it(box):
     old = live(box, shape(box, stuck={"ttft_s": 3600}))
     result = box.run("ab", "--arms", "chat,stuck", "--max-hours", 0.006, code=3)
@@ -192,6 +193,7 @@ def test_adopting_edits_the_shape_and_rolls_it_out_even_when_detached(box):
     assert box.run("rollback")["live"] == old
 
 
+@pytest.mark.drill
 def test_an_adoption_that_fails_leaves_the_shape_and_the_box_as_they_were(box):
     broken = box.folder / "broken"
     path = shape(box, {"rounds": 4}, fast={"token_s": 0.002, "die_if": str(broken)})

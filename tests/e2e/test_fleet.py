@@ -113,6 +113,7 @@ def test_a_fleets_life(box, hosts):
     assert 'id="Fleet"' in (box.evidence / "report.html").read_text()
 
 
+@pytest.mark.drill
 def test_a_host_finishes_alone_when_its_connection_is_cut_and_is_unknown_meanwhile(box, hosts):
     a, b, _ = hosts
     gate = box.folder / "gate"

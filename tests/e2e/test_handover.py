@@ -167,6 +167,7 @@ def test_a_lane_that_died_is_down_and_one_that_boots_is_booting(box):
     assert requests.post(f"{box.url}/v1/chat/completions", json={}).json()["error"]["code"] == "lane_unavailable"
 
 
+@pytest.mark.drill
 def test_after_a_rollout_a_plain_compose_up_still_serves_the_release(compose_box, compose_command):
     box = compose_box
     box.roll_out({"chat": lane(box, "a")})

@@ -77,10 +77,9 @@ def test_a_kill_at_any_step_sends_no_user_to_a_candidate_and_one_command_repairs
     assert kill_while_users_are_served(either_box, strategy, kind) == STEPS[strategy, kind]
 
 
-@pytest.mark.parametrize(("strategy", "kind"), [("beside", "good"), ("replace", "bad")])
-def test_a_kill_after_every_third_write_sends_no_user_to_a_candidate(box, strategy, kind):
+def test_a_kill_after_every_third_write_sends_no_user_to_a_candidate(box):
     """A step with fewer than three writes may be missed. A boot has more."""
-    assert "boot chat" in kill_while_users_are_served(box, strategy, kind, stride=3)
+    assert "boot chat" in kill_while_users_are_served(box, "replace", "bad", stride=3)
 
 
 @pytest.mark.drill

@@ -32,6 +32,7 @@ def lanes_with_room_for(box, count, names="abc", **keys):
     return {name: signing_lane(box, name, **room) for name in names}
 
 
+@compose_as_a_drill
 def test_lanes_are_accepted_in_turn_and_the_least_recently_used_makes_room(either_box):
     box = either_box
     shape = box.shape(lanes_with_room_for(box, 2))
@@ -50,7 +51,7 @@ def test_lanes_are_accepted_in_turn_and_the_least_recently_used_makes_room(eithe
     assert box.status()["lanes"]["a"]["state"] == "asleep"
 
 
-@compose_as_a_drill
+@pytest.mark.drill
 def test_two_lanes_in_demand_take_turns_and_no_request_is_lost_even_through_a_rollout(either_box):
     box = either_box
     lanes = lanes_with_room_for(box, 1, "ab")
@@ -126,6 +127,7 @@ def test_a_gateway_that_hangs_during_a_wake_is_replaced(either_box):
     assert (happened("woke"), box.ask("a", "Hi")) == ([], "from-a")
 
 
+@pytest.mark.drill
 def test_a_lane_gets_the_secret_that_only_the_last_rollouts_shell_had(box, monkeypatch):
     lanes = lanes_with_room_for(box, 1, "ab")
     box.roll_out(lanes)

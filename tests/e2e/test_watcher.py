@@ -66,7 +66,7 @@ def test_what_hangs_is_replaced_and_its_requests_are_answered_and_slow_work_is_l
     assert box.ask() == "Paris."
 
 
-@pytest.mark.parametrize("engine", ["llamacpp", "vllm"])
+@pytest.mark.parametrize("engine", ["llamacpp", pytest.param("vllm", marks=pytest.mark.drill)])
 def test_neither_a_long_prefill_nor_a_client_that_stops_reading_is_a_hang(box, engine):
     keys = {"engine": engine, "memory_fraction": 0.01} if engine == "vllm" else {}
     box.roll_out({"chat": box.fake_lane(context=2**17, **keys)}, watch={"hung_after_s": 1})
@@ -136,7 +136,7 @@ def test_after_five_failed_boots_it_stops_trying_and_a_notify_command_that_hangs
 
 
 @compose_as_a_drill
-@pytest.mark.parametrize("strategy", ["auto", "replace"])
+@pytest.mark.parametrize("strategy", ["auto", pytest.param("replace", marks=pytest.mark.drill)])
 def test_a_restart_drops_no_request(either_box, strategy):
     box = either_box
     box.roll_out({"chat": signing_lane(box, "a")}, rollout={"strategy": strategy}, **WATCH)
