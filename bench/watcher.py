@@ -2,74 +2,35 @@
 
 import random
 import signal
-import statistics
 import subprocess
-import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
-from pathlib import Path
 
 import psutil
 import requests
 import tomlkit
 
-from bench.handover import SMOL, require_docker, scratch_box
+from bench.handover import SMOL
 from bench.measure import at_most
-from seatrial.base import paths, runner
+from bench.real_lanes import first_token_s, in_both_runtimes, lane, settled
+from bench.wake_time import wake_time
 from seatrial.base.files import GIB, MIB
-from seatrial.box.lock import lock_holder
-from seatrial.box.state import load_state
 from seatrial.box.watcher import watcher_status
-from seatrial.client.local import is_healthy
-from seatrial.engines import llamacpp_programs
-from seatrial.render.store import load_release
 from seatrial.runtimes import RUNTIMES
-from tests.support.servers import free_port, serving, wait_until
+from tests.support.servers import wait_until
 from tests.support.users import Users
 from tests.support.watching import happened, is_served, states
 
-RUNTIME_NAMES = ("process", "compose")
-HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "stream": True}
 HUNG_AFTER_S = 5
 IDLE_S = 120
-WAKES = 9
 MODELS = {
     "small": SMOL | {"quantization": "f16"},
     "large": SMOL | {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"},
     "embed": {"engine": "llamacpp", "task": "embed", "model": "sentence-transformers/all-MiniLM-L6-v2", "context": 512},
 }
-
-
-def lane(box, model=SMOL, **keys):
-    quick = {} if "task" in model else {"accept": {"needle_tokens": []}}
-    return model | box.llamacpp_keys() | quick | {"args": {"cache-ram": 0, "parallel": 2}} | keys
-
-
-def in_both_runtimes():
-    require_docker()
-    for runtime in RUNTIME_NAMES:
-        with scratch_box(runtime) as box:
-            box.watch = None
-            yield box
-
-
-def settled():
-    time.sleep(1)
-    wait_until(lambda: not lock_holder())
-
-
-def first_token_s(url, model):
-    began = time.perf_counter()
-    with requests.post(f"{url}/v1/chat/completions", json=HELLO | {"model": model}, stream=True) as reply:
-        reply.raise_for_status()
-        lines = reply.iter_lines(chunk_size=None)
-        next(line for line in lines if b'"content":"' in line)
-        took_s = time.perf_counter() - began
-        list(lines)
-    return took_s
 
 
 def seconds_until(kind, since):
@@ -267,97 +228,6 @@ class EngineMemory(threading.Thread):
             sizes = [usage.rss for usage in found if usage and usage.rss]
             self.most_awake, self.peak_gib = max(self.most_awake, len(sizes)), max(self.peak_gib, sum(sizes) / GIB)
             time.sleep(0.1)
-
-
-def wake_time():
-    """From a request to its first token, for SmolLM2-135M asleep, less the engine's own boot. That is the same time for
-    a llama-server with the lane's flags that is polled every 5 ms: as a process, or under Compose from `docker start`
-    of a container that exists already. A swap must first stop another lane. The peer is llama.cpp's router mode with
-    --models-max 1, always as a process. Medians of nine, taken in turn."""
-    for box in in_both_runtimes():
-        room = {"on_demand": True, "memory": {"resident_gib": round(psutil.virtual_memory().available / GIB * 0.6, 1)}}
-        box.roll_out({"a": lane(box, **room, idle_s=3), "b": lane(box, **room)})
-        live = load_release(load_state().live)
-        model, flags = live.models["a"], ["--ctx-size", "2048", "--parallel", "2", "--cache-ram", "0", "--metrics"]
-        times = {key: [] for key in ("bare", "own", "wake", "swap", "router_wake", "router_swap")}
-        with router_mode(model, flags) as router:
-            for _ in range(WAKES):
-                box.ask("a")
-                wait_until(lambda: set(states(box).values()) == {"asleep"})  # noqa: B023
-                for key, name in (("wake", "b"), ("swap", "a")):
-                    settled()
-                    times[key].append(first_token_s(box.url, name))
-                wait_until(lambda: set(states(box).values()) == {"asleep"})  # noqa: B023
-                settled()
-                times["bare"].append(bare_s(model, flags))
-                times["own"].append(in_container_s(live) if live.services["a"].image else times["bare"][-1])
-                for key, name in (("router_wake", "b"), ("router_swap", "a")):
-                    time.sleep(1)
-                    times[key].append(first_token_s(router, name))
-                requests.post(f"{router}/models/unload", json={"model": "a"}).raise_for_status()
-        median = {key: statistics.median(values) for key, values in times.items()}
-        for way, label in (("wake", "a wake"), ("swap", "a swap")):
-            yield at_most(
-                f"{box.runtime}.{way}",
-                f"Time added to {label}: {box.runtime}",
-                median[way] - median["own"],
-                0.5,
-                "{value:.2f} s (target: at most {target}), to the engine's own {own_s:.2f} s. Router mode adds "
-                "{router_s:.2f} s to a process's {bare_s:.2f} s. In all, {ratio:.2f} times router mode's time",
-                own_s=median["own"],
-                bare_s=median["bare"],
-                router_s=median[f"router_{way}"] - median["bare"],
-                ratio=median[way] / median[f"router_{way}"],
-                times_s=times[way],
-            )
-
-
-def bare_s(model, flags):
-    port, began = free_port(), time.perf_counter()
-    argv = [llamacpp_programs.program("llama-server"), "--model", model, *flags, "--port", str(port)]
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as engine:
-        try:
-            return until_first_token_s(f"http://127.0.0.1:{port}", began)
-        finally:
-            engine.kill()
-
-
-def in_container_s(live):
-    service = live.services["a"]
-    mounts = [f"--volume={mount.source}:{mount.target}:ro" for mount in service.mounts]
-    create = ["docker", "create", f"--network={paths.project()}_default", *mounts, service.image, *service.argv]
-    container = runner.run(create).strip()
-    try:
-        began = time.perf_counter()
-        runner.run(["docker", "start", container])
-        address = runner.run(
-            ["docker", "inspect", "-f", "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}", container]
-        )
-        return until_first_token_s(f"http://{address.strip()}:{service.port}", began)
-    finally:
-        runner.run(["docker", "rm", "--force", container])
-
-
-def until_first_token_s(url, began):
-    while not is_healthy(f"{url}/health"):
-        time.sleep(0.005)
-    return time.perf_counter() - began + first_token_s(url, "a")
-
-
-@contextmanager
-def router_mode(model, flags):
-    with tempfile.TemporaryDirectory() as folder:
-        for name in "ab":
-            Path(folder, f"{name}.gguf").symlink_to(model)
-        argv = [llamacpp_programs.program("llama-server"), "--models-dir", folder, "--models-max", "1", *flags]
-        with serving(
-            *argv, env={"LLAMA_CACHE": folder}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        ) as router:
-            try:
-                yield router.url
-            finally:
-                router.process.terminate()  # which ends its models too
-                router.process.wait()
 
 
 BENCHMARKS = [idle_cost, kills, hangs, long_prefill, three_models, wake_time]

@@ -4,7 +4,7 @@ python scripts/show_status.py --json
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from seatrial.base.errors import NeedsPerson
 from seatrial.base.verdict import Verdict, passes_if
@@ -88,7 +88,7 @@ def show_status() -> Status:
     holder, box = lock_holder(), read_box()
     status, run = _of_services(box, has_driver=holder is not None), box.state.run
     status.locked_by = str(holder) if holder and (run or not holder.is_watcher) else None
-    status.watcher = replace(watcher_status(), doing=holder.why if holder and holder.is_watcher else None)
+    status.watcher = watcher_status(holder)
     if status.watcher.state in ("gone", "frozen") and box.live:
         status.drift.append(f"the watcher is {status.watcher.state}, {WITHOUT_A_WATCHER}")
         status.verdict = "fail"

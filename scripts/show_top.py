@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from seatrial.base.console import plain
 from seatrial.base.errors import SeatrialError
@@ -77,7 +77,7 @@ def _read(watched: WatchedBox, reader: LaneReader) -> Top:
     if watched.is_stale or watched.died:
         watched.look()
     live, lanes, holder = watched.live, reader.read(), lock_holder()
-    watcher = replace(watcher_status(), doing=holder.why if holder and holder.is_watcher else None)
+    watcher = watcher_status(holder)
     locked_by = str(holder) if holder and not holder.is_watcher else None
     box, events = BoxReading.of(live.board), recent_events(SHOWN_EVENTS)
     return Top(live.hash, live.name, live.url, lanes, box, watcher, locked_by, reader.problem, events)

@@ -67,7 +67,7 @@ class Sharing:
         return groups
 
     def awake_together(self) -> list[list[str]]:
-        """Return the largest sets of lanes that fit together. With more than 11 lanes, one set for each lane."""
+        """Return the largest sets of lanes that fit together. With more than 11 lanes, just their turns."""
         names, found = list(self.on_demand), list[list[str]]()
         if 2 ** len(names) > MAX_CHOICES:
             return self.turns()

@@ -21,6 +21,7 @@ from seatrial.base.console import say
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.file_locks import is_locked, open_lock, try_lock
 from seatrial.base.secrets import secret, secrets_file
+from seatrial.box.lock import Holder
 from seatrial.gateway.routes import WATCHER_FILE
 from seatrial.spec.release import Release
 
@@ -40,8 +41,11 @@ class WatcherStatus:
         return "off" if self.state == "off" else self.state.upper()
 
 
-def watcher_status() -> WatcherStatus:
-    """A watcher that was ended on purpose leaves no file, so one that has left its file is gone."""
+def watcher_status(holder: Holder | None = None) -> WatcherStatus:
+    """A watcher that was ended on purpose leaves no file, so one that has left its file is gone.
+
+    `holder` is that of the box, which says what the watcher is doing.
+    """
     try:
         written = _lock_file().read_text().strip()
     except FileNotFoundError:
@@ -52,7 +56,7 @@ def watcher_status() -> WatcherStatus:
     with suppress(psutil.Error):
         if pid and psutil.Process(pid).status() == psutil.STATUS_STOPPED:
             return WatcherStatus("frozen", pid)
-    return WatcherStatus("running", pid)
+    return WatcherStatus("running", pid, holder.why if holder and holder.is_watcher else None)
 
 
 def watchers_secrets(release: Release) -> dict[str, str]:

@@ -61,7 +61,8 @@ class LanesOnDemand:
         lanes = [lane for lane in self._uses(traffic) if self._may_run(lane, now)]
         if not any(lane.awake_s is None and lane.traffic.wanted_s is not None for lane in lanes):
             self._sharing = None
-            return self._hold_only([])
+            self._hold_only([])
+            return False
         sharing, measured_at = self._sharing = self._sharing or self._measure()
         swap = next_swap(lanes, sharing, hold_s)
         if swap.wake and not self.held and now - measured_at > FRESH_S:
@@ -70,7 +71,8 @@ class LanesOnDemand:
         if name := swap.no_room_for:
             self._note_no_room(name, "; ".join(sharing.budget([name]).refusals))
         if not swap.wake:
-            return self._hold_only([])
+            self._hold_only([])
+            return False
         if not self._sleep(swap.sleep, f"{swap.wake} needs its memory", f"making room for {swap.wake}"):
             return False
         self._wake(swap.wake)
@@ -88,7 +90,8 @@ class LanesOnDemand:
             }
             if why := next((why for why, applies in reasons.items() if why and applies), None):
                 if not self._sleep([lane.name], why, f"putting {lane.name} to sleep"):
-                    return self._hold_only([])
+                    self._hold_only([])
+                    return False
                 if self._watched.live.board.unified_memory:  # such a board keeps a stopped engine's memory until then
                     drop_caches()
                 return True
@@ -135,13 +138,12 @@ class LanesOnDemand:
     def _measure(self) -> tuple[Sharing, float]:
         return sharing_now(self._watched.live, self._demands, self._watched.box.observed), time.monotonic()
 
-    def _hold_only(self, names: list[str], doing: str = "") -> bool:
+    def _hold_only(self, names: list[str], doing: str = "") -> None:
         if names != self.held:
             router = self._watched.routes(doing or "letting users back in")
             router.hold([name for name in self.held if name not in names], state="serving")
             router.hold([name for name in names if name not in self.held], state="booting")
             self.held = names
-        return False
 
     def _sleep(self, names: list[str], why: str, doing: str) -> bool:
         """Hold these lanes' new requests. Then stop the lanes if none has a request in flight, and say if it did."""
