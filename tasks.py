@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from seatrial.cli.command import Result
 from seatrial.cli.pipeline import collection, pipeline
-from seatrial.task_groups import fleet, keys, research
+from seatrial.task_groups import fleet, keys, probes, research
 
 if TYPE_CHECKING:
     from seatrial.ab.request import ABRequest, Compared
@@ -60,6 +60,20 @@ def adapt_lane(request: AdaptRequest, waive: Sequence[str], reason: str, approve
         if steps.train() and steps.gate():
             steps.serve(roll_out, yes=yes)
     return steps.result()
+
+
+@pipeline
+def init(model: str = "", command: str = "", source: str = "", board: str = "", out: str = "") -> Result:
+    """Write a first shape, from a model's name, a command line or a file.
+
+    --model: A Hugging Face repository, a folder or a GGUF file.
+    --source: A Compose file, a recipe, a llama-swap config or a shell script.
+    --board: The board to write it for. Default: the detected one.
+    --out: The shape's file. Default: named after the model, in this folder.
+    """
+    from seatrial.scripts.init_shape import init_shape
+
+    return init_shape(model, command, source, board, out)
 
 
 @pipeline
@@ -310,4 +324,6 @@ def wave(target: str = "", address: str = "", check: bool = False) -> Result:
     return run_wave(target, address, check=check)
 
 
-namespace = collection(globals() | vars(research) | vars(fleet) | vars(keys), "research", "fleet", "keys")
+namespace = collection(
+    globals() | vars(research) | vars(fleet) | vars(keys) | vars(probes), "research", "fleet", "keys"
+)

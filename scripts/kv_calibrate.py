@@ -8,6 +8,7 @@ It needs the `train` extra. A lane takes the result as `kv_scales = "./scales"`.
 
 from __future__ import annotations
 
+import argparse
 import filecmp
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -218,19 +219,30 @@ def _write(out: Path, served: Checkpoint, scales: Scales, evidence: Evidence) ->
     return out / "overlay"
 
 
-def main(argv: list[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser, number, usual = command.parser(__doc__, "device", "trust-remote-code"), command.number, CalibrateOptions()
     parser.add_argument("--model", required=True, help="A Hugging Face repository, or a folder.")
     parser.add_argument("--revision", help="The repository's branch, tag or commit.")
     parser.add_argument("--text", type=Path, help="Plain text, or JSON Lines of text or messages. Default: a sample.")
     parser.add_argument("--heldout", type=Path, help="Text to score on. Default: each fourth passage of --text.")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder for the scales.")
     parser.add_argument("--context", type=number(int, 16, 2**24), default=0, help=f"Default: {DEFAULT_CONTEXT}.")
-    parser.add_argument("--max-tokens", type=number(int, 64), default=usual.max_tokens, help="Default: %(default)s.")
-    parser.add_argument("--max-kl", type=number(float, 0), default=usual.max_kl, help="Default: %(default)s.")
+    parser.add_argument(
+        "--max-tokens", type=number(int, 64), default=usual.max_tokens, help="Of the text. Default: %(default)s."
+    )
+    parser.add_argument(
+        "--max-kl",
+        type=number(float, 0),
+        default=usual.max_kl,
+        help="The most error that passes. Default: %(default)s.",
+    )
     parser.add_argument("--served-model", default="", help="Write the scales for this quantized copy of --model.")
     parser.add_argument("--import", dest="imported", type=Path, metavar="FILE", help="Score these scales instead.")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
     options = command.options(CalibrateOptions, args)
     return command.run(lambda: kv_calibrate(args.model, args.out, args.text, args.heldout, options), args.json)
 

@@ -4,6 +4,7 @@ python scripts/load_bench.py --url http://127.0.0.1:8001 --concurrency 1,4 --pro
 python scripts/load_bench.py --rates 0.5,1,2 --depths 0,8000 --slo-ttft-ms 2000
 """
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -89,26 +90,45 @@ def _knee(cells: list[LoadCell], depth: int) -> float | None:
     )
 
 
-def main(argv: list[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser, number, listed = probing.parser(__doc__), command.number, command.listed
     load = parser.add_mutually_exclusive_group()
-    load.add_argument("--concurrency", type=listed(number(int, 1, MAX_IN_FLIGHT)), default=[1], help="Users at once.")
+    load.add_argument(
+        "--concurrency",
+        type=listed(number(int, 1, MAX_IN_FLIGHT)),
+        default=[1],
+        help="Users at once, such as 1,4,16. Default: 1.",
+    )
     load.add_argument("--rates", type=listed(number(float, 0.001, 100_000)), help="Poisson arrivals a second.")
     parser.add_argument(
         "--requests",
         type=number(int, 1, MAX_REQUESTS),
         help="Requests for each cell. Default: 4 a user, and at least 16.",
     )
-    parser.add_argument("--prompt-tokens", type=number(int, 1), default=LoadWork.prompt_tokens)
     parser.add_argument(
-        "--gen-tokens", type=number(int, 1), default=LoadWork.gen_tokens, help="Each reply's forced length."
+        "--prompt-tokens",
+        type=number(int, 1),
+        default=LoadWork.prompt_tokens,
+        help="Each prompt's length. Default: %(default)s.",
+    )
+    parser.add_argument(
+        "--gen-tokens",
+        type=number(int, 1),
+        default=LoadWork.gen_tokens,
+        help="Each reply's forced length. Default: %(default)s.",
     )
     parser.add_argument(
         "--depths", type=listed(number(int, 0)), default=[0], metavar="TOKENS", help="Context before the prompt."
     )
-    for name in ("ttft", "tpot", "e2e"):
-        parser.add_argument(f"--slo-{name}-ms", type=number(float, 0), help="A latency target, for goodput.")
-    args = parser.parse_args(argv)
+    for name, meaning in {"ttft": "time to first token", "tpot": "time for each token", "e2e": "time in all"}.items():
+        parser.add_argument(
+            f"--slo-{name}-ms", type=number(float, 0), help=f"The most {meaning} that counts as goodput."
+        )
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
     slo = LatencyTarget(args.slo_ttft_ms, args.slo_tpot_ms, args.slo_e2e_ms)
     loads = [(None, rate) for rate in args.rates] if args.rates else [(users, None) for users in args.concurrency]
 

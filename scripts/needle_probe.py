@@ -6,6 +6,7 @@ Each cell also times the prefill, and the decoding at that depth. --repeats time
 prefix, without paying for the prefill twice.
 """
 
+import argparse
 import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -74,7 +75,7 @@ def lengths(target: Target, asked: Sequence[int | str] | None, gen_tokens: int) 
     return [(most or 0) if size == "max" else int(size) for size in asked]
 
 
-def main(argv: list[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser, number, listed = probing.parser(__doc__), command.number, command.listed
     size = number(int, 1)
     parser.add_argument(
@@ -83,13 +84,21 @@ def main(argv: list[str] | None = None) -> int:
         help="Prompt lengths, or `max`. Default: from 1000 up to the window.",
     )
     parser.add_argument("--depths", type=listed(number(float, 0, 1)), default=[0.5], help="0 is the start, 1 the end.")
-    parser.add_argument("--variant", choices=VARIANTS, default="single")
+    parser.add_argument(
+        "--variant", choices=VARIANTS, default="single", help=f"{', '.join(VARIANTS)}. Default: %(default)s."
+    )
     parser.add_argument(
         "--gen-tokens", type=number(int, MIN_TIMED_TOKENS), default=64, help="The reply's forced length."
     )
     parser.add_argument("--repeats", type=number(int, 0, 100), default=0, help="More decodes, on the warm prefix.")
-    parser.add_argument("--no-stream", action="store_true")
-    args = parser.parse_args(argv)
+    parser.add_argument(
+        "--no-stream", action="store_true", help="Send plain requests, which give no TTFT or decode rate."
+    )
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
 
     def job() -> NeedleProbe:
         target = probing.connect(args)

@@ -59,6 +59,14 @@ def write_whole(path: Path, content: str | bytes) -> None:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def write_new(path: Path, content: str) -> None:
+    """Write a file that must not exist yet."""
+    data = content.encode(errors="surrogateescape")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.write(data)
+
+
 def write_even_if_full(path: Path, content: bytes) -> None:
     """Write JSON whole. If the disk has no room for a new file, the old one is written over."""
     try:

@@ -9,6 +9,7 @@ from seatrial.engines.common import CacheSettings, count_of
 from seatrial.models import hub
 from seatrial.models.geometry import Geometry
 from seatrial.models.summary import ModelSummary
+from seatrial.spec.board import Board
 from seatrial.spec.release import Release
 from seatrial.spec.shape import LaneSpec, Memory
 
@@ -18,7 +19,10 @@ QUANTIZED_IN_LOADING = 0.25  # from 16 bits to 4
 
 def read_demands(release: Release, pools: Sequence[MemoryPool] = ()) -> list[Demand]:
     """Return the lanes in boot order, each with what it takes on one of its GPUs. `pools` are the box's."""
-    return [_demand(release, name, pools) for name in release.lanes]
+    lanes = release.shape.lanes
+    return [
+        lane_demand(name, lanes[name], release.board, summarize_lane(release, name), pools) for name in release.lanes
+    ]
 
 
 def summarize_lane(release: Release, name: str) -> ModelSummary:
@@ -59,8 +63,7 @@ def _is_placed(lane: LaneSpec, pools: Sequence[MemoryPool]) -> bool:
     return lane.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({pool.total_gib for pool in pools}) == 1
 
 
-def _demand(release: Release, name: str, pools: Sequence[MemoryPool]) -> Demand:
-    lane, board, model = release.shape.lanes[name], release.board, summarize_lane(release, name)
+def lane_demand(name: str, lane: LaneSpec, board: Board, model: ModelSummary, pools: Sequence[MemoryPool]) -> Demand:
     cache, facts = ENGINES[lane.engine].cache(lane, board.gpu_access != "none"), lane.memory
     cards, shares, geometry = [0], 1, model.geometry
     if board.has_discrete_gpus and cache.spreads_over_gpus:

@@ -23,9 +23,12 @@ def read_pool(release: Release, observed: list[Observed]) -> MemoryPool:
 
 
 def read_pools(release: Release, observed: list[Observed]) -> list[MemoryPool]:
+    min_left_gib = 0 if release.board.has_discrete_gpus else (release.shape.limits.min_available_mib or 0) / 1024
+    return board_pools(release.board, observed, min_left_gib)
+
+
+def board_pools(board: Board, observed: list[Observed], min_left_gib: float = 0) -> list[MemoryPool]:
     """Measure the box, or each discrete GPU, without our services. On another board, use that board's figures."""
-    board = release.board
-    min_left_gib = 0 if board.has_discrete_gpus else (release.shape.limits.min_available_mib or 0) / 1024
     is_here = board.gpu_access == "none" or can_act_as(read_machine(), board)
     is_clean = not (is_here and board.unified_memory) or page_cache.try_to_drop()
     if not (readings := memory_by_pool(board) if is_here else []):

@@ -66,6 +66,7 @@ HELP = {
     "qlora": "Load the base in four bits (NF4), in about a third of the memory.",
     "probes": "Questions with the words that a right answer has: JSON Lines or CSV of prompt and expect.",
     "regression": "General chats that must not get worse. Default: a small set that comes with Seatrial.",
+    "command": "A `vllm serve`, `llama-server` or `docker run` line, or - to paste it on stdin.",
     "json": "Print one JSON object on stdout.",
 }
 REPEATED = ("waive", "source", "corpus")

@@ -53,7 +53,7 @@ def pipeline(function: Callable[..., command.Result]) -> Pipeline:
         given = signature.bind(c, *args, **flags).arguments
 
         def job() -> command.Result:
-            _reject_shell_flags(c)
+            reject_shell_flags(c)
             return function(**{name: value for name, value in given.items() if name in own.parameters})
 
         if code := command.run(job, given.get("json", False)):
@@ -64,12 +64,12 @@ def pipeline(function: Callable[..., command.Result]) -> Pipeline:
     texts = command.HELP | dict(re.findall(r"^\s*--([\w-]+): (.+)$", function.__doc__ or "", re.MULTILINE))
     helps = {parameter.name: _help(parameter, texts[parameter.name.replace("_", "-")]) for parameter in parameters}
     body.__doc__ = re.split(r"\s+--[\w-]+: ", function.__doc__ or "")[0]
-    task = Pipeline(body, help=helps, iterable=list(command.REPEATED), auto_shortflags=False)
+    task = Pipeline(body, help=helps, iterable=[p.name for p in parameters if _is_repeated(p)], auto_shortflags=False)
     task.job = function
     return task
 
 
-def _reject_shell_flags(c: Context) -> None:
+def reject_shell_flags(c: Context) -> None:
     """Reject Invoke's flags for shell commands. No task runs one, and ignoring them would mislead."""
     if c.config.run.dry:
         raise BadInput("There is no --dry, and nothing was done. `plan` and `fleet.plan` show what would change.")
@@ -77,10 +77,14 @@ def _reject_shell_flags(c: Context) -> None:
         raise BadInput("There is no --command-timeout, and nothing was done. A shape holds its own time limits.")
 
 
+def _is_repeated(parameter: inspect.Parameter) -> bool:
+    return parameter.name in command.REPEATED and not isinstance(parameter.default, str)
+
+
 def _help(parameter: inspect.Parameter, text: str) -> str:
     """Add what Invoke leaves out of a flag's help: its default, and that a number or a repeated flag takes a value."""
     kind = type(parameter.default)
-    takes = "Takes a number. " if kind is float else "Takes a value. " if parameter.name in command.REPEATED else ""
+    takes = "Takes a number. " if kind is float else "Takes a value. " if _is_repeated(parameter) else ""
     return takes + text + (f" Default: {parameter.default:g}." if kind in (int, float) and parameter.default else "")
 
 

@@ -33,9 +33,9 @@ def kv_cache_type(lane: LaneSpec) -> str:
 
 
 def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
-    pinned = _size(lane.arg("kv-cache-memory-bytes", "kv-cache-memory"))
+    pinned = parse_size(lane.arg("kv-cache-memory-bytes", "kv-cache-memory"))
     if not on_gpu:
-        pinned = _size(lane.env.get("VLLM_CPU_KVCACHE_SPACE")) * GIB or pinned
+        pinned = parse_size(lane.env.get("VLLM_CPU_KVCACHE_SPACE")) * GIB or pinned
     kv_type, model_type = kv_cache_type(lane), str(lane.arg("dtype") or "auto")
     chosen = model_type if kv_type == "auto" else kv_type
     is_quantized = re.match("fp8|int[48]|nvfp4|turboquant|ultraquant", chosen)  # those of four bits take less still
@@ -53,8 +53,8 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
         value_bytes=value_bytes,
         is_type_set=kv_type in ("bfloat16", "float16") or value_bytes != 2,  # a checkpoint may ask for fp8 by itself
         smaller_type=('kv-cache-dtype = "fp8"', 1) if value_bytes > 1 else None,
-        block_tokens=int(_size(lane.arg("block-size"))) or (16 if on_gpu else 128),
-        batch_tokens=int(_size(lane.arg("max-num-batched-tokens"))) or 2048,
+        block_tokens=int(parse_size(lane.arg("block-size"))) or (16 if on_gpu else 128),
+        batch_tokens=int(parse_size(lane.arg("max-num-batched-tokens"))) or 2048,
         why_estimated=f"Seatrial does not follow {unfollowed[0]}" if unfollowed else "",
         tensor_parallel=tensor,
         pipeline_parallel=pipeline,
@@ -67,7 +67,7 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
     )
 
 
-def _size(value: object) -> float:
+def parse_size(value: object) -> float:
     """Read a size as vLLM does: 8k is 8,000 and 8K is 8,192. Return zero if it is unset or invalid."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", str(value))
     if match is None:

@@ -1,11 +1,14 @@
 """Finding a shape, applying an arm, and reading the files that it names."""
 
+import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import MIB, content_hash
+from seatrial.base.tomlfile import read_toml
 from seatrial.models import scales as kv_scales
 from seatrial.models.adapter_folder import AdapterFolder
 from seatrial.render.validation import load_as_written
@@ -75,12 +78,21 @@ def load_shape(name_or_path: str | Path, arm: str = "", beside: Path = Path()) -
 
 
 def _find(name_or_path: str, beside: Path) -> Path:
+    if name_or_path.lower().endswith((".yml", ".yaml", ".sh")) and not _is_toml(beside / paths.expand(name_or_path)):
+        command = shlex.join(["seatrial", "init", "--source", name_or_path])
+        raise BadInput(f"{name_or_path}: a shape is a TOML file. To make one from this file, run `{command}`.")
     if "/" in name_or_path or name_or_path.lower().endswith(".toml"):
         return (beside / paths.expand(name_or_path)).absolute()
     shapes = known_shapes() | known_shapes(beside / "shapes", built_in=False)
     if name_or_path not in shapes:
         raise BadInput(f"No shape is named {name_or_path!r}. {suggest(name_or_path, shapes)}")
     return shapes[name_or_path].absolute()
+
+
+def _is_toml(path: Path) -> bool:
+    with suppress(BadInput):
+        return bool(read_toml(path))
+    return False
 
 
 def _with_absolute_paths(lane: LaneSpec, folder: Path) -> LaneSpec:

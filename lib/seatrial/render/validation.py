@@ -30,7 +30,7 @@ NEUTRAL = {"context": 2**30, "reply_tokens": 16, "port": 1}
 def load_as_written(path: Path, arm: str = "") -> Shape:
     """Return the shape with the arm applied and its paths as written. Every arm is validated, asked for or not."""
     data = read_toml(path)
-    shape, mistakes = _check(data, path)
+    shape, mistakes = check_shape(data, path)
     try:
         if load_board(shape.board, path.parent).gpu_access == "none":
             with_gpus = [name for name, lane in shape.lanes.items() if lane.gpus]
@@ -41,7 +41,7 @@ def load_as_written(path: Path, arm: str = "") -> Shape:
     for name, variation in shape.arms.items():
         has_lane = isinstance(data.get("lanes"), dict) and isinstance(data["lanes"].get(variation.lane), dict)
         if has_lane and len(mistakes) <= MAX_REPORTED:
-            variations[name], found = _check(_with_arm(data, variation), path)
+            variations[name], found = check_shape(_with_arm(data, variation), path)
             own = [line for line in found if line not in known]
             mistakes += [re.sub(rf"^lanes\.{re.escape(variation.lane)}\.", f"arms.{name}.", line) for line in own]
     if mistakes:
@@ -65,7 +65,7 @@ def _with_arm(data: dict[str, Any], arm: Arm) -> dict[str, Any]:
     return data | {"lanes": data["lanes"] | {arm.lane: lane}}
 
 
-def _check(data: dict[str, Any], path: Path) -> tuple[Shape, list[str]]:
+def check_shape(data: dict[str, Any], path: Path) -> tuple[Shape, list[str]]:
     """Return the shape, with stand-ins for any wrong keys, and a line for each mistake."""
     mistakes, replaced = list[str](), set[tuple[str, ...]]()
     for _ in range(MAX_PASSES):

@@ -5,6 +5,7 @@ from subprocess import CompletedProcess
 from typing import Protocol
 
 from seatrial.base.errors import CouldNotRun
+from seatrial.engines import llamacpp_programs
 from seatrial.engines.common import KnownImage
 from seatrial.runtimes import compose, process
 from seatrial.runtimes.common import ImageNeeds, LaneInputs
@@ -117,3 +118,16 @@ def observe_all(runtimes: Iterable[RuntimeName], if_present: Iterable[RuntimeNam
 
 def find_instance(runtime: RuntimeName, name: str, slot: int) -> Observed | None:
     return next((seen for seen in RUNTIMES[runtime].instances(name) if seen.slot == slot), None)
+
+
+def runs_containers(runtime: RuntimeName) -> bool:
+    return runtime == runtime_for(containers=True)
+
+
+def runtime_for(*, containers: bool) -> RuntimeName:
+    return "compose" if containers else "process"
+
+
+def is_fetched_when_needed(program: str) -> bool:
+    """Tell whether a process can run this program without its being installed."""
+    return program == llamacpp_programs.SERVER

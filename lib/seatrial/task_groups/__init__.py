@@ -1,1 +1,1 @@
-"""The tasks that have a prefix, one module for each: `research.*` and `fleet.*`."""
+"""The tasks beside those of tasks.py, one module for each group: `research.*`, `fleet.*`, `keys.*` and the probes."""

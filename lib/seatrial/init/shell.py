@@ -1,0 +1,142 @@
+"""Splitting shell text into commands and words, as people paste it. Nothing is run."""
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from seatrial.base.errors import BadInput
+from seatrial.init.variables import NAME, Variables, closing, placeholder
+
+ASSIGNMENT = re.compile(rf"({NAME})=(.*)", re.DOTALL)
+REDIRECTION = ">"  # stands as a command of its own for each one
+LOGIC = "it has shell logic ({}), and nothing is run. Give the server's command alone."
+KEYWORDS = ("if", "for", "while", "until", "case", "function", "{", "eval")
+FENCE_OR_PROMPT = re.compile(r"(?m)^[ \t]*(```\w*[ \t]*$|\$ )")
+# Between two words. A line that starts with a flag continues the command, even if its backslash was lost.
+GAP = re.compile(
+    r"""[^\S\n]+ | \\[^\S\n]*(\#.*)?\n | \\(?=[^\S\n]|\Z) | [`^][^\S\n]*\n | `\#[^`\n]*` | \#.*""",
+    re.VERBOSE,
+)
+LINE_BREAKS = re.compile(r"(\n[^\S\n]*(#.*)?)+")
+TOKEN = re.compile(
+    r"""(?P<end>&&|\|\||\|&|;|&(?!>)|\|)
+      | (?P<sample><[A-Za-z][\w ./-]{0,60}>)
+      | (?P<logic><<|[()])
+      | (?P<redirection>(&>>?|>>?|<)[^\S\n]*(&[\d-]|"[^"]*"|'[^']*'|(\$\([^)]*\)|[^\s;&|])+)?)
+      | '(?P<single>[^']*)'
+      | \\(?P<escaped>[\s\S])
+      | (?P<plain>[^\s'"\\$`;&|<>()]+)""",
+    re.VERBOSE,
+)
+IN_QUOTES = re.compile(r"""\\(?P<escaped>[$`"\\\n])|(?P<plain>[^$`"\\]+|\\)""")
+STREAM_NUMBER = re.compile(r"\d(?=>)")
+TYPOGRAPHY = re.compile(r"(^|=)[\u2018\u2019\u201c\u201d]|^-?[\u2010-\u2015\u2212]")
+
+
+def split_words(text: str) -> list[str]:
+    """Split a command that no shell reads, as Compose and llama-swap do: quotes count, and nothing is expanded."""
+    try:
+        return shlex.split(re.sub(r"(?m)^[ \t]*#.*$|\\[ \t]*$", " ", text))
+    except ValueError:
+        raise BadInput("a quote in its command is never closed.") from None
+
+
+def commands(text: str, variables: Variables) -> Iterator[list[str]]:
+    """Yield each command's words. A variable that the caller sets after one command counts in the next."""
+    scanner = _Scanner(FENCE_OR_PROMPT.sub("", re.sub(r"\r\n?", "\n", text)), variables)
+    while scanner.at < len(scanner.text):
+        words, is_redirected = scanner.command()
+        if words and words[0] in KEYWORDS:
+            raise BadInput(LOGIC.format(f"`{words[0]}`"))
+        yield from filter(None, [words, [REDIRECTION] if is_redirected else []])
+
+
+class _Scanner:
+    def __init__(self, text: str, variables: Variables) -> None:
+        self.text, self.variables, self.at = text, variables, 0
+        self.words: list[str] = []
+        self.parts: list[str] = []  # of the word in progress
+
+    def command(self) -> tuple[list[str], bool]:
+        self.words, is_redirected = [], False
+        while self.at < len(self.text):
+            char = self.text[self.at]
+            if char.isspace():
+                self._end_word()
+            if not self.parts and (self._skip(GAP) or self._skip(STREAM_NUMBER)):
+                continue
+            if self._skip(LINE_BREAKS):
+                if not self.text.startswith("-", self.at):
+                    break
+            elif char == '"':
+                self._double_quoted()
+            elif char in "$`":
+                self._unquoted_expansion()
+            elif not (token := self._skip(TOKEN)):
+                raise BadInput("a quote in its command is never closed.")
+            elif token["end"]:
+                break
+            elif token["logic"]:
+                raise BadInput(LOGIC.format(f"`{token[0]}`"))
+            elif token["redirection"]:
+                self._end_word()
+                is_redirected = True
+            else:
+                self._add(token)
+        self._end_word()
+        return self.words, is_redirected
+
+    def _skip(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self.text, self.at):
+            self.at = found.end()
+        return found
+
+    def _add(self, token: re.Match[str]) -> None:
+        if token["plain"] and TYPOGRAPHY.search(token[0]):
+            raise BadInput("it has a curly quote or a long dash, as web pages make them. Type ' or -- there instead.")
+        if token["escaped"] and token["escaped"].isspace() and re.compile(r"\s*-").match(self.text, self.at):
+            self._end_word()  # a line's backslash, with no space before it
+        elif token["escaped"] != "\n":
+            self.parts.append(placeholder(token[0]) if token["sample"] else token[token.lastgroup or 0])
+
+    def _end_word(self) -> None:
+        if self.parts:
+            self.words.append("".join(self.parts))
+            self.parts = []
+
+    def _double_quoted(self) -> None:
+        self.at += 1
+        self.parts.append("")
+        while not self.text.startswith('"', self.at):
+            if self.at == len(self.text):
+                raise BadInput("a quote in its command is never closed.")
+            found = self._skip(IN_QUOTES)
+            self.parts.append(found["plain"] or found["escaped"].strip("\n") if found else self._expansion())
+        self.at += 1
+
+    def _unquoted_expansion(self) -> None:
+        is_assignment = self.parts and ASSIGNMENT.match(self.parts[0])
+        value = self._expansion()
+        for at, piece in enumerate([value] if is_assignment else re.split(r"\s+", value)):
+            if at:
+                self._end_word()
+            self.parts += [piece] if piece else []
+
+    def _expansion(self) -> str:
+        """Read what starts with a dollar sign or a backtick. The output of a command is never known."""
+        start = self.at
+        if self.text.startswith("$(", start):
+            self.at = closing(self.text, start + 1, "()")
+        elif self.text.startswith("`", start):
+            self.at = self.text.find("`", start + 1) + 1
+            if not self.at:
+                raise BadInput("a backtick in its command is never closed.")
+        elif self._skip(re.compile(r"\$[\d@*#?!$]")):
+            return placeholder(self.text[start : self.at])
+        elif self.text.startswith("$'", start) and self.text.count('"', 0, start) % 2 == 0:
+            raise BadInput(LOGIC.format("`$'...'`"))
+        else:
+            value, self.at = self.variables.reference(self.text, start)
+            return value
+        program = [*self.text[start : self.at].strip("$(`)").split(), ""][0]
+        return self.variables.required("PWD") if program == "pwd" else placeholder(f"$({program})")

@@ -1,0 +1,83 @@
+"""From a pasted command or a file to the servers that it starts."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from seatrial.base.errors import BadInput
+from seatrial.base.files import read_text
+from seatrial.base.tomlfile import MAX_MIB
+from seatrial.base.yamlfile import read_yaml
+from seatrial.init.compose_source import compose_variables, read_compose
+from seatrial.init.launch import Launch, Source
+from seatrial.init.llama_swap_source import read_llama_swap
+from seatrial.init.recipe_source import read_recipe
+from seatrial.init.servers import FoundServer, command_name, find_in_script, find_servers
+from seatrial.init.variables import Variables, is_secret_name
+
+MAX_LAUNCHES = 1000
+KINDS = "a Compose file (`services`), a recipe (`model` or `command`) or a llama-swap config (`models`)"
+
+
+def read_command(text: str, description: str = "a command") -> tuple[Source, list[FoundServer]]:
+    source, variables = Source(description), Variables({**os.environ, "PWD": str(Path.cwd())})
+    servers = list(find_in_script(Launch("", [], {}, Path.cwd()), text, source, variables))
+    _note_variables(source, variables)
+    return source, servers
+
+
+def read_source(path: Path) -> tuple[Source, list[FoundServer]]:
+    text = read_text(path, MAX_MIB)
+    if path.suffix.lower() == ".toml":
+        raise BadInput(f"{path}: a TOML file may be a shape already. Try `seatrial plan --shape {path}`.")
+    if path.suffix.lower() == ".sh" or text.startswith("#!"):
+        return _of_file(path, partial(read_command, text, path.name))
+    if not isinstance(document := read_yaml(path), dict) or not {"services", "models", "model", "command"} & set(
+        document
+    ):
+        raise BadInput(f"{path}: it is not {KINDS}. Give a command line with --command.")
+    path, source = path.absolute(), Source(path.name)
+
+    def read() -> tuple[Source, list[FoundServer]]:
+        variables = compose_variables(path.parent) if "services" in document else Variables(os.environ)
+        if "services" in document or "models" in document:
+            (read_compose if "services" in document else read_llama_swap)(document, path, variables, source)
+            servers = list(_servers_of_launches(source, variables))
+        else:
+            launch, script = read_recipe(document, path, variables, source)
+            servers = list(find_in_script(launch, script, source, Variables({})))
+        _note_variables(source, variables)
+        return source, servers
+
+    return _of_file(path, read)
+
+
+def _of_file(path: Path, read: Callable[[], tuple[Source, list[FoundServer]]]) -> tuple[Source, list[FoundServer]]:
+    try:
+        return read()
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def _servers_of_launches(source: Source, variables: Variables) -> Iterator[FoundServer]:
+    """Yield each launch's servers. Of a launch without one, a single line is left in `not_carried`."""
+    if len(source.launches) > MAX_LAUNCHES:
+        raise BadInput(f"it has more services or models than the limit of {MAX_LAUNCHES:,}.")
+    for launch in source.launches:
+        try:
+            servers = list(find_servers(launch, source, variables))
+            what = command_name(launch.words) if launch.words else "its image"
+            problem = f"{what} starts no vLLM or llama.cpp server"
+        except BadInput as error:
+            servers, problem = [], str(error)
+        if not servers:
+            source.leave_out_whole(launch.label, problem)
+        yield from servers
+
+
+def _note_variables(source: Source, variables: Variables) -> None:
+    if taken := sorted(name for name in variables.taken - {"HOME", "PWD"} if not is_secret_name(name)):
+        source.notes.append(
+            f"These variables were read once, and their values are now in the shape: {', '.join(taken)}"
+        )
