@@ -1,6 +1,5 @@
 """Rollouts and flag checks on real vLLM for the CPU. `nox -s vllm` builds it and runs these."""
 
-import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,16 +15,10 @@ from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import known_shapes, load_shape
 from seatrial.scripts.kv_calibrate import CalibrateOptions, kv_calibrate
 from seatrial.watch.gateway_client import GatewayClient
-from tests.support.box import failed, steps, unavailable
+from tests.support.box import failed, steps
 from tests.support.watching import happened
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture(autouse=True)
-def needs_vllm():
-    if shutil.which("vllm") is None:
-        unavailable("vLLM is not on the PATH. `nox -s vllm` builds it")
 
 
 @pytest.fixture

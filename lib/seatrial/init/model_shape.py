@@ -8,7 +8,7 @@ from pathlib import Path
 from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
 from seatrial.base.files import GIB
 from seatrial.engines import ENGINES
-from seatrial.engines.for_init import ARGV_READERS, PROPOSERS
+from seatrial.engines.for_init import PROPOSERS
 from seatrial.engines.lane_draft import LaneDraft
 from seatrial.engines.llamacpp_proposals import files_of_type
 from seatrial.init.lane_names import slug
@@ -118,15 +118,14 @@ def _size(lane: LaneDraft, files: ModelFiles, room: Room, least: int) -> bool:
     """Set the lane's context, and its share if its engine takes one. Return False if it does not fit."""
     model, step = _summary(lane, files), PROPOSERS[lane.keys["engine"]].CONTEXT_STEP
     most, reason = _most_context(lane, files, model, room)
-    most, takes_share = most // step * step or step, ARGV_READERS[lane.keys["engine"]].DEFAULT_MEMORY_FRACTION
-    share = {"memory_fraction": min(room.largest_fraction, MOST_FRACTION)} if takes_share else {}
+    most, share = most // step * step or step, room.most_share(lane.keys["engine"])
     context = room.longest_context(lane, model, most, least, **share) if room.is_known else most
     if context is None:
         return False
     lane.set("context", context, reason if context == most else f"the longest that fits in {room.usable_gib:.1f} GiB")
-    if takes_share and not room.is_known:
+    if share and not room.is_known:
         lane.set("memory_fraction", MOST_FRACTION, "nearly all of the GPU")
-    elif takes_share:
+    elif share:
         fraction = room.smallest_fraction(lane, model)
         enough = (
             f"enough for {WHOLE_CONTEXTS} whole contexts" if lane_spec(lane).kind.is_chat else "enough for the model"

@@ -8,6 +8,7 @@ from seatrial.box.budget import ESTIMATED_GRAPHS_GIB, Demand, LaneBudget, Memory
 from seatrial.box.budget_demands import lane_demand
 from seatrial.box.budget_inputs import board_pools
 from seatrial.box.live import read_box
+from seatrial.engines.for_init import ARGV_READERS
 from seatrial.engines.lane_draft import LaneDraft
 from seatrial.models.summary import ModelSummary
 from seatrial.spec.board import Board
@@ -16,6 +17,7 @@ from seatrial.spec.shape import Accept, LaneSpec
 SPARE_SHARE = 0.05  # of the memory, for the host and for what the budget only estimates
 LEAST_SPARE_GIB = 0.5
 WEIGHTS_MARGIN = 1.05  # engines pad and repack them
+SHARE_MARGIN_GIB = 1  # a lane's activations come out of its share, and have been seen at 1 to 3 GiB
 LEAST_CONTEXT = 2048
 WHOLE_CONTEXTS = 4  # that a lane's share should hold, where there is room
 MOST_FRACTION = 0.9
@@ -55,8 +57,14 @@ class Room:
         share = (self.usable_gib - ESTIMATED_GRAPHS_GIB) / (self.pools[0].total_gib or 1)
         return max(math.floor(share * 100) / 100, 0.01) if self.is_known else 1
 
+    def most_share(self, engine: str) -> dict[str, float]:
+        """Return the largest safe `memory_fraction` as a lane's keys. There are none if the engine takes no share."""
+        takes_share = ARGV_READERS[engine].DEFAULT_MEMORY_FRACTION
+        return {"memory_fraction": min(self.largest_fraction, MOST_FRACTION)} if takes_share else {}
+
     def demand(self, lane: LaneSpec, model: ModelSummary) -> Demand:
-        padded = replace(model, weights_gib=model.weights_gib and model.weights_gib * WEIGHTS_MARGIN)
+        margin_gib = SHARE_MARGIN_GIB if lane.memory_fraction else 0
+        padded = replace(model, weights_gib=model.weights_gib and model.weights_gib * WEIGHTS_MARGIN + margin_gib)
         return lane_demand("lane", lane, self.board, padded, self.pools)
 
     def budget(self, lane: LaneSpec, model: ModelSummary) -> LaneBudget | None:
@@ -78,7 +86,6 @@ class Room:
         token_bytes = self.demand(lane_spec(lane), model).token_bytes
         for step in range(1, round(most * 100)) if token_bytes is not None else ():
             budget = self.budget(lane_spec(lane, memory_fraction=step / 100), model)
-            has_cache = budget and (not token_bytes or (budget.kv_tokens or 0) >= WHOLE_CONTEXTS * lane.keys["context"])
-            if budget and has_cache and (budget.kv_gib or 0) >= 1:  # the engine's own overhead is only an estimate
+            if budget and (not token_bytes or (budget.kv_tokens or 0) >= WHOLE_CONTEXTS * lane.keys["context"]):
                 return step / 100
         return most

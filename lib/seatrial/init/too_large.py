@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from seatrial.engines.lane_draft import LaneDraft
-from seatrial.init.sizing import LEAST_CONTEXT, MOST_FRACTION, Room, lane_spec
+from seatrial.init.sizing import LEAST_CONTEXT, Room, lane_spec
 from seatrial.models.model_files import ModelFiles
 from seatrial.models.summary import ModelSummary
 
@@ -33,8 +33,7 @@ def why_it_does_not_fit(lane: LaneDraft, model: ModelSummary, files: ModelFiles,
     engines = {lane.keys["engine"], QUANTIZATIONS[-1][1]}
     for kind, engine, smaller_bits in QUANTIZATIONS:
         smaller = replace(model, weights_gib=weights_gib * smaller_bits / bits, is_quantized=True, may_be_float32=False)
-        fraction = min(room.largest_fraction, MOST_FRACTION)
-        spec = lane_spec(lane, engine=engine, context=LEAST_CONTEXT, memory_fraction=fraction)
+        spec = lane_spec(lane, engine=engine, context=LEAST_CONTEXT, **room.most_share(engine))
         if engine in engines and smaller_bits < bits and room.budget(spec, smaller):
             return (
                 f"{problem}\n{kind} of it would fit, at about {smaller.weights_gib:.1f} GiB. Look for one on the hub."
