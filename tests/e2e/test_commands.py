@@ -1,10 +1,12 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from seatrial import tasks
 from seatrial.base import paths
 from seatrial.spec.board import Machine, read_machine
 from tests.support.imports import loaded_by
@@ -63,3 +65,22 @@ def test_help_shows_what_takes_a_value_and_a_command_that_works_without_a_clone(
     )
     printed = subprocess.check_output([sys.executable, "-m", "seatrial.scripts.show_status", "--help"], text=True)
     assert "python -m seatrial.scripts.show_status --json" in printed
+
+
+def test_help_lists_every_command_once_with_the_everyday_ones_first(box):
+    commands = re.findall(r"^  ([a-z][a-z.]+)  ", box.text("--help"), re.MULTILINE)
+    assert sorted(commands) == sorted(tasks.namespace.task_names)
+    assert commands[:3] == ["init", "plan", "rollout"]
+
+
+@pytest.mark.parametrize("running_engine", ["vllm"], indirect=True)
+def test_a_probes_task_passes_its_flags_and_its_exit_code_on(box, engine):
+    url = engine.url
+    result = box.run("needle", "--url", url, "--tokens", "300,400", "--no-wait", "--no-stream", "--config", "mine")
+    assert [(cell["tokens"], cell["ttft_s"]) for cell in result["cells"]] == [(300, None), (400, None)]
+    assert "Ask for at most" in box.run("load", "--url", url, "--prompt-tokens", "99999", code=2)["error"]
+
+
+def test_calibrate_has_its_scripts_flags(box):
+    assert "--import" in box.text("calibrate", "--help")
+    assert "--out" in box.run("calibrate", "--model", "org/m", code=2)["error"]

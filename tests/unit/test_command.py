@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from seatrial.base.console import show
 from tests.support.servers import wait_until
 
 NOISY = """
@@ -53,3 +55,9 @@ def test_without_json_a_followed_log_stays_on_stdout_and_sigterm_ends_its_follow
         process.terminate()
         process.communicate(timeout=30)  # a follower that lived on would hold the pipe open
     assert process.returncode == 130
+
+
+def test_a_terminal_that_lacks_a_character_stops_no_command(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    show("caf\u00e9")
+    assert terminal.buffer.getvalue() == b"caf?\n"

@@ -208,10 +208,12 @@ def doubling(prefix, reference):
         (f"{SERVICE}    command: sleep infinity", "`sleep infinity` starts no vLLM"),
         ("model: org/m\nruntime: sglang", "its runtime is 'sglang'"),
         ("services: {a: {depends_on: [b]}, b: {depends_on: [a]}}", "circle"),
+        ("```yaml\nmodel: a", "line 1: a Markdown fence"),
+        ("services:\n\u00a0\u00a0s: 1", "line 2: it has a non-breaking space"),
         ("", "not a Compose file"),
         ("apiVersion: v1\nkind: Pod", "not a Compose file"),
     ],
-    ids=range(19),
+    ids=lambda value: value[:30],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_its_cause(tmp_path, text, cause):
     Path("source.yaml").write_text(text)

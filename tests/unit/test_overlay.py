@@ -125,7 +125,7 @@ def test_plan_warns_of_an_fp8_cache_without_scales(box):
     model, fp8 = checkpoint(box.folder / "model"), {"kv-cache-dtype": "fp8"}
     checkpoint(box.folder / "scaled", extra={"model.layers.0.self_attn.k_scale": np.ones(1)})
     (box.folder / "kv_scales.json").write_text(scales_for(model).model_dump_json())
-    assert "runs at scale 1.0. Run kv_calibrate" in plan_rollout(lane(box, args=fp8)).text()
+    assert "runs at scale 1.0. Run `seatrial calibrate`" in plan_rollout(lane(box, args=fp8)).text()
     assert "unless its checkpoint" in plan_rollout(lane(box, args=fp8, model="not/fetched")).warnings[0]
     for keys in ({}, {"args": fp8, "kv_scales": "."}, {"args": fp8, "model": "./scaled"}):
         assert plan_rollout(lane(box, **keys)).warnings == []

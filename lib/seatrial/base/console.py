@@ -86,7 +86,8 @@ def _write(stream: TextIO | None, text: str) -> None:
     if stream is None:  # closed from the start, and print would use stdout
         return
     try:
-        print(text, file=stream, flush=True)
+        encoding = stream.encoding or "utf-8"
+        print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
     except OSError:
         with open(os.devnull, "w") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), stream.fileno())

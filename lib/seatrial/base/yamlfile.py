@@ -1,6 +1,7 @@
 """YAML files as plain data. A scalar stays the text that was written, so `0.70`, `on` and `22:22` are not retyped."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from seatrial.base.tomlfile import MAX_DEPTH, MAX_MIB
 
 MAX_VALUES = 100_000  # with every alias written out
 MAX_CHARS = 4_000_000  # the same
+FROM_A_WEB_PAGE = {
+    r"(?m)^```": "a Markdown fence is not YAML. Remove it.",
+    r"(?m)^[ \t]*(-|[\w.-]+:)?\u00a0": "it has a non-breaking space, which YAML takes for text. Type a space there.",
+}
 CORE = "tag:yaml.org,2002:"
 PLAIN_TAGS = {
     CORE + tag for tag in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value", "merge")
@@ -23,8 +28,13 @@ PLAIN_TAGS = {
 
 def read_yaml(path: Path) -> Any:
     """Return tables, lists, text and None. No tag is acted on. No message quotes a value: it may be a secret."""
+    text = read_text(path, MAX_MIB)
+    for pattern, problem in FROM_A_WEB_PAGE.items():
+        if found := re.search(pattern, text):
+            line = text.count("\n", 0, found.start()) + 1
+            raise BadInput(f"{path}: line {line}: {problem}")
     try:
-        roots = list(YAML(typ="safe", pure=True).compose_all(read_text(path, MAX_MIB)))
+        roots = list(YAML(typ="safe", pure=True).compose_all(text))
     except MarkedYAMLError as error:
         problem = f"{error.problem}. Indent with spaces" if "'\\t'" in error.problem else error.problem
         raise BadInput(f"{path}: line {error.problem_mark.line + 1}: not valid YAML: {problem}.") from None

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePosixPath
@@ -15,7 +16,13 @@ MAX_CHARS = 40
 
 def slug(text: str) -> str:
     """Return a model's name as a lane's or a file's, without its owner."""
-    name = PurePosixPath(text).name.lower().removesuffix(".gguf")
+    name = (
+        unicodedata.normalize("NFKD", PurePosixPath(text).name)
+        .encode("ascii", "ignore")
+        .decode()
+        .lower()
+        .removesuffix(".gguf")
+    )
     return re.sub(r"\.+", ".", re.sub(r"[^a-z0-9_.-]+", "-", name))[:MAX_CHARS].strip("._-") or "model"
 
 

@@ -89,7 +89,7 @@ def require_match(checkpoint: Checkpoint, scales: Scales) -> None:
     if scales.fingerprint != checkpoint.fingerprint:
         raise BadInput(
             f"the scales are for {scales.model} (weights {scales.fingerprint}), and this is {checkpoint.name} "
-            f"(weights {checkpoint.fingerprint}). Run kv_calibrate on this model."
+            f"(weights {checkpoint.fingerprint}). Run `seatrial calibrate` on this model."
         )
 
 
