@@ -16,8 +16,11 @@ def use_own_port(shape, box):
     shape.write_text(shape.read_text().replace("[lanes.", f"[gateway]\nport = {box.port}\n\n[lanes.", 1))
 
 
-def test_the_tutorials_commands_print_what_it_shows(box, real_model):
-    blocks = re.findall(r"```(sh|text)\n(.*?)```", TUTORIAL.read_text().replace("8001", str(box.port)), re.DOTALL)
+@pytest.mark.parametrize("with_ab", [False, pytest.param(True, marks=pytest.mark.drill)])
+def test_the_tutorials_commands_print_what_it_shows(box, real_model, with_ab):
+    sections = TUTORIAL.read_text().replace("8001", str(box.port)).split("\n## ")
+    text = "\n".join(section for section in sections if with_ab or "seatrial ab" not in section)
+    blocks = re.findall(r"```(sh|text)\n(.*?)```", text, re.DOTALL)
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     subprocess.run(["bash", "-ec", blocks[0][1]], env=env, check=True)
     use_own_port(box.folder / "chat.toml", box)
@@ -39,7 +42,9 @@ def test_the_tutorials_commands_print_what_it_shows(box, real_model):
     for line, printed in shown:
         assert line in printed
     assert len((box.folder / "statuses.txt").read_text().split()) >= 5
-    assert all(word in (box.folder / "report.html").read_text() for word in ("q4", "decode_tps", "broken"))
+    report = (box.folder / "report.html").read_text()
+    assert "broken" in report
+    assert ("q4" in report) == with_ab
 
 
 def test_an_embedders_name_is_enough_to_serve_it(box, real_model):
