@@ -292,6 +292,8 @@ def test_a_second_node_and_tls_are_listed():
         ("vllm serve org/a org/b", "2 words could be its model"),
         ("vllm serve $NO_SUCH_MODEL", r"\$NO_SUCH_MODEL, which has no value"),
         ("llama-server --models-dir /m", "names no model"),
+        (f"{VLLM} --speculative-config mtp", "speculative-config: write a table"),
+        (f"{VLLM} --enable-auto-tool-choice --tool-call-parser $NO_SUCH", r"Set tool-call-parser too.*\$NO_SUCH"),
         (f"{VLLM} --headless", "worker"),
         (f"{VLLM} --sc {{method:mtp}}", "not valid JSON.*--command -"),
         (f"{VLLM} --sc '{{", "never closed"),

@@ -84,7 +84,7 @@ def as_json(value: Any) -> str:
             return {key: retyped(inner) for key, inner in item.items()}
         if isinstance(item, list):
             return [retyped(inner) for inner in item]
-        with suppress(ValueError, AttributeError):
+        with suppress(ValueError, TypeError):
             return json.loads(item.lower()) if item[:1] not in '"[{' else item
         return item
 
@@ -109,6 +109,8 @@ class _NodeReader:
             return self._table(node, depth + 1)
         if isinstance(node, SequenceNode):
             return [self.read(item, depth + 1) for item in node.value]
+        if "\0" in node.value:
+            raise self._mistake(node, "it holds a NUL character, which no process can be given.")
         return None if node.tag == f"{CORE}null" else node.value
 
     def _table(self, node: MappingNode, depth: int) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def _mount(volume: Any, folder: Path, leave_out: LeaveOut) -> Mount | None:
 def _port(entry: Any, leave_out: LeaveOut) -> PublishedPort | None:
     if isinstance(entry, dict):
         entry = ":".join(as_text(entry.get(key), f"a port's {key}") for key in ("host_ip", "published", "target"))
-    if found := PORT.fullmatch(as_text(entry, "a port")):
+    if found := PORT.fullmatch(entry := as_text(entry, "a port")):
         on_box = int(found["on_box"]) if re.fullmatch(r"\d{1,5}", found["on_box"] or "") else None
         return PublishedPort(found["address"] or "", on_box, int(found["inside"]))
     leave_out(f"the port {readable(entry)}: only the gateway's one port is published")

@@ -31,21 +31,21 @@ def import_lane(server: FoundServer, room: Room, *, in_container: bool) -> LaneD
         lane = reader.read_lane(flags)
         if unknown := PLACEHOLDER.search(lane.keys["model"]):
             raise BadInput(f"its model is {unknown[1]}, which has no value. Write the model in its place, or set it.")
+        lane.set("engine", server.engine)
+        for key, (value, reason) in launch.keys.items():
+            lane.set(key, lane.keys.get(key, value), reason)
+        secret_values.add_environment(env, lane, known_secrets)
+        models = lane_files.place_models(launch, lane)
+        _fill_from_model(lane, room)
     except BadInput as error:
         raise BadInput(" ".join([str(error), *(f"It lacks {line}." for line in removed.to_supply)])) from None
     lane.not_carried += removed.not_carried
     lane.to_supply += removed.to_supply
-    lane.set("engine", server.engine)
-    for key, (value, reason) in launch.keys.items():
-        lane.set(key, lane.keys.get(key, value), reason)
-    secret_values.add_environment(env, lane, known_secrets)
     if reader.TAKES_ANY_NAME and not launch.names:
         lane.notes.append("The server answered to any model name. Add any other that your clients send to `aliases`")
     _choose_program(server, lane, in_container)
     if launch.container:
         _choose_gpus(launch.container, lane, room)
-    models = lane_files.place_models(launch, lane)
-    _fill_from_model(lane, room)
     lane_files.place_other_files(launch, lane, models, in_container=in_container)
     _note_lacking_gpus(lane, room)
     return lane
@@ -105,6 +105,8 @@ def _fill_from_model(lane: LaneDraft, room: Room) -> None:
     except (BadInput, CouldNotRun) as error:
         why_unknown = str(error).rstrip(".")
     reader.choose_files(lane, files)
+    if mistake := next(ENGINES[lane.keys["engine"]].mistakes(lane_spec(lane)), None):
+        raise BadInput(f"{mistake.key}: {mistake}")
     if reader.DETECTS_TASK and "task" not in lane.keys:
         _detect_task(lane, files)
     if (fraction := reader.DEFAULT_MEMORY_FRACTION) and "memory_fraction" not in lane.keys:
