@@ -14,6 +14,7 @@ from seatrial.engines import ENGINES
 from seatrial.engines.lane_draft import CommandFlags, LaneDraft
 from seatrial.init.shell import commands
 from seatrial.init.variables import Variables
+from seatrial.models.hub_lookup import hub_token
 from seatrial.render.shapefile import load_shape
 from seatrial.scripts import init_shape
 from tests.support.importing import from_command
@@ -56,7 +57,7 @@ def test_every_way_to_paste_a_command_gives_the_same_lane(pasted):
 
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0`$")), min_size=1, max_size=5))
 def test_quoted_words_come_back_as_they_were(words):
-    assert list(commands(shlex.join(["program", *words]), Variables({}))) == [["program", *words]]
+    assert [command.words for command in commands(shlex.join(["x", *words]), Variables({}))] == [["x", *words]]
 
 
 @pytest.mark.parametrize(
@@ -192,6 +193,9 @@ def test_the_gateway_takes_the_old_port_on_loopback(command, port, was_open):
         (f"HF_TOKEN=VALUE {VLLM}", ["HF_TOKEN"]),
         (f"{VLLM} --hf-token VALUE", ["HF_TOKEN"]),
         (f"{VLLM} --api-key VALUE --note VALUE", None),
+        (f"{VLLM} --api-key -VALUE", None),
+        (f"TS_AUTHKEY=VALUE HF_TOKEN_READ=VALUE PER_TOKEN_SCALE=1 {VLLM}", ["TS_AUTHKEY", "HF_TOKEN_READ"]),
+        (f"A='host=db password=VALUE' B=https://VALUE@x/1 C=VALUEVALUE D=ghp_VALUE {VLLM}", ["A", "B", "C", "D"]),
         (f"VLLM_API_KEY=VALUE {VLLM}", None),
         (f"INNOCENT=$MY_SECRET {VLLM} --note x$MY_SECRET", ["INNOCENT"]),
         (f"INNOCENT=${{UNSET_PASSWORD:-VALUE}} {VLLM}", ["INNOCENT"]),
@@ -303,6 +307,12 @@ def test_a_second_node_and_tls_are_listed():
         (f"{LLAMA} -c 8k", "whole number"),
         (f"{VLLM} --config missing.yaml", "missing.yaml"),
         (f"if true; then A=1; fi; {VLLM}", "shell logic"),
+        (f"N=1; [ -n x ] && echo &&\n N=2; {VLLM}", "depends on a test"),
+        (f"cd $(mktemp -d); {LLAMA} -c 512 --grammar-file g", r"needs \$\(mktemp\)"),
+        (f"{VLLM} '--seed 1'", "--seed and its value are one word"),
+        (f"{VLLM} --enforce-eager [--trust-remote-code]", "would reach the engine"),
+        ("python3 -m sglang.launch_server --model-path org/m", "`python3 -m sglang.launch_server`"),
+        ("docker run ghcr.io/ggml-org/llama.cpp:light -m /m.gguf -p hi", "starts neither"),
         (f"FLAGS=(-tp 2); {VLLM}", "shell logic"),
         ("A=xx\n" + "A=$A$A\n" * 60 + VLLM, "expand past the limit"),
     ],
@@ -335,3 +345,14 @@ def test_the_script_reads_stdin_and_overwrites_nothing(monkeypatch, capsys):
 def test_another_kind_of_file_as_a_shape_points_to_init(name):
     with pytest.raises(BadInput, match=f"seatrial init --source {name}"):
         load_shape(name)
+
+
+def test_a_tokenizers_token_is_no_secret_and_an_adapters_name_is_listed():
+    written = from_command(f"""{VLLM} --hf-overrides '{{"eos_token": "<|end|>"}}' --lora-modules sql=org/sql""")
+    assert written.lane["args"] == {"hf-overrides": {"eos_token": "<|end|>"}, "lora-modules": "sql=org/sql"}
+    assert "--lora-modules: the gateway routes none" in written.not_carried
+
+
+def test_the_hubs_older_variable_serves_downloads_too(monkeypatch):
+    monkeypatch.setenv("HUGGING_FACE_HUB_TOKEN", TOKEN)
+    assert hub_token() == TOKEN

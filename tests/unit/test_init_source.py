@@ -165,9 +165,40 @@ def test_a_llama_swap_config_gives_lanes_on_demand_with_their_aliases(tmp_path):
     assert plan_rollout(load_shape(written.result.shape)).verdict == "pass"
 
 
-def test_a_shell_script_is_read_as_its_commands():
-    written = from_file("#!/bin/bash\nset -eu\nN=512\nexec vllm serve org/m --max-model-len $N\n", "start")
-    assert (written.lane["context"], written.not_carried) == (512, "")
+def test_a_shell_script_is_followed_as_a_shell_would(tmp_path):
+    script = """\
+        #!/bin/bash
+        set -eu
+        cd "$(dirname "$0")" || exit 1
+        MODEL=${1:-m.gguf}; readonly PORT=8123; : "${LENGTH:=512}"
+        SEED=1; unset SEED
+        FLAGS="--jinja"; FLAGS+=" --seed ${SEED:-2}"
+        set -a; GGML_A=1; set +a; GGML_B=1
+        llama-server -m $MODEL -c $LENGTH --port $PORT $FLAGS
+        exit 0
+        vllm serve org/never
+        """
+    written = from_file(script, "bin/start")
+    assert list(written.lanes) == ["m"]
+    assert written.lane.items() >= {"model": "./bin/m.gguf", "context": 512, "env": {"GGML_A": "1"}}.items()
+    assert (written.lane["args"], written.data["gateway"]["port"]) == ({"jinja": True, "seed": 2}, 8123)
+
+
+def test_an_env_file_is_expanded_as_compose_does_and_gives_only_an_engines_variables():
+    Path(".env").write_text("BASE=foo\nNAME=$BASE-x\nVLLM_RAW='a${BASE}c'\nVLLM_B=\"${NAME}\"\nOTHERS=hunter2\n")
+    command = "org/m --max-model-len 512 --served-model-name ${NAME}"
+    written = from_file(f"{SERVICE}    env_file: .env\n    command: {command}")
+    assert (written.name, written.lane["env"]) == ("foo-x", {"VLLM_RAW": "a${BASE}c", "VLLM_B": "foo-x"})
+    assert "BASE, NAME, OTHERS of .env" in written.not_carried
+    assert "hunter2" not in written.text
+
+
+def test_a_gpu_by_cdi_counts_and_shares_past_the_whole_are_named():
+    service = "{image: vllm/vllm-openai, command: org/m --max-model-len 512, devices: [nvidia.com/gpu=1, /dev/dri]}"
+    written = from_file(f"services:\n  a: {service}\n  b: {service}", board="")
+    assert (written.data["board"], written.lane["gpus"]) == ("cuda", [1])
+    assert "no other device" in written.not_carried
+    assert "adds up to 1.84" in written.to_supply
 
 
 def laughs(count=9):

@@ -14,7 +14,8 @@ from seatrial.spec.board import Board
 class ArgvReader(Protocol):
     IMAGE: re.Pattern[str]  # in the name of an image whose entrypoint starts the server
     DETECTS_TASK: bool  # whether it goes by the model, where no flag gives the task
-    TAKES_ANY_NAME: bool  # whether it answers whatever a request has as its `model`
+    IMAGE_ENV: dict[str, str]  # what that image sets, as far as it bears on a shape
+    NOTES_FOR_CLIENTS: list[str]  # on what its own clients lose behind the gateway
 
     @property
     def TELLING_FLAGS(self) -> tuple[str, ...]:

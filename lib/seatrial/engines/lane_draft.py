@@ -10,6 +10,8 @@ from seatrial.base.errors import BadInput
 from seatrial.spec.flags import flag_name
 
 FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
+TAKES_A_SECRET = re.compile(r"--[\w-]*(key|token|secret|password)|-hft")
+STRAY_WORD = re.compile(r"(#|\.\.\.|\\)$|(\[-[\w-]+)|(--[\w-]+) ")  # a comment, a usage line, or a flag with its value
 Render = Callable[[Mapping[str, Any]], list[str]]
 
 
@@ -67,12 +69,20 @@ class CommandFlags:
     def __init__(self, words: Iterable[str]) -> None:
         groups: list[list[str]] = [[""]]
         for word in words:
-            if FLAG.fullmatch(word):
+            is_secret = len(groups[-1]) == 1 and TAKES_A_SECRET.fullmatch(groups[-1][0]) and not word.startswith("--")
+            if FLAG.fullmatch(word) and not is_secret:  # a key may start with a dash
                 groups.append(word.split("=", 1))
             else:
                 groups[-1].append(word)
         self.leading = groups[0][1:]  # the words before the first flag
         self.flags = [GivenFlag(written, tuple(values)) for written, *values in groups[1:]]
+
+    def require_no_stray_word(self) -> None:
+        for word in [*self.leading, *(value for flag in self.flags for value in flag.values)]:
+            if (stray := STRAY_WORD.match(word)) and stray[3]:
+                raise BadInput(f"{stray[3]} and its value are one word. Give each as an item of its own.")
+            if stray:
+                raise BadInput(f"`{stray[1] or stray[2]}` would reach the engine as an argument. Remove it.")
 
     def find(self, *names: str) -> GivenFlag | None:
         """Return the last flag with any of these names."""

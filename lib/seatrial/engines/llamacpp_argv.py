@@ -15,11 +15,15 @@ from seatrial.engines.llamacpp_proposals import files_of_type
 from seatrial.models.model_files import ModelFiles
 from seatrial.spec.lane_paths import PATH_STARTS
 
-IMAGE = re.compile(r"llama[._-]?(cpp|server)(?![._-]python)")
+IMAGE = re.compile(r"llama[._-]?(cpp|server)(?![._-]python|.*:light)")
 TELLING_FLAGS = ("ngl", "n-gpu-layers", "ctx-size")
 DEFAULT_MEMORY_FRACTION = None
 DETECTS_TASK = False
-TAKES_ANY_NAME = True
+IMAGE_ENV = {"LLAMA_ARG_HOST": "0.0.0.0"}
+NOTES_FOR_CLIENTS = [
+    "llama-server answered to any model name. Add any other that your clients send to `aliases`",
+    "The gateway serves the API, but not llama.cpp's web page or its own routes such as /completion",
+]
 DEFAULT_QUANTIZATION = "Q4_K_M"  # of -hf
 HUB_FILE = re.compile(r"https://(?:huggingface\.co|hf\.co)/([^/]+/[^/]+)/resolve/([^/]+)/([^?]+).*")
 # The flags that Seatrial reads, with their spellings, by the variable that stands for each after LLAMA_ARG_.
@@ -78,7 +82,9 @@ def split_program(words: list[str]) -> tuple[list[str], list[str]] | None:
 
 def image_arguments(words: list[str]) -> list[str] | None:
     """Return the server's arguments among those of its image, or None if they start another program."""
-    if words[:1] == ["--server"]:  # how the `full` images choose their program
+    if words[:1] == ["--server"] or (
+        words[:1] == ["-s"] and "".join(words[1:2]).startswith("-")
+    ):  # how the `full` images choose their program
         return words[1:]
     return None if words and not words[0].startswith("-") else words
 

@@ -16,7 +16,8 @@ IMAGE = re.compile(r"vllm")
 TELLING_FLAGS = ("gpu-memory-utilization", "max-model-len", "tensor-parallel-size")
 DEFAULT_MEMORY_FRACTION = 0.92
 DETECTS_TASK = True
-TAKES_ANY_NAME = False
+IMAGE_ENV: dict[str, str] = {}
+NOTES_FOR_CLIENTS: list[str] = []
 SERVER_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.cli.main")
 # argparse takes the start of a flag for the flag. These are the ones that Seatrial reads, with their shortest start.
 ABBREVIATED = {
@@ -91,6 +92,10 @@ def read_lane(flags: CommandFlags) -> LaneDraft:
         lane.set("memory_fraction", float(fraction))
     _read_task(flags, lane)
     lane.not_carried += flags.leave_out(NO_PLACE)
+    if flags.find("lora-modules"):
+        lane.not_carried.append(
+            "the names in --lora-modules: the gateway routes none of them. Use the lane's `adapter`"
+        )
     lane.add_flags(flags.flags, vllm.render_args)
     return lane
 

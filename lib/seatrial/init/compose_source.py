@@ -7,7 +7,8 @@ from typing import Any
 
 from seatrial.base.errors import BadInput
 from seatrial.base.yamlfile import as_table, as_text, as_texts
-from seatrial.init.containers import read_container, read_env_file
+from seatrial.init.containers import read_container
+from seatrial.init.env_files import read_env_file
 from seatrial.init.launch import Launch, Source
 from seatrial.init.variables import Variables
 
@@ -18,11 +19,8 @@ MERGE_IT = "Give the output of `docker compose config` instead"
 
 def compose_variables(folder: Path) -> Variables:
     """Return what Compose would expand: the environment, and under it the .env beside the file."""
-    variables = Variables(dict(os.environ))
-    for name, value in read_env_file(folder / ".env").items() if (folder / ".env").is_file() else ():
-        expanded = Variables(variables.outer).expand(value) if "${" in value else value
-        variables.outer = {name: expanded, **variables.outer}
-    return variables
+    in_file = read_env_file(folder / ".env", Variables(os.environ)) if (folder / ".env").is_file() else {}
+    return Variables(in_file | dict(os.environ))
 
 
 def read_compose(document: dict[str, Any], path: Path, variables: Variables, source: Source) -> None:

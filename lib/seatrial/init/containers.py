@@ -1,25 +1,45 @@
 """Reading one container's settings, in the words of a Compose service."""
 
 import csv
-import io
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dotenv import dotenv_values
-
 from seatrial.base.errors import BadInput
-from seatrial.base.files import read_text
 from seatrial.base.yamlfile import as_list, as_table, as_text, as_texts, is_true
+from seatrial.init.env_files import OF_AN_ENGINE, read_env_file
 from seatrial.init.launch import Container, Launch, PublishedPort, Source, absolute
 from seatrial.init.shell import split_words
-from seatrial.init.variables import PLACEHOLDER, Variables, readable
+from seatrial.init.variables import NAME, PLACEHOLDER, Variables, readable
 from seatrial.spec.shape import Mount
 
-READ = ("image", "entrypoint", "command", "environment", "env_file", "volumes", "ports", "gpus", "runtime", "deploy")
-SET_BY_SEATRIAL = ("container_name", "restart", "ipc", "ulimits", "shm_size", "logging", "healthcheck", "network_mode")
+READ = (
+    "image",
+    "entrypoint",
+    "command",
+    "environment",
+    "env_file",
+    "volumes",
+    "ports",
+    "gpus",
+    "runtime",
+    "deploy",
+    "devices",
+)
+SET_BY_SEATRIAL = (
+    "container_name",
+    "restart",
+    "ipc",
+    "ulimits",
+    "shm_size",
+    "logging",
+    "healthcheck",
+    "network_mode",
+    "working_dir",
+)
 PORT = re.compile(r"(?:(?:\[?(?P<address>.*?)\]?:)?(?P<on_box>[^:]*):)?(?P<inside>\d{1,5})(/tcp)?")
+BY_CDI = "nvidia.com/gpu="
 LeaveOut = Callable[[str], None]
 
 
@@ -47,12 +67,6 @@ def read_container(label: str, service: dict[str, Any], folder: Path, variables:
     return Launch(label, words, env, folder, container)
 
 
-def read_env_file(path: Path) -> dict[str, str]:
-    """Read a file of NAME=value lines. Nothing in it is expanded."""
-    values = dotenv_values(stream=io.StringIO(read_text(path, 1), newline=None), interpolate=False)
-    return {name: value for name, value in values.items() if value is not None}
-
-
 def _words(value: Any, key: str) -> list[str]:
     return split_words(value) if isinstance(value, str) else as_texts(value, key)
 
@@ -62,7 +76,10 @@ def _environment(service: dict[str, Any], folder: Path, variables: Variables, le
     for entry in as_list(service.get("env_file"), "env_file"):
         name = as_text(entry.get("path") if isinstance(entry, dict) else entry, "env_file")
         if (path := absolute(folder, name)).is_file():
-            env |= {name: variables.expand(value) for name, value in read_env_file(path).items()}
+            values = read_env_file(path, variables)
+            env |= {key: value for key, value in values.items() if OF_AN_ENGINE.fullmatch(key)}
+            if others := [key for key in values if not OF_AN_ENGINE.fullmatch(key) and re.fullmatch(NAME, key)]:
+                leave_out(f"{', '.join(others)} of {name}: add those that the engine needs to `env` or `secrets`")
         else:
             leave_out(f"env_file {readable(name)}: it does not exist, so its variables are unknown")
     given = service.get("environment")
@@ -111,10 +128,14 @@ def _read_gpus(service: dict[str, Any], env: dict[str, str], container: Containe
     if others:
         leave_out(f"{', '.join(others)}: a shape has no key for that")
     requests = [*as_list(reservations.get("devices"), "devices"), *as_list(service.get("gpus"), "gpus")]
+    devices = [device for device in as_list(service.get("devices"), "devices") if device]
+    requests += [{"device_ids": [device]} for device in devices if str(device).startswith(BY_CDI)]
+    if any(not str(device).startswith(BY_CDI) for device in devices):
+        leave_out("devices: a lane's container gets NVIDIA GPUs, and no other device")
     container.wants_gpu = bool(requests) or service.get("runtime") == "nvidia"
     visible = env.pop("NVIDIA_VISIBLE_DEVICES", "all").split(",")
     cards = [card for request in requests for card in _cards(request)] or visible
-    cards = [card.strip().removeprefix("nvidia.com/gpu=") for card in cards]
+    cards = [card.strip().removeprefix(BY_CDI) for card in cards]
     if all(re.fullmatch(r"\d\d?", card) for card in cards):
         container.gpus = [int(card) for card in cards]
     elif cards != ["all"]:

@@ -19,6 +19,7 @@ LISTS = {
     **dict.fromkeys(["-p", "--publish"], "ports"),
     "--env-file": "env_file",
     "--gpus": "gpus",
+    "--device": "devices",
 }
 SINGLES = {
     **dict.fromkeys(["--network", "--net"], "network_mode"),
@@ -49,9 +50,7 @@ def as_service(options: list[str]) -> dict[str, Any]:
         option, value = (f"-{short[1]}", short[2]) if short else word.partition("=")[::2]
         if not value and "=" not in word and option not in (*SWITCHES, "-P"):
             value = words.popleft() if words else ""
-        if option == "--device" and value.startswith("nvidia.com/gpu="):
-            service.setdefault("gpus", []).append({"device_ids": [value]})
-        elif option in LISTS:
+        if option in LISTS:
             service.setdefault(LISTS[option], []).append(_long_volume(value) if option == "--mount" else value)
         else:
             service[SINGLES.get(option, option)] = value

@@ -1,7 +1,7 @@
 """One server of a source as a lane that means the same."""
 
+import json
 import shutil
-from contextlib import suppress
 
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.box.budget_demands import lacking_gpus
@@ -28,6 +28,7 @@ def import_lane(server: FoundServer, room: Room, *, in_container: bool) -> LaneD
     known_secrets = secret_values.secrets_of(flags, env)
     secret_values.clean_flags(flags, env, removed, known_secrets)
     try:
+        flags.require_no_stray_word()
         lane = reader.read_lane(flags)
         if unknown := PLACEHOLDER.search(lane.keys["model"]):
             raise BadInput(f"its model is {unknown[1]}, which has no value. Write the model in its place, or set it.")
@@ -41,12 +42,13 @@ def import_lane(server: FoundServer, room: Room, *, in_container: bool) -> LaneD
         raise BadInput(" ".join([str(error), *(f"It lacks {line}." for line in removed.to_supply)])) from None
     lane.not_carried += removed.not_carried
     lane.to_supply += removed.to_supply
-    if reader.TAKES_ANY_NAME and not launch.names:
-        lane.notes.append("The server answered to any model name. Add any other that your clients send to `aliases`")
+    lane.notes += [] if launch.names else reader.NOTES_FOR_CLIENTS
     _choose_program(server, lane, in_container)
     if launch.container:
         _choose_gpus(launch.container, lane, room)
     lane_files.place_other_files(launch, lane, models, in_container=in_container)
+    if unknown := PLACEHOLDER.search(json.dumps(lane.keys, ensure_ascii=False)):
+        raise BadInput(f"one of its paths needs {unknown[1]}, which has no value. Write the path out.")
     _note_lacking_gpus(lane, room)
     return lane
 
@@ -127,8 +129,10 @@ def _fill_from_model(lane: LaneDraft, room: Room) -> None:
 def _detect_task(lane: LaneDraft, files: ModelFiles | None) -> None:
     name = lane.keys["model"].lower()
     task, reason = "rerank" if "rerank" in name else "embed" if "embed" in name else "chat", "by the model's name"
-    with suppress(BadInput, CouldNotRun):
+    try:
         task, reason = task_of(files) if files else (task, reason)
+    except (BadInput, CouldNotRun) as error:
+        lane.notes.append(f"The lane may fail its checks: {error}")
     if not is_chat(task):
         lane.set("task", task, reason)
 

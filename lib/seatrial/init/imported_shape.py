@@ -5,13 +5,14 @@ from contextlib import suppress
 
 from seatrial.base.errors import BadInput
 from seatrial.base.secrets import API_KEY
+from seatrial.box.budget_demands import chosen_gpus
 from seatrial.engines.lane_draft import LaneDraft
 from seatrial.init.imported_lane import has_own_program, import_lane
 from seatrial.init.lane_names import name_lanes
 from seatrial.init.launch import Source
 from seatrial.init.servers import FoundServer
 from seatrial.init.shape_draft import ShapeDraft
-from seatrial.init.sizing import Room
+from seatrial.init.sizing import Room, lane_spec
 from seatrial.runtimes import runs_containers, runtime_for
 from seatrial.spec.board import detect_board, load_board, read_machine
 from seatrial.spec.shape import MAX_LANES
@@ -35,16 +36,15 @@ def import_shape(source: Source, servers: list[FoundServer], board: str = "") ->
             source.leave_out_whole(server.launch.label, str(error))
     if not imported:
         causes = "".join(f"\n  - {line}" for line in source.not_carried[:SHOWN_CAUSES])
-        raise BadInput(
-            f"No lane could be made of {source.description}. It needs `vllm serve` or `llama-server`.{causes}"
-        )
+        needs = "" if servers else " It starts neither `vllm serve` nor `llama-server`."
+        raise BadInput(f"No lane could be made of {source.description}.{needs}{causes}")
     shape.lanes = name_lanes([lane for _, lane in imported], [server.launch.names for server, _ in imported])
     shape.name = next(iter(shape.lanes)) if len(shape.lanes) == 1 else "box"
     if source.is_in_boot_order and len(shape.lanes) > 1:
         shape.keys["boot_order"], shape.reasons["boot_order"] = list(shape.lanes), "from depends_on"
     _place_gateway(shape, source, imported)
     shape.not_carried = list(dict.fromkeys([*source.not_carried, *_of_lanes(shape, "not_carried")]))
-    shape.to_supply = _of_lanes(shape, "to_supply")
+    shape.to_supply = [*_of_lanes(shape, "to_supply"), *_overfull_shares(shape)]
     shape.notes += _of_lanes(shape, "notes")
     return shape
 
@@ -70,10 +70,8 @@ def _choose_runtime(shape: ShapeDraft, servers: list[FoundServer], room: Room) -
     if in_containers != runs_containers(room.board.runtime):
         shape.keys["runtime"] = runtime_for(containers=in_containers)
         shape.reasons["runtime"] = f"the source runs {'containers' if in_containers else 'its own programs on the box'}"
-    elif in_containers and contained < len(servers) - own:
-        shape.notes.append(
-            "The source names no image, so the board's is used. Set the lane's `image` for another version"
-        )
+    if in_containers and contained < len(servers) - own:
+        shape.notes.append("A lane whose source names no image gets the board's. Set its `image` for another version")
     return in_containers
 
 
@@ -85,7 +83,7 @@ def _place_gateway(shape: ShapeDraft, source: Source, imported: list[tuple[Found
         host, gateway["port"] = first
         default = "the source's default. Change it if it was told another"
         shape.reasons["gateway.port"] = (
-            default if source.listens else "as before. Stop the old server before the rollout"
+            default if source.listens else "the source's. Stop the old server before the rollout"
         )
         if not _is_loopback(host):
             gateway["bind"] = "127.0.0.1"
@@ -110,6 +108,19 @@ def _reached_at(server: FoundServer, lane: LaneDraft) -> tuple[str, int] | None:
     others = [port for port in container.ports if port != own]
     lane.not_carried += [f"the port {port.on_box or port.inside}: only the gateway's is published" for port in others]
     return (own.address or "0.0.0.0", own.on_box) if own and own.on_box else None
+
+
+def _overfull_shares(shape: ShapeDraft) -> list[str]:
+    """Name the lanes that are always on, use the same cards, and ask for more than all of their memory."""
+    by_cards: dict[tuple[int, ...], dict[str, float]] = {}
+    for name, lane in shape.lanes.items():
+        if (spec := lane_spec(lane)).memory_fraction and not spec.on_demand:
+            by_cards.setdefault(tuple(chosen_gpus(spec)), {})[name] = spec.memory_fraction
+    overfull = [shares for shares in by_cards.values() if sum(shares.values()) > 1]
+    return [
+        f"{', '.join(shares)}: smaller shares. Their memory_fraction adds up to {sum(shares.values()):.2f}"
+        for shares in overfull
+    ]
 
 
 def _is_loopback(host: str) -> bool:

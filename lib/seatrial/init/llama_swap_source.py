@@ -80,6 +80,8 @@ def _launch(
         launch.keys["boot_timeout_s"] = timeout_s, ""
     if env.get("CUDA_VISIBLE_DEVICES", "")[:1].isdigit():
         source.gpu_board = "cuda"
+    if not re.fullmatch(r"(http://[\w.-]+:(\$\{\w+\}|\d+)/?)?", as_text(model.get("proxy"), "proxy")):
+        source.leave_out(launch.label, "proxy: the gateway sends requests straight to the lane")
     if others := [key for key in model if key not in READ_OF_MODEL]:
         source.leave_out(launch.label, f"{', '.join(others)}: a shape has no key for that")
     return launch

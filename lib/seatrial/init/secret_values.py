@@ -2,16 +2,16 @@
 
 import re
 
-from seatrial.base.masking import KNOWN_TOKEN, URL_PASSWORD, secrets_in
-from seatrial.base.secrets import API_KEY, SECRET_VALUE, known_values, secret, secrets_file
+from seatrial.base.masking import secrets_in
+from seatrial.base.secrets import API_KEY, known_values, secret, secrets_file
 from seatrial.engines.lane_draft import CommandFlags, GivenFlag, LaneDraft
-from seatrial.init.variables import NAME, PLACEHOLDER, holds_secret_variable, is_secret_name
+from seatrial.init.secret_signs import is_secret_name, is_secret_variable, looks_random, looks_secret
+from seatrial.init.variables import NAME, PLACEHOLDER, holds_secret_variable
 
 SERVER_KEYS = ("api-key", "api-key-file", "VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE")
 SET_THE_KEY = f"the gateway holds the key. Set {API_KEY} to the one that clients send, or the server will have none"
 HUB_TOKEN_FLAGS = ("hf-token", "hft")
 MIN_TELLING_CHARS = 12  # a shorter secret, such as `local`, may be an ordinary word of other values
-SECRET_IN_JSON = re.compile(r'"([\w-]+)"\s*:\s*"[^"]')
 OWN_CACHE = re.compile(
     r"HF_(HOME|HUB_CACHE|HUB_OFFLINE|ENDPOINT)|HUGGINGFACE_HUB_CACHE|TRANSFORMERS_(CACHE|OFFLINE)|LLAMA_CACHE"
 )
@@ -25,7 +25,7 @@ def secrets_of(flags: CommandFlags, env: dict[str, str]) -> set[str]:
         if flag.name in HUB_TOKEN_FLAGS or is_secret_name(flag.name)
         for value in flag.values
     }
-    values |= {value for name, value in env.items() if is_secret_name(name)} | known_values()
+    values |= {value for name, value in env.items() if is_secret_variable(name, value)} | known_values()
     return {value for value in values if len(value) >= MIN_TELLING_CHARS}
 
 
@@ -42,9 +42,7 @@ def clean_flags(flags: CommandFlags, env: dict[str, str], lane: LaneDraft, known
             lane.not_carried.append(f"{flag.written}: its value is a secret, which a shape cannot hold")
         elif unknown := PLACEHOLDER.search("".join(flag.values)):
             lane.not_carried.append(f"{flag.written}: {unknown[1]} has no value")
-            lane.to_supply.append(
-                f"{flag.written}: the value of {unknown[1]}. Set it and run init again, or add the flag"
-            )
+            lane.to_supply.append(f"{flag.written}: the value of {unknown[1]}. Set it, and run init again")
         else:
             kept.append(flag)
     flags.flags = kept
@@ -60,7 +58,12 @@ def add_environment(env: dict[str, str], lane: LaneDraft, known: set[str]) -> No
             lane.not_carried.append("a variable whose name is not valid. Write each as NAME=value")
         elif is_secret_name(name) and not value and not secret(name):
             lane.notes.append(f"{name} was optional, and is not set. If the lane needs it, add it to `secrets`")
-        elif is_secret_name(name) or _holds_secret(value, known) or secrets_in({name: value}):
+        elif (
+            is_secret_variable(name, value)
+            or _holds_secret(value, known)
+            or looks_random(value)
+            or secrets_in({name: value})
+        ):
             secrets.append(name)
         elif OWN_CACHE.fullmatch(name):
             of_cache.append(name)
@@ -84,9 +87,4 @@ def _with_values(words: list[str], lane: LaneDraft) -> list[str]:
 
 
 def _holds_secret(text: str, known: set[str]) -> bool:
-    looks_secret = SECRET_VALUE.fullmatch(text) or KNOWN_TOKEN.search(text) or URL_PASSWORD.search(text)
-    in_query = re.search(r"(?i)[?&][\w-]*(token|key|secret|signature)=|\bBearer \S", text)
-    is_named = any(is_secret_name(key) for key in SECRET_IN_JSON.findall(text))
-    return bool(
-        looks_secret or in_query or is_named or holds_secret_variable(text) or any(value in text for value in known)
-    )
+    return looks_secret(text) or holds_secret_variable(text) or any(value in text for value in known)

@@ -11,7 +11,8 @@ from seatrial.engines.lane_draft import CommandFlags
 from seatrial.init import shell
 from seatrial.init.containers import read_container
 from seatrial.init.docker_run import as_service, docker_run_options
-from seatrial.init.launch import Launch, Source, absolute
+from seatrial.init.launch import Launch, Source
+from seatrial.init.shell_state import ShellState
 from seatrial.init.variables import Variables, readable
 
 MAX_SHELLS = 8  # one inside the other
@@ -58,28 +59,14 @@ def find_in_script(
     launch: Launch, script: str, source: Source, variables: Variables, depth: int = 0
 ) -> Iterator[FoundServer]:
     """Yield each server that shell text starts. `variables` is that shell's, and `launch` gives all but its words."""
-    exported, container, folder = set(launch.env), launch.container, launch.folder
-    variables.own |= launch.env
-    for words in shell.commands(script, variables):
-        names = words[1:] if words[0] == "export" else words
-        assignments = [found for word in names if (found := shell.ASSIGNMENT.fullmatch(word))]
-        if words[0] == "export" or len(assignments) == len(words):
-            variables.own |= {found[1]: found[2] for found in assignments}
-            exported |= {word.partition("=")[0] for word in names} if words[0] == "export" else set()
-        elif words[0] == "unset":
-            exported -= set(words)
-        elif words[0] == "cd" and len(words) == 2 and container:
-            container = replace(container, workdir=str(PurePosixPath(container.workdir, words[1])))
-        elif words[0] == "cd" and len(words) == 2:
-            folder = absolute(folder, words[1])
-            variables.own["PWD"] = str(folder)
-        elif words == [shell.REDIRECTION]:
+    state = ShellState(launch, variables)
+    for command in shell.commands(script, variables):
+        if command.words[0] == "exit" and not command.is_conditional:
+            return
+        if not state.apply(command):
+            yield from find_servers(state.launch_of(command.words), source, variables, depth + 1)
+        if command.is_redirected:
             source.leave_out(launch.label, "a redirection: `seatrial logs` shows the lane's output")
-        elif words[0] != "set":
-            env = {name: variables.required(name) for name in sorted(exported)}
-            inner = container and replace(container, has_own_entrypoint=True)
-            one = replace(launch, words=words, env=env, folder=folder, container=inner)
-            yield from find_servers(one, source, variables, depth + 1)
 
 
 def _started_by(launch: Launch, source: Source, variables: Variables, depth: int) -> Iterator[FoundServer] | None:
@@ -108,12 +95,16 @@ def _of_image(launch: Launch) -> FoundServer | None:
     by_flags = [engine for engine, reader in ARGV_READERS.items() if flags.find(*reader.TELLING_FLAGS)]
     for engine in by_name or (by_flags if len(flags.leading) < 2 else []):
         if (arguments := ARGV_READERS[engine].image_arguments(launch.words)) is not None:
-            return FoundServer(launch, engine, None, arguments)
+            return FoundServer(
+                replace(launch, env=ARGV_READERS[engine].IMAGE_ENV | launch.env), engine, None, arguments
+            )
     return None
 
 
 def command_name(words: list[str]) -> str:
     """Name a command by its first words. Later ones may be secrets."""
+    if words[1:2] == ["-m"] and words[0].rpartition("/")[2].startswith("python"):
+        return f"`{readable(' '.join(words[:3])):.80}`"
     is_verb = (
         words[1:] and re.fullmatch(r"[a-z]{2,12}|[\w./-]*/[\w.-]+|[\w-]+\.(sh|py)", words[1]) and words[0] != "echo"
     )

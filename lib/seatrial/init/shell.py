@@ -3,12 +3,14 @@
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from seatrial.base.errors import BadInput
 from seatrial.init.variables import NAME, Variables, closing, placeholder
 
 ASSIGNMENT = re.compile(rf"({NAME})=(.*)", re.DOTALL)
-REDIRECTION = ">"  # stands as a command of its own for each one
+TESTS = ("[", "[[", "test", "!", "grep", "command", "which", "type", "nvidia-smi")
+SCRIPT_FOLDER = "$(dirname $0)"  # the variable that holds it
 LOGIC = "it has shell logic ({}), and nothing is run. Give the server's command alone."
 KEYWORDS = ("if", "for", "while", "until", "case", "function", "{", "eval")
 FENCE_OR_PROMPT = re.compile(r"(?m)^[ \t]*(```\w*[ \t]*$|\$ )")
@@ -41,14 +43,24 @@ def split_words(text: str) -> list[str]:
         raise BadInput("a quote in its command is never closed.") from None
 
 
-def commands(text: str, variables: Variables) -> Iterator[list[str]]:
-    """Yield each command's words. A variable that the caller sets after one command counts in the next."""
+@dataclass(frozen=True)
+class ShellCommand:
+    words: list[str]
+    is_redirected: bool
+    is_conditional: bool  # it follows `||`, or a test and `&&`
+
+
+def commands(text: str, variables: Variables) -> Iterator[ShellCommand]:
+    """Yield each command. A variable that the caller sets after one command counts in the next."""
     scanner = _Scanner(FENCE_OR_PROMPT.sub("", re.sub(r"\r\n?", "\n", text)), variables)
+    is_conditional = False
     while scanner.at < len(scanner.text):
-        words, is_redirected = scanner.command()
+        words, is_redirected, end = scanner.command()
         if words and words[0] in KEYWORDS:
             raise BadInput(LOGIC.format(f"`{words[0]}`"))
-        yield from filter(None, [words, [REDIRECTION] if is_redirected else []])
+        if words:
+            yield ShellCommand(words, is_redirected, is_conditional)
+            is_conditional = end == "||" or (end == "&&" and (is_conditional or words[0] in TESTS))
 
 
 class _Scanner:
@@ -57,8 +69,9 @@ class _Scanner:
         self.words: list[str] = []
         self.parts: list[str] = []  # of the word in progress
 
-    def command(self) -> tuple[list[str], bool]:
-        self.words, is_redirected = [], False
+    def command(self) -> tuple[list[str], bool, str]:
+        """Return the next command's words, whether it is redirected, and the operator that ends it."""
+        self.words, is_redirected, end = [], False, ""
         while self.at < len(self.text):
             char = self.text[self.at]
             if char.isspace():
@@ -74,7 +87,7 @@ class _Scanner:
                 self._unquoted_expansion()
             elif not (token := self._skip(TOKEN)):
                 raise BadInput("a quote in its command is never closed.")
-            elif token["end"]:
+            elif end := token["end"] or "":
                 break
             elif token["logic"]:
                 raise BadInput(LOGIC.format(f"`{token[0]}`"))
@@ -84,7 +97,7 @@ class _Scanner:
             else:
                 self._add(token)
         self._end_word()
-        return self.words, is_redirected
+        return self.words, is_redirected, end
 
     def _skip(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         if found := pattern.match(self.text, self.at):
@@ -138,5 +151,9 @@ class _Scanner:
         else:
             value, self.at = self.variables.reference(self.text, start)
             return value
+        if re.search(
+            r"dirname.*(\$\{?0|BASH_SOURCE)", inner := self.text[start : self.at]
+        ) and "/" not in inner.replace("/dev/null", ""):
+            return self.variables.required(SCRIPT_FOLDER)
         program = [*self.text[start : self.at].strip("$(`)").split(), ""][0]
         return self.variables.required("PWD") if program == "pwd" else placeholder(f"$({program})")

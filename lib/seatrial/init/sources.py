@@ -14,14 +14,17 @@ from seatrial.init.launch import Launch, Source
 from seatrial.init.llama_swap_source import read_llama_swap
 from seatrial.init.recipe_source import read_recipe
 from seatrial.init.servers import FoundServer, command_name, find_in_script, find_servers
-from seatrial.init.variables import Variables, is_secret_name
+from seatrial.init.shell import SCRIPT_FOLDER
+from seatrial.init.variables import Variables
 
 MAX_LAUNCHES = 1000
 KINDS = "a Compose file (`services`), a recipe (`model` or `command`) or a llama-swap config (`models`)"
 
 
-def read_command(text: str, description: str = "a command") -> tuple[Source, list[FoundServer]]:
-    source, variables = Source(description), Variables({**os.environ, "PWD": str(Path.cwd())})
+def read_command(text: str, script: Path | None = None) -> tuple[Source, list[FoundServer]]:
+    source = Source(script.name if script else "a command")
+    variables = Variables({**os.environ, "PWD": str(Path.cwd())})
+    variables.own |= {SCRIPT_FOLDER: str(script.absolute().parent)} if script else {}
     servers = list(find_in_script(Launch("", [], {}, Path.cwd()), text, source, variables))
     _note_variables(source, variables)
     return source, servers
@@ -32,7 +35,7 @@ def read_source(path: Path) -> tuple[Source, list[FoundServer]]:
     if path.suffix.lower() == ".toml":
         raise BadInput(f"{path}: a TOML file may be a shape already. Try `seatrial plan --shape {path}`.")
     if path.suffix.lower() == ".sh" or text.startswith("#!"):
-        return _of_file(path, partial(read_command, text, path.name))
+        return _of_file(path, partial(read_command, text, path))
     if not isinstance(document := read_yaml(path), dict) or not {"services", "models", "model", "command"} & set(
         document
     ):
@@ -69,6 +72,8 @@ def _servers_of_launches(source: Source, variables: Variables) -> Iterator[Found
             servers = list(find_servers(launch, source, variables))
             what = command_name(launch.words) if launch.words else "its image"
             problem = f"{what} starts no vLLM or llama.cpp server"
+            if launch.container and "llama-swap" in launch.container.image:
+                problem = "it is llama-swap. Give its own config to --source"
         except BadInput as error:
             servers, problem = [], str(error)
         if not servers:
@@ -77,7 +82,5 @@ def _servers_of_launches(source: Source, variables: Variables) -> Iterator[Found
 
 
 def _note_variables(source: Source, variables: Variables) -> None:
-    if taken := sorted(name for name in variables.taken - {"HOME", "PWD"} if not is_secret_name(name)):
-        source.notes.append(
-            f"These variables were read once, and their values are now in the shape: {', '.join(taken)}"
-        )
+    if taken := sorted(variables.taken - {"HOME", "PWD"}):
+        source.notes.append(f"These variables were read now, and the shape will not follow them: {', '.join(taken)}")

@@ -8,15 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from seatrial.base.errors import BadInput
-from seatrial.base.masking import SECRET_NAME
+from seatrial.init.secret_signs import is_secret_variable, may_be_secret_name
 
 MAX_EXPANDED_CHARS = 1_000_000
 MAX_NESTING = 32
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 PLACEHOLDER = re.compile("\ue000(.*?)\ue001")  # private characters, which no source has
-MORE_SECRET_NAMES = re.compile(
-    r"(?i)SECRET|PASSW(OR)?D|(^|[_-])(PASS|PAT|AUTH|AUTHORIZATION|CREDENTIALS?|API_?KEYS?_\w+)$"
-)
 
 
 def placeholder(shown: str) -> str:
@@ -27,24 +24,20 @@ def readable(text: str) -> str:
     return PLACEHOLDER.sub(r"\1", text)
 
 
-def is_secret_name(name: str) -> bool:
-    return bool(SECRET_NAME.search(name) or MORE_SECRET_NAMES.search(name))
-
-
 def holds_secret_variable(text: str) -> bool:
-    return any(shown.startswith("$") and is_secret_name(shown[1:]) for shown in PLACEHOLDER.findall(text))
+    return any(shown.startswith("$") and may_be_secret_name(shown[1:]) for shown in PLACEHOLDER.findall(text))
 
 
 @dataclass
 class Variables:
     outer: Mapping[str, str]  # from outside the source
-    own: dict[str, str] = field(default_factory=dict)  # that the source sets
+    own: dict[str, str | None] = field(default_factory=dict)  # that the source sets, or unsets
     taken: set[str] = field(default_factory=set)  # the names in `outer` that were used
     expanded_chars: int = 0
 
     def get(self, name: str) -> str | None:
         value = self.own.get(name, self.outer.get(name))
-        if value and is_secret_name(name):
+        if value and is_secret_variable(name, value):
             return placeholder(f"${name}")
         if value is not None and name not in self.own:
             self.taken.add(name)
@@ -78,7 +71,7 @@ class Variables:
         if depth > MAX_NESTING:
             raise BadInput(f"its variables are nested deeper than the limit of {MAX_NESTING}.")
         end = closing(text, start + 1, "{}")
-        if not (parts := re.fullmatch(rf"({NAME})(?:(:?)([-=?+])(.*))?", text[start + 2 : end - 1], re.DOTALL)):
+        if not (parts := re.fullmatch(rf"({NAME}|\d)(?:(:?)([-=?+])(.*))?", text[start + 2 : end - 1], re.DOTALL)):
             return placeholder("${...}"), end
         name, counts_empty, operator, other = parts.groups()
         value = self.get(name)
@@ -87,8 +80,10 @@ class Variables:
             return self.expand(other, depth + 1) if is_set else "", end
         if is_set:
             return value or "", end
-        if operator in ("-", "=") and not (other and is_secret_name(name)):
-            return self.expand(re.sub(r'^"([^"]*)"$', r"\1", other), depth + 1), end
+        if operator in ("-", "=") and not (other and is_secret_variable(name, other)):
+            default = self.expand(re.sub(r'^"([^"]*)"$', r"\1", other), depth + 1)
+            self.own |= {name: default} if operator == "=" else {}
+            return default, end
         return placeholder(f"${name}"), end
 
 

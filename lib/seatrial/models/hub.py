@@ -11,8 +11,7 @@ from seatrial.base import paths
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.files import content_hash, write_json
 from seatrial.base.memory_cap import is_out_of_memory
-from seatrial.base.secrets import secret
-from seatrial.models.hub_lookup import file_sizes
+from seatrial.models.hub_lookup import file_sizes, hub_token
 
 LISTING_TIMEOUT_S = 30
 OTHER_FORMATS = (".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".gguf")
@@ -58,7 +57,7 @@ def download(repo: str, revision: str | None, names: list[str]) -> Path:
     with _explained(repo):
         from huggingface_hub import hf_hub_download, snapshot_download
 
-        token = secret("HF_TOKEN") or None
+        token = hub_token()
         first = hf_hub_download(repo, names[0], revision=revision, cache_dir=paths.hub(), token=token)
         folder = snapshot_download(
             repo,

@@ -59,6 +59,10 @@ class HubRepository:
         return hf_hub_url(self.name, name, revision=self.revision, endpoint=self.endpoint)
 
 
+def hub_token() -> str | None:
+    return secret("HF_TOKEN") or secret("HUGGING_FACE_HUB_TOKEN") or None  # vLLM's docs use the older name
+
+
 def look_up(repo: str, revision: str | None) -> HubRepository:
     """List a repository. Raise CouldNotRun with a few words on why not, or HubRefused if a download would fail too."""
     if (endpoint := os.environ.get("HF_ENDPOINT")) in _unreachable:
@@ -74,7 +78,7 @@ def file_sizes(repo: str, revision: str | None, timeout_s: float) -> dict[str, i
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
-    api = HfApi(os.environ.get("HF_ENDPOINT"), token=secret("HF_TOKEN") or None)
+    api = HfApi(os.environ.get("HF_ENDPOINT"), token=hub_token())
     tree = api.list_repo_tree(repo, revision=revision, recursive=True)
     sizes: futures.Future[dict[str, int]] = futures.Future()
 
@@ -96,7 +100,7 @@ def _look_up(repo: str, revision: str | None, endpoint: str | None) -> HubReposi
     from huggingface_hub import HfApi, errors
 
     try:
-        api = HfApi(endpoint, token=secret("HF_TOKEN") or None)
+        api = HfApi(endpoint, token=hub_token())
         info = api.model_info(repo, revision=revision, timeout=TIMEOUT_S)
         sizes = file_sizes(repo, revision, TIMEOUT_S)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
@@ -129,7 +133,7 @@ def _get(url: str, repo: str, **headers: str) -> requests.Response:
     import requests
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    headers |= {**build_hf_headers(token=secret("HF_TOKEN") or None), "Accept-Encoding": "identity"}
+    headers |= {**build_hf_headers(token=hub_token()), "Accept-Encoding": "identity"}
     try:
         response = requests.get(url, headers=headers, timeout=TIMEOUT_S, stream=True)
     except requests.RequestException:
