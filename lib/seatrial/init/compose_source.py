@@ -9,7 +9,7 @@ from seatrial.base.errors import BadInput
 from seatrial.base.yamlfile import as_table, as_text, as_texts
 from seatrial.init.containers import read_container
 from seatrial.init.env_files import read_env_file
-from seatrial.init.launch import Launch, Source
+from seatrial.init.launch import ProgramLaunch, Source
 from seatrial.init.variables import Variables
 
 SAYS_NOTHING = ("services", "name", "version")
@@ -39,7 +39,7 @@ def read_compose(document: dict[str, Any], path: Path, variables: Variables, sou
         source.leave_out(override.name, f"Compose lays it over this file, and it was not read. {MERGE_IT}")
 
 
-def _launch(label: str, written: Any, folder: Path, variables: Variables, source: Source) -> Launch:
+def _launch(label: str, written: Any, folder: Path, variables: Variables, source: Source) -> ProgramLaunch:
     service = as_table(_expanded(written, variables), "a service")
     if "extends" in service:
         raise BadInput(f"it extends another service. {MERGE_IT}.")
@@ -59,7 +59,7 @@ def _expanded(value: Any, variables: Variables) -> Any:
 
 
 def _start_order(services: dict[str, Any]) -> list[str]:
-    order = graphlib.TopologicalSorter[str](dict.fromkeys(services, ()))
+    order: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter(dict.fromkeys(services, ()))
     for name, service in services.items():
         needed = service.get("depends_on") if isinstance(service, dict) else None
         names = list(needed) if isinstance(needed, dict) else as_texts(needed, f"services.{name}.depends_on")

@@ -9,7 +9,7 @@ from typing import Any
 from seatrial.base.errors import BadInput
 from seatrial.base.yamlfile import as_list, as_table, as_text, as_texts, is_true
 from seatrial.init.env_files import OF_AN_ENGINE, read_env_file
-from seatrial.init.launch import Container, Launch, PublishedPort, Source, absolute
+from seatrial.init.launch import Container, ProgramLaunch, PublishedPort, Source, absolute
 from seatrial.init.shell import split_words
 from seatrial.init.variables import NAME, PLACEHOLDER, Variables, readable
 from seatrial.spec.shape import Mount
@@ -43,7 +43,9 @@ BY_CDI = "nvidia.com/gpu="
 LeaveOut = Callable[[str], None]
 
 
-def read_container(label: str, service: dict[str, Any], folder: Path, variables: Variables, source: Source) -> Launch:
+def read_container(
+    label: str, service: dict[str, Any], folder: Path, variables: Variables, source: Source
+) -> ProgramLaunch:
     """Return a service's launch. Its texts are expanded already, and `variables` gives what it passes through."""
 
     def leave_out(what: str) -> None:
@@ -64,7 +66,7 @@ def read_container(label: str, service: dict[str, Any], folder: Path, variables:
         leave_out(f"{', '.join(replaced)}: Seatrial sets its own")
     if others := [key for key in service if key not in (*READ, *SET_BY_SEATRIAL)]:
         leave_out(f"{', '.join(others)}: a shape has no key for that")
-    return Launch(label, words, env, folder, container)
+    return ProgramLaunch(label, words, env, folder, container)
 
 
 def _words(value: Any, key: str) -> list[str]:

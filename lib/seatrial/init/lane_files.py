@@ -8,7 +8,7 @@ from typing import Any
 from seatrial.engines import ENGINES
 from seatrial.engines.common import CONTAINER_HUB
 from seatrial.engines.lane_draft import LaneDraft
-from seatrial.init.launch import Launch
+from seatrial.init.launch import ProgramLaunch
 from seatrial.init.sizing import lane_spec
 from seatrial.spec.lane_paths import PATH_STARTS
 from seatrial.spec.shape import Mount
@@ -17,7 +17,7 @@ MODEL_CACHE = re.compile(r".*/(\.cache/llama\.cpp|huggingface(/hub)?)")
 OWN_FOLDER = str(PurePosixPath(CONTAINER_HUB).parent)  # Seatrial mounts models under it, so no other mount can be there
 
 
-def place_models(launch: Launch, lane: LaneDraft) -> list[str]:
+def place_models(launch: ProgramLaunch, lane: LaneDraft) -> list[str]:
     """Point `model` and `mmproj` at the box's own paths. Return them as the original was given them."""
     given = []
     for key in ("model", "mmproj"):
@@ -34,7 +34,7 @@ def place_models(launch: Launch, lane: LaneDraft) -> list[str]:
     return given
 
 
-def place_other_files(launch: Launch, lane: LaneDraft, models: list[str], *, in_container: bool) -> None:
+def place_other_files(launch: ProgramLaunch, lane: LaneDraft, models: list[str], *, in_container: bool) -> None:
     """Give the lane the mounts for its other files. `models` is what `place_models` returned."""
     named = [path for _, path in ENGINES[lane.keys["engine"]].named_files(lane_spec(lane))]
     if launch.container:
@@ -67,7 +67,7 @@ def place_other_files(launch: Launch, lane: LaneDraft, models: list[str], *, in_
         lane.set("mounts", [mount.model_dump(exclude_defaults=True) for mount in mounts])
 
 
-def _kept_mounts(launch: Launch, lane: LaneDraft, models: list[str]) -> list[Mount]:
+def _kept_mounts(launch: ProgramLaunch, lane: LaneDraft, models: list[str]) -> list[Mount]:
     """Return the container's mounts, without those that only held its model, a cache of models or a wrapper."""
     assert launch.container
     settings = json.dumps([lane.keys.get(key) for key in ("args", "env", "command")])
@@ -86,7 +86,7 @@ def _kept_mounts(launch: Launch, lane: LaneDraft, models: list[str]) -> list[Mou
     return kept
 
 
-def _is_mounted(launch: Launch, path: str) -> bool:
+def _is_mounted(launch: ProgramLaunch, path: str) -> bool:
     container = launch.container
     return bool(
         container and any(_is_under(str(PurePosixPath(container.workdir, path)), m.target) for m in container.mounts)

@@ -30,7 +30,7 @@ class Container:
 
 
 @dataclass
-class Launch:
+class ProgramLaunch:
     label: str  # where it stands in its source, such as services.chat
     words: list[str]
     env: dict[str, str]
@@ -52,7 +52,7 @@ class Source:
     """All that a source says. Each line of `not_carried` names a part of it, and never quotes a value."""
 
     description: str
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[ProgramLaunch] = field(default_factory=list)
     not_carried: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     gpu_board: str = ""  # the board that it was written for, if that is known

@@ -6,7 +6,7 @@ from typing import Any
 
 from seatrial.base.errors import BadInput
 from seatrial.base.yamlfile import as_list, as_table, as_text, as_texts, is_true
-from seatrial.init.launch import Launch, Source
+from seatrial.init.launch import ProgramLaunch, Source
 from seatrial.init.shell import split_words
 from seatrial.init.variables import MAX_NESTING, Variables, placeholder
 from seatrial.spec.shape import BOOT_TIMEOUT_S
@@ -61,14 +61,14 @@ def read_llama_swap(config: dict[str, Any], path: Path, variables: Variables, so
 
 def _launch(
     name: str, model: dict[str, Any], config: dict[str, Any], folder: Path, variables: Variables, source: Source
-) -> Launch:
+) -> ProgramLaunch:
     if not (command := as_text(model.get("cmd"), "cmd")):
         raise BadInput("it has no `cmd`, and a lane is a server that Seatrial starts.")
     values = as_table(config.get("macros"), "macros") | as_table(model.get("macros"), "its macros")
     macros = _Macros(values | {"PORT": LANE_PORT, "MODEL_ID": name}, variables)
     pairs = (macros.expand(entry).partition("=") for entry in as_texts(model.get("env"), "env"))
     env = {variable: value for variable, _, value in pairs}
-    launch = Launch(f"models.{name}", split_words(macros.expand(command)), env, folder)
+    launch = ProgramLaunch(f"models.{name}", split_words(macros.expand(command)), env, folder)
     aliases = [
         alias.get("id") if isinstance(alias, dict) else alias for alias in as_list(model.get("aliases"), "aliases")
     ]

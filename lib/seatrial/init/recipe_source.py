@@ -7,7 +7,7 @@ from typing import Any
 
 from seatrial.base.errors import BadInput
 from seatrial.base.yamlfile import as_json, as_table, as_text, as_texts, is_true
-from seatrial.init.launch import Container, Launch, Source
+from seatrial.init.launch import Container, ProgramLaunch, Source
 from seatrial.init.variables import MAX_NESTING, Variables, placeholder
 
 READ = ("model", "model_revision", "runtime", "container", "command", "defaults", "env", "min_nodes", "cluster_only")
@@ -21,7 +21,7 @@ COMMANDS = {
 FIELD = r"\{(\w+)\}"
 
 
-def read_recipe(recipe: dict[str, Any], path: Path, variables: Variables, source: Source) -> tuple[Launch, str]:
+def read_recipe(recipe: dict[str, Any], path: Path, variables: Variables, source: Source) -> tuple[ProgramLaunch, str]:
     """Return the recipe's launch, and the shell text that it runs in its container."""
     source.gpu_board = "spark"
     given = {key: value for key, value in as_table(recipe.get("defaults"), "defaults").items() if value is not None}
@@ -34,7 +34,7 @@ def read_recipe(recipe: dict[str, Any], path: Path, variables: Variables, source
         name: variables.expand(as_text(value, f"env.{name}"))
         for name, value in as_table(recipe.get("env"), "env").items()
     }
-    launch = Launch("", [], env, path.parent, container)
+    launch = ProgramLaunch("", [], env, path.parent, container)
     if revision := as_text(recipe.get("model_revision"), "model_revision"):
         launch.keys["revision"] = revision, ""
     if "served_model_name" in defaults:

@@ -11,7 +11,7 @@ from seatrial.engines.lane_draft import CommandFlags
 from seatrial.init import shell
 from seatrial.init.containers import read_container
 from seatrial.init.docker_run import as_service, docker_run_options
-from seatrial.init.launch import Launch, Source
+from seatrial.init.launch import ProgramLaunch, Source
 from seatrial.init.shell_state import ShellState
 from seatrial.init.variables import Variables, readable
 
@@ -23,13 +23,13 @@ ONLY_MENTION = ("echo", "printf", "which", "pkill", "killall", "cmake", "make", 
 
 @dataclass(frozen=True)
 class FoundServer:
-    launch: Launch
+    launch: ProgramLaunch
     engine: str
     command: list[str] | None  # None: its image's entrypoint
     arguments: list[str]
 
 
-def find_servers(launch: Launch, source: Source, variables: Variables, depth: int = 0) -> Iterator[FoundServer]:
+def find_servers(launch: ProgramLaunch, source: Source, variables: Variables, depth: int = 0) -> Iterator[FoundServer]:
     """Yield each server of the launch, and note in `source` what else it does."""
     if depth > MAX_SHELLS:
         raise BadInput(f"its commands are nested deeper than the limit of {MAX_SHELLS}.")
@@ -56,7 +56,7 @@ def find_servers(launch: Launch, source: Source, variables: Variables, depth: in
 
 
 def find_in_script(
-    launch: Launch, script: str, source: Source, variables: Variables, depth: int = 0
+    launch: ProgramLaunch, script: str, source: Source, variables: Variables, depth: int = 0
 ) -> Iterator[FoundServer]:
     """Yield each server that shell text starts. `variables` is that shell's, and `launch` gives all but its words."""
     state = ShellState(launch, variables)
@@ -69,7 +69,9 @@ def find_in_script(
             source.leave_out(launch.label, "a redirection: `seatrial logs` shows the lane's output")
 
 
-def _started_by(launch: Launch, source: Source, variables: Variables, depth: int) -> Iterator[FoundServer] | None:
+def _started_by(
+    launch: ProgramLaunch, source: Source, variables: Variables, depth: int
+) -> Iterator[FoundServer] | None:
     """Return the servers that the launch's first word starts, or None if it is no engine, shell or `docker run`."""
     words = launch.words
     for engine, reader in ARGV_READERS.items():
@@ -86,7 +88,7 @@ def _started_by(launch: Launch, source: Source, variables: Variables, depth: int
     return None
 
 
-def _of_image(launch: Launch) -> FoundServer | None:
+def _of_image(launch: ProgramLaunch) -> FoundServer | None:
     """Return the server that the image's entrypoint starts with these words, by its name or else by its flags."""
     if not launch.container or launch.container.has_own_entrypoint:
         return None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from seatrial.base.errors import BadInput
-from seatrial.init.launch import Launch, absolute
+from seatrial.init.launch import ProgramLaunch, absolute
 from seatrial.init.shell import LOGIC, ShellCommand
 from seatrial.init.variables import NAME, Variables
 
@@ -14,12 +14,12 @@ DECLARATIONS = ("export", "readonly", "declare", "typeset", "local")
 
 
 class ShellState:
-    def __init__(self, launch: Launch, variables: Variables) -> None:
+    def __init__(self, launch: ProgramLaunch, variables: Variables) -> None:
         self.launch, self.variables = launch, variables
         self.exported, self.exports_all = set(launch.env), False
         variables.own |= launch.env
 
-    def launch_of(self, words: list[str]) -> Launch:
+    def launch_of(self, words: list[str]) -> ProgramLaunch:
         env = {name: self.variables.required(name) for name in sorted(self.exported)}
         container = self.launch.container and replace(self.launch.container, has_own_entrypoint=True)
         return replace(self.launch, words=words, env=env, container=container)

@@ -10,7 +10,7 @@ from seatrial.base.files import read_text
 from seatrial.base.tomlfile import MAX_MIB
 from seatrial.base.yamlfile import read_yaml
 from seatrial.init.compose_source import compose_variables, read_compose
-from seatrial.init.launch import Launch, Source
+from seatrial.init.launch import ProgramLaunch, Source
 from seatrial.init.llama_swap_source import read_llama_swap
 from seatrial.init.recipe_source import read_recipe
 from seatrial.init.servers import FoundServer, command_name, find_in_script, find_servers
@@ -25,7 +25,7 @@ def read_command(text: str, script: Path | None = None) -> tuple[Source, list[Fo
     source = Source(script.name if script else "a command")
     variables = Variables({**os.environ, "PWD": str(Path.cwd())})
     variables.own |= {SCRIPT_FOLDER: str(script.absolute().parent)} if script else {}
-    servers = list(find_in_script(Launch("", [], {}, Path.cwd()), text, source, variables))
+    servers = list(find_in_script(ProgramLaunch("", [], {}, Path.cwd()), text, source, variables))
     _note_variables(source, variables)
     return source, servers
 
