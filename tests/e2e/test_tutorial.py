@@ -44,7 +44,7 @@ def test_the_tutorials_commands_print_what_it_shows(box, real_model, with_ab):
     assert len((box.folder / "statuses.txt").read_text().split()) >= 5
     report = (box.folder / "report.html").read_text()
     assert "broken" in report
-    assert ("q4" in report) == with_ab
+    assert ("decode_tps" in report) == with_ab
 
 
 def test_an_embedders_name_is_enough_to_serve_it(box, real_model):

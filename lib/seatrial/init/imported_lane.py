@@ -11,7 +11,7 @@ from seatrial.engines.for_init import ARGV_READERS
 from seatrial.engines.lane_draft import CommandFlags, LaneDraft
 from seatrial.init import lane_files, secret_values
 from seatrial.init.launch import Container
-from seatrial.init.model_task import task_of, window_of
+from seatrial.init.model_task import task_by_name, task_of, window_of
 from seatrial.init.servers import FoundServer
 from seatrial.init.sizing import LEAST_CONTEXT, Room, lane_spec
 from seatrial.init.variables import PLACEHOLDER, readable
@@ -127,8 +127,7 @@ def _fill_from_model(lane: LaneDraft, room: Room) -> None:
 
 
 def _detect_task(lane: LaneDraft, files: ModelFiles | None) -> None:
-    name = lane.keys["model"].lower()
-    task, reason = "rerank" if "rerank" in name else "embed" if "embed" in name else "chat", "by the model's name"
+    task, reason = task_by_name(lane.keys["model"]), "by the model's name"
     try:
         task, reason = task_of(files) if files else (task, reason)
     except (BadInput, CouldNotRun) as error:

@@ -1,7 +1,6 @@
 """What a model is for, and how long an input it takes, told from its small files."""
 
 import re
-from pathlib import PurePosixPath
 
 from seatrial.base.errors import BadInput
 from seatrial.models.geometry import max_context
@@ -10,14 +9,15 @@ from seatrial.models.model_files import ModelFiles
 from seatrial.spec.task_kinds import Task
 
 SERVED = "A lane chats, embeds or reranks."
+RERANKERS_NAME = re.compile(r"(?i)rerank[^/]*$")
+EMBEDDERS_NAME = re.compile(r"(?i)embed[^/]*$")
 RANK_POOLING = 4  # in a GGUF header
 
 
 def task_of(files: ModelFiles) -> tuple[Task, str]:
     """Return the model's task and how it shows. Raise BadInput if no lane can serve it."""
-    name = PurePosixPath(files.model).name.lower()
     if not files.is_checkpoint:
-        return _of_gguf(files, name)
+        return _of_gguf(files)
     config = files.config
     if "adapter_config.json" in files.sizes and not config:
         raise BadInput(f"{files.model} is a LoRA adapter. Give its base model, and then set the lane's `adapter`.")
@@ -26,13 +26,13 @@ def task_of(files: ModelFiles) -> tuple[Task, str]:
         if len(config.get("id2label") or [0]) != 1:
             raise BadInput(f"{files.model} sorts text into classes. {SERVED}")
         return "rerank", "it gives one score for a pair of texts"
-    if "rerank" in name:
+    if RERANKERS_NAME.search(files.model):
         example = "The built-in shape orin-associate has such a lane to copy"
         raise BadInput(f"{files.model} reranks through a prompt, which needs its own flags and template. {example}.")
     if "modules.json" in files.sizes:
         return "embed", "it is a sentence-transformers model"
-    if "embed" in name:
-        return "embed", "by its name"
+    if named := task_by_name(files.model):
+        return named, "by its name"
     if "params.json" in files.sizes or (files.chat_template and not config.get("is_encoder_decoder")):
         return "chat", "it has a chat template"
     if architecture.endswith(("ForCausalLM", "LMHeadModel")):
@@ -40,6 +40,10 @@ def task_of(files: ModelFiles) -> tuple[Task, str]:
             return "chat", "vLLM knows its chat format"
         raise BadInput(f"{files.model} has no chat template, so it is a base model. Choose its instruct version.")
     raise BadInput(f"{files.model} is {'a ' + architecture if architecture else 'of no known kind'}. {SERVED}")
+
+
+def task_by_name(model: str) -> Task | None:
+    return "rerank" if RERANKERS_NAME.search(model) else "embed" if EMBEDDERS_NAME.search(model) else None
 
 
 def window_of(files: ModelFiles) -> int | None:
@@ -52,13 +56,15 @@ def window_of(files: ModelFiles) -> int | None:
     return min(trained, window or trained) if isinstance(trained, int) and trained > 0 else window
 
 
-def _of_gguf(files: ModelFiles, name: str) -> tuple[Task, str]:
+def _of_gguf(files: ModelFiles) -> tuple[Task, str]:
     if not files.gguf_models:
         raise BadInput(f"{files.model} has no weights that an engine loads: neither safetensors nor GGUF.")
     architecture = files.gguf_keys.get("general.architecture")
     pooling = files.gguf_keys.get(f"{architecture}.pooling_type")
-    if pooling == RANK_POOLING or "rerank" in name:
-        return "rerank", "by its header" if pooling == RANK_POOLING else "by its name"
-    if pooling or architecture in ENCODERS_GGUF or "embed" in name:
-        return "embed", "by its header" if pooling or architecture in ENCODERS_GGUF else "by its name"
+    if pooling == RANK_POOLING:
+        return "rerank", "by its header"
+    if named := task_by_name(files.model):
+        return named, "by its name"
+    if pooling or architecture in ENCODERS_GGUF:
+        return "embed", "by its header"
     return "chat", "it is a language model"
