@@ -5,7 +5,6 @@ python scripts/init_shape.py --command "vllm serve Qwen/Qwen3-8B --max-model-len
 python scripts/init_shape.py --source docker-compose.yml --board spark --out my-box.toml
 """
 
-import os
 import shlex
 import sys
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from seatrial.base.files import MIB, write_new
 from seatrial.base.tomlfile import MAX_MIB
 from seatrial.cli import command as cli
 from seatrial.init.imported_shape import import_shape
+from seatrial.init.launch import absolute
 from seatrial.init.model_shape import shape_for_model
 from seatrial.init.shape_draft import ShapeDraft
 from seatrial.init.sources import read_command, read_source
@@ -60,7 +60,7 @@ def init_shape(model: str = "", command: str = "", source: str = "", board: str 
         draft = import_shape(*(read_source(paths.expand(source)) if source else read_command(_pasted(command))), board)
     _require_free(path := paths.expand(out or f"{draft.name}.toml"))
     _add_mistakes(draft, path)
-    content = draft.text(Path(os.path.abspath(path)).parent)  # noqa: PTH100
+    content = draft.text(absolute(Path.cwd(), str(path)).parent)
     write_new(path, content)
     return Initialized(path, list(draft.lanes), draft.not_carried, draft.to_supply, draft.notes, content)
 

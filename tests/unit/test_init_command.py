@@ -241,14 +241,14 @@ def test_docker_run_gives_the_image_the_cards_and_the_boxs_own_paths(tmp_path):
 
 
 def test_a_program_with_a_path_runs_as_a_process_and_any_other_in_the_boards_image(tmp_path):
-    Path("work").mkdir()
-    own = from_command("cd work && ./bin/llama-server -m m.gguf -c 512 --grammar-file g.gbnf")
-    assert own.argv().startswith(f"{tmp_path}/work/bin/llama-server --model {tmp_path}/work/m.gguf")
-    assert own.argv().endswith(f"--grammar-file {tmp_path}/work/g.gbnf")
+    Path("site").mkdir()
+    own = from_command("cd site && ./bin/llama-server -m m.gguf -c 512 --grammar-file g.gbnf")
+    assert own.argv().startswith(f"{tmp_path}/site/bin/llama-server --model {tmp_path}/site/m.gguf")
+    assert own.argv().endswith(f"--grammar-file {tmp_path}/site/g.gbnf")
     assert all(name in own.to_supply for name in ("bin/llama-server", "m.gguf", "g.gbnf"))
-    stock = from_command(f"{VLLM} --chat-template work/t.jinja").release().services["m"]
+    stock = from_command(f"{VLLM} --chat-template site/t.jinja").release().services["m"]
     assert stock.image.startswith("vllm/vllm-openai")
-    assert stock.arguments[-1] == stock.mounts[-1].target == stock.mounts[-1].source == f"{tmp_path}/work/t.jinja"
+    assert stock.arguments[-1] == stock.mounts[-1].target == stock.mounts[-1].source == f"{tmp_path}/site/t.jinja"
 
 
 def test_vllms_config_file_is_read_under_the_commands_own_flags():

@@ -7,7 +7,7 @@ from pathlib import Path
 from seatrial.base.errors import BadInput
 from seatrial.engines.lane_draft import LaneDraft
 from seatrial.engines.llamacpp import CONTEXT_STEP as CONTEXT_STEP
-from seatrial.models.gguf_support import CheckpointFiles, require_convertible
+from seatrial.models.gguf_support import REMEDY, CheckpointFiles, require_convertible
 from seatrial.models.model_files import ModelFiles
 from seatrial.spec.board import Board
 from seatrial.spec.task_kinds import TASK_KINDS
@@ -61,7 +61,7 @@ def _converted(files: ModelFiles, task: str) -> Iterator[LaneDraft]:
     try:
         require_convertible(CheckpointFiles(files.model, files.sizes, files.json))
     except BadInput as error:
-        raise BadInput(f"llama.cpp needs it as GGUF. {str(error).partition('. Name a GGUF')[0].rstrip('.')}.") from None
+        raise BadInput(f"llama.cpp needs it as GGUF. {str(error).removesuffix(f' {REMEDY}')}") from None
     types = {"q8_0": "half the memory of 16 bits, with nearly the same answers", "q4_k_m": "q8_0 does not fit"}
     for quantization, reason in (
         types if TASK_KINDS[task].is_chat else {"f16": "its vectors stay as they are"}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base.errors import BadInput
-from seatrial.base.yamlfile import as_table, as_text, as_texts
+from seatrial.base.yamlfile import as_table, as_texts
 from seatrial.init.containers import read_container
 from seatrial.init.env_files import read_env_file
 from seatrial.init.launch import ProgramLaunch, Source
@@ -33,8 +33,8 @@ def read_compose(document: dict[str, Any], path: Path, variables: Variables, sou
             source.leave_out(f"services.{name}", str(error))
     if "include" in document:
         source.leave_out("include", f"other files are not read. {MERGE_IT}")
-    if others := [key for key in document if key not in (*SAYS_NOTHING, "include") and not key.startswith("x-")]:
-        source.leave_out(", ".join(others), "a shape has no key for that")
+    others = [key for key in document if key not in (*SAYS_NOTHING, "include") and not key.startswith("x-")]
+    source.leave_out_keys("", others)
     for override in sorted(path.parent.glob(f"{path.stem}.override.y*ml")):
         source.leave_out(override.name, f"Compose lays it over this file, and it was not read. {MERGE_IT}")
 
@@ -63,7 +63,7 @@ def _start_order(services: dict[str, Any]) -> list[str]:
     for name, service in services.items():
         needed = service.get("depends_on") if isinstance(service, dict) else None
         names = list(needed) if isinstance(needed, dict) else as_texts(needed, f"services.{name}.depends_on")
-        order.add(name, *(other for other in names if as_text(other, "depends_on") in services))
+        order.add(name, *(other for other in names if other in services))
     try:
         return list(order.static_order())
     except graphlib.CycleError as error:

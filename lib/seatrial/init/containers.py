@@ -61,11 +61,12 @@ def read_container(
     volumes = as_list(service.get("volumes"), "volumes")
     container.mounts = [mount for volume in volumes if (mount := _mount(volume, folder, leave_out))]
     container.ports = [port for entry in as_list(service.get("ports"), "ports") if (port := _port(entry, leave_out))]
-    _read_gpus(service, env, container, leave_out)
+    devices, others = _reserved_devices(service)
+    source.leave_out_keys(label, others)
+    _read_gpus(service, devices, env, container, leave_out)
     if replaced := [key for key in service if key in SET_BY_SEATRIAL]:
         leave_out(f"{', '.join(replaced)}: Seatrial sets its own")
-    if others := [key for key in service if key not in (*READ, *SET_BY_SEATRIAL)]:
-        leave_out(f"{', '.join(others)}: a shape has no key for that")
+    source.leave_out_keys(label, [key for key in service if key not in (*READ, *SET_BY_SEATRIAL)])
     return ProgramLaunch(label, words, env, folder, container)
 
 
@@ -120,16 +121,21 @@ def _port(entry: Any, leave_out: LeaveOut) -> PublishedPort | None:
     return None
 
 
-def _read_gpus(service: dict[str, Any], env: dict[str, str], container: Container, leave_out: LeaveOut) -> None:
+def _reserved_devices(service: dict[str, Any]) -> tuple[list[Any], list[str]]:
+    """Return the device requests under `deploy`, and its other keys."""
     deploy = as_table(service.get("deploy"), "deploy")
     resources = as_table(deploy.get("resources"), "deploy.resources")
     reservations = as_table(resources.get("reservations"), "deploy.resources.reservations")
     others = [f"deploy.{key}" for key in deploy if key != "resources"]
     others += [f"deploy.resources.{key}" for key in resources if key != "reservations"]
     others += [f"deploy.resources.reservations.{key}" for key in reservations if key != "devices"]
-    if others:
-        leave_out(f"{', '.join(others)}: a shape has no key for that")
-    requests = [*as_list(reservations.get("devices"), "devices"), *as_list(service.get("gpus"), "gpus")]
+    return as_list(reservations.get("devices"), "devices"), others
+
+
+def _read_gpus(
+    service: dict[str, Any], reserved: list[Any], env: dict[str, str], container: Container, leave_out: LeaveOut
+) -> None:
+    requests = [*reserved, *as_list(service.get("gpus"), "gpus")]
     devices = [device for device in as_list(service.get("devices"), "devices") if device]
     requests += [{"device_ids": [device]} for device in devices if str(device).startswith(BY_CDI)]
     if any(not str(device).startswith(BY_CDI) for device in devices):

@@ -16,7 +16,7 @@ from seatrial.init.servers import FoundServer
 from seatrial.init.sizing import LEAST_CONTEXT, Room, lane_spec
 from seatrial.init.variables import PLACEHOLDER, readable
 from seatrial.models.model_files import ModelFiles
-from seatrial.runtimes import is_fetched_when_needed
+from seatrial.runtimes import can_run_as_process
 from seatrial.spec.task_kinds import is_chat
 
 
@@ -80,7 +80,7 @@ def _choose_program(server: FoundServer, lane: LaneDraft, in_container: bool) ->
     elif command and command != engine.COMMAND:
         lane.set("command", [str(server.launch.locate(command[0])) if "/" in command[0] else command[0], *command[1:]])
     program = lane.keys.get("command", engine.COMMAND)[0]
-    if not in_container and not (is_fetched_when_needed(program) or shutil.which(program)):
+    if not in_container and not can_run_as_process(program):
         lane.to_supply.append(f"the program {program}: it is not on this box. Install it, or set `command`")
 
 

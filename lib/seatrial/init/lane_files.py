@@ -44,10 +44,8 @@ def place_other_files(launch: ProgramLaunch, lane: LaneDraft, models: list[str],
                 f"{path}: a flag names it, and no mount has it. Add one, unless the image has the file"
             )
     else:
-        mounts = [
-            Mount(source=str(launch.locate(path)), target=str(launch.locate(path))) for path in dict.fromkeys(named)
-        ]
-        mounts = [mount.model_copy(update={"read_only": not Path(mount.source).is_dir()}) for mount in mounts]
+        on_box = map(launch.locate, dict.fromkeys(named))
+        mounts = [Mount(source=str(path), target=str(path), read_only=not path.is_dir()) for path in on_box]
     if launch.container is None or launch.container.workdir:
         workdir = launch.container and launch.container.workdir
         for path in [path for path in named if not path.startswith("/")]:

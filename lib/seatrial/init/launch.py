@@ -63,6 +63,11 @@ class Source:
     def leave_out(self, label: str, what: str) -> None:
         self.not_carried.append(f"{label}: {what}" if label else what)
 
+    def leave_out_keys(self, label: str, keys: list[str]) -> None:
+        """List keys that mean nothing in a shape, if there are any."""
+        if keys:
+            self.leave_out(label, f"{', '.join(keys)}: a shape has no key for that")
+
     def leave_out_whole(self, label: str, why: str) -> None:
         """Put one line in place of all those about a launch's parts."""
         self.not_carried = [line for line in self.not_carried if not (label and line.startswith(f"{label}: "))]

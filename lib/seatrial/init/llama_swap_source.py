@@ -55,8 +55,7 @@ def read_llama_swap(config: dict[str, Any], path: Path, variables: Variables, so
     others = [key for key in config if key not in (*READ, *EXPLAINED)]
     others += [f"hooks.{key}" for key in hooks if key != "on_startup"]
     others += [f"hooks.on_startup.{key}" for key in startup if key != "preload"]
-    if others:
-        source.leave_out(", ".join(others), "a shape has no key for that")
+    source.leave_out_keys("", others)
 
 
 def _launch(
@@ -82,8 +81,7 @@ def _launch(
         source.gpu_board = "cuda"
     if not re.fullmatch(r"(http://[\w.-]+:(\$\{\w+\}|\d+)/?)?", as_text(model.get("proxy"), "proxy")):
         source.leave_out(launch.label, "proxy: the gateway sends requests straight to the lane")
-    if others := [key for key in model if key not in READ_OF_MODEL]:
-        source.leave_out(launch.label, f"{', '.join(others)}: a shape has no key for that")
+    source.leave_out_keys(launch.label, [key for key in model if key not in READ_OF_MODEL])
     return launch
 
 

@@ -1,7 +1,6 @@
 """A shape for a model's name: its task, its engine, its file, and the context and share that the budget allows."""
 
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from seatrial.models.geometry import geometry_of
 from seatrial.models.hub_lookup import REFUSED, HubRefused
 from seatrial.models.model_files import ModelFiles
 from seatrial.models.summary import ModelSummary
-from seatrial.runtimes import is_fetched_when_needed, runs_containers, runtime_for
+from seatrial.runtimes import can_run_as_process, runs_containers, runtime_for
 from seatrial.spec.board import Board, detect_board, load_board, read_machine
 from seatrial.spec.lane_paths import PATH_STARTS
 from seatrial.spec.task_kinds import TASK_KINDS, Task
@@ -50,15 +49,15 @@ def shape_for_model(given: str, board_name: str = "") -> ShapeDraft:
             "This board's memory is unknown from here, so nothing was sized. Run init on the box for that"
         )
     program = ENGINES[lane.keys["engine"]].COMMAND[0]
-    if not (runs_containers(board.runtime) or is_fetched_when_needed(program) or shutil.which(program)):
+    if not (runs_containers(board.runtime) or can_run_as_process(program)):
         keys["runtime"], reasons["runtime"] = runtime_for(containers=True), f"{program} is not on the PATH"
     return shape
 
 
-def _find(given: str) -> tuple[ModelFiles, str | None, list[str]]:
-    """Return the model's files, its revision, and the GGUF files that the user chose."""
+def _find(given: str) -> tuple[ModelFiles, str | None, str]:
+    """Return the model's files, its revision, and the GGUF file that the user chose, if any."""
     if given.startswith(PATH_STARTS) or Path(given).exists() or (given.endswith(".gguf") and given.count("/") < 2):
-        return ModelFiles.of(str(absolute(Path.cwd(), given))), None, []
+        return ModelFiles.of(str(absolute(Path.cwd(), given))), None, ""
     if not (found := ON_HUB.fullmatch(given)):
         raise BadInput("--model: write a repository as ORG/NAME or ORG/NAME:Q4_K_M, or a path that starts with / or ./")
     model, revision = found["repository"], None if found["revision"] in (None, "main") else found["revision"]
@@ -69,7 +68,7 @@ def _find(given: str) -> tuple[ModelFiles, str | None, list[str]]:
     except CouldNotRun as error:
         raise CouldNotRun(f"Cannot list the files of {model}: {error}. {REFUSED}") from None
     named = found["tag"] or (found["file"] if (found["file"] or "").endswith(".gguf") else "")
-    chosen = [named] if named in files.gguf_models else files_of_type(files, named)[:1] if named else []
+    chosen = named if not named or named in files.gguf_models else next(iter(files_of_type(files, named)), "")
     if named and not chosen:
         raise BadInput(f"{model} has no {named} file. Its GGUF models are: {', '.join(files.gguf_models) or 'none'}.")
     if chosen:  # it is then served from GGUF, even beside a checkpoint
@@ -91,10 +90,10 @@ def _proposals(files: ModelFiles, task: Task, room: Room) -> list[LaneDraft]:
     raise BadInput(f"No engine here can serve {files.model}. {' '.join(reasons)} Try a GGUF repository of it.")
 
 
-def _first_that_fits(lanes: list[LaneDraft], chosen: list[str], files: ModelFiles, room: Room) -> LaneDraft:
+def _first_that_fits(lanes: list[LaneDraft], chosen: str, files: ModelFiles, room: Room) -> LaneDraft:
     wanted = [replace(lanes[0], keys=dict(lanes[0].keys), reasons=dict(lanes[0].reasons))] if chosen else lanes
-    for name in chosen:
-        wanted[0].set("gguf_file", name, "as you chose")
+    if chosen:
+        wanted[0].set("gguf_file", chosen, "as you chose")
     for least in (USEFUL_CONTEXT, LEAST_CONTEXT):
         for lane in wanted:
             if _size(lane, files, room, least):

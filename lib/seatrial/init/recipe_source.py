@@ -54,8 +54,8 @@ def _note_the_rest(recipe: dict[str, Any], source: Source) -> None:
         source.leave_out("min_nodes", f"it needs {nodes} nodes, and a lane runs on one box")
     if is_true(recipe.get("cluster_only")):
         source.leave_out("cluster_only", "it needs a second node, and a lane runs on one box")
-    if others := [key for key, value in recipe.items() if value and key not in (*READ, *DESCRIBES, *HOOKS, "mods")]:
-        source.leave_out(", ".join(others), "a shape has no key for that")
+    known = (*READ, *DESCRIBES, *HOOKS, "mods")
+    source.leave_out_keys("", [key for key, value in recipe.items() if value and key not in known])
 
 
 def _default_command(recipe: dict[str, Any], fields: "_Fields") -> str:

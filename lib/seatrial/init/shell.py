@@ -151,9 +151,8 @@ class _Scanner:
         else:
             value, self.at = self.variables.reference(self.text, start)
             return value
-        if re.search(
-            r"dirname.*(\$\{?0|BASH_SOURCE)", inner := self.text[start : self.at]
-        ) and "/" not in inner.replace("/dev/null", ""):
+        inner = self.text[start : self.at]
+        if re.search(r"dirname.*(\$\{?0|BASH_SOURCE)", inner) and "/" not in inner.replace("/dev/null", ""):
             return self.variables.required(SCRIPT_FOLDER)
-        program = [*self.text[start : self.at].strip("$(`)").split(), ""][0]
+        program = [*inner.strip("$(`)").split(), ""][0]
         return self.variables.required("PWD") if program == "pwd" else placeholder(f"$({program})")

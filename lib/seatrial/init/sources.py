@@ -1,9 +1,10 @@
 """From a pasted command or a file to the servers that it starts."""
 
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text
@@ -35,30 +36,33 @@ def read_source(path: Path) -> tuple[Source, list[FoundServer]]:
     if path.suffix.lower() == ".toml":
         raise BadInput(f"{path}: a TOML file may be a shape already. Try `seatrial plan --shape {path}`.")
     if path.suffix.lower() == ".sh" or text.startswith("#!"):
-        return _of_file(path, partial(read_command, text, path))
-    if not isinstance(document := read_yaml(path), dict) or not {"services", "models", "model", "command"} & set(
-        document
-    ):
+        with _naming(path):
+            return read_command(text, path)
+    document = read_yaml(path)
+    if not isinstance(document, dict) or not {"services", "models", "model", "command"} & set(document):
         raise BadInput(f"{path}: it is not {KINDS}. Give a command line with --command.")
-    path, source = path.absolute(), Source(path.name)
-
-    def read() -> tuple[Source, list[FoundServer]]:
-        variables = compose_variables(path.parent) if "services" in document else Variables(os.environ)
-        if "services" in document or "models" in document:
-            (read_compose if "services" in document else read_llama_swap)(document, path, variables, source)
-            servers = list(_servers_of_launches(source, variables))
-        else:
-            launch, script = read_recipe(document, path, variables, source)
-            servers = list(find_in_script(launch, script, source, Variables({})))
-        _note_variables(source, variables)
-        return source, servers
-
-    return _of_file(path, read)
+    with _naming(path.absolute()):
+        return _read_document(document, path.absolute())
 
 
-def _of_file(path: Path, read: Callable[[], tuple[Source, list[FoundServer]]]) -> tuple[Source, list[FoundServer]]:
+def _read_document(document: dict[str, Any], path: Path) -> tuple[Source, list[FoundServer]]:
+    source = Source(path.name)
+    variables = compose_variables(path.parent) if "services" in document else Variables(os.environ)
+    if "services" in document or "models" in document:
+        read = read_compose if "services" in document else read_llama_swap
+        read(document, path, variables, source)
+        servers = list(_servers_of_launches(source, variables))
+    else:
+        launch, script = read_recipe(document, path, variables, source)
+        servers = list(find_in_script(launch, script, source, Variables({})))
+    _note_variables(source, variables)
+    return source, servers
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        return read()
+        yield
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 

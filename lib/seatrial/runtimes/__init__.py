@@ -1,5 +1,6 @@
 """All that differs by runtime, behind `Runtime`. No other package compares a runtime's name."""
 
+import shutil
 from collections.abc import Iterable
 from subprocess import CompletedProcess
 from typing import Protocol
@@ -128,6 +129,6 @@ def runtime_for(*, containers: bool) -> RuntimeName:
     return "compose" if containers else "process"
 
 
-def is_fetched_when_needed(program: str) -> bool:
-    """Tell whether a process can run this program without its being installed."""
-    return program == llamacpp_programs.SERVER
+def can_run_as_process(program: str) -> bool:
+    """Tell whether the program is installed, or is one that Seatrial fetches."""
+    return program == llamacpp_programs.SERVER or bool(shutil.which(program))
