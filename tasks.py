@@ -1,6 +1,6 @@
 """Seatrial's pipelines: `invoke NAME` in a checkout, `seatrial NAME` anywhere.
 
-The three runbooks come first, then the tasks, which read flags and start a runbook or a script. Each imports what it
+The four runbooks come first, then the tasks, which read flags and start a runbook or a script. Each imports what it
 needs when it runs, so that listing the tasks loads nothing.
 """
 
@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING
 
 from seatrial.cli.command import Result
 from seatrial.cli.pipeline import collection, pipeline
-from seatrial.task_groups import fleet, keys, probes, research
+from seatrial.task_groups import fleet, keys, probes, research, upkeep
 
 if TYPE_CHECKING:
     from seatrial.ab.request import ABRequest, Compared
     from seatrial.adapt.request import Adapted, AdaptRequest
     from seatrial.rollout.request import Rollout, RolloutRequest
     from seatrial.rollout.session import BoxSession
+    from seatrial.tune.request import TuneRequest
+    from seatrial.tune.summary import Tuned
 
 
 def roll_out(request: RolloutRequest, *, yes: bool = False, session: BoxSession | None = None) -> Rollout:
@@ -46,6 +48,20 @@ def compare_arms(request: ABRequest, *, yes: bool = False) -> Compared:
         steps.fetch()
         steps.measure()
         steps.decide()
+        steps.adopt(roll_out)
+    return steps.result()
+
+
+def tune_lane(request: TuneRequest, *, yes: bool = False) -> Tuned:
+    """Search for a lane's best settings. Unless they are adopted, the session restores the release that was live."""
+    from seatrial.tune.steps import TuneSteps
+
+    steps = TuneSteps(request, yes=yes)
+    with steps.session:
+        steps.plan()
+        steps.fetch()
+        steps.search()
+        steps.compare()
         steps.adopt(roll_out)
     return steps.result()
 
@@ -157,6 +173,26 @@ def ab(
 
 
 @pipeline
+def tune(
+    board: str = "",
+    shape: str = "",
+    runtime: str = "",
+    adopt: bool = False,
+    waive: list[str] | None = None,
+    reason: str = "",
+    approver: str = "",
+    yes: bool = False,
+    detach: bool = False,
+) -> Result:
+    """Search the shape's [tune] space for better settings, and decide by a fresh A/B."""
+    from seatrial.tune.request import TuneRequest
+    from seatrial.tune.steps import detach_tune
+
+    request = TuneRequest.of(board, shape, runtime, adopt=adopt).waiving(waive or [], reason, approver)
+    return detach_tune(request, yes=yes) if detach else tune_lane(request, yes=yes)
+
+
+@pipeline
 def adapt(
     corpus: list[str] | None = None,
     board: str = "",
@@ -177,6 +213,11 @@ def adapt(
     *,
     prompt_column: str = "",
     answer_column: str = "",
+    margin: float = 0.15,
+    batch_size: int = 4,
+    max_tokens: int = 1024,
+    seed: int = 0,
+    mix: str = "",
 ) -> Result:
     """Export a corpus, train an adapter, gate it, and serve it. The default shape is the live one.
 
@@ -185,7 +226,7 @@ def adapt(
     """
     from seatrial.adapt.request import AdaptRequest
 
-    settings = (rank, lr, epochs, qlora, prompt_column, answer_column)
+    settings = (rank, lr, epochs, qlora, prompt_column, answer_column, margin, batch_size, max_tokens, seed, mix)
     request = AdaptRequest(corpus or [], board, shape, lane, base, out, probes, regression, *settings)
     return adapt_lane(request, waive or [], reason, approver, yes=yes)
 
@@ -232,44 +273,6 @@ def status() -> Result:
     from seatrial.scripts.show_status import show_status
 
     return show_status()
-
-
-@pipeline
-def top(once: bool = False) -> Result:
-    """Show each lane's traffic and the box's memory, temperature and events, live."""
-    from seatrial.scripts.show_top import show_top
-
-    return show_top(once=once)
-
-
-@pipeline
-def restart(lane: str = "", yes: bool = False) -> Result:
-    """Restart one lane, beside its live instance where there is room.
-
-    --lane: The lane to restart, or `gateway`.
-    """
-    from seatrial.scripts.restart_lane import restart_lane
-
-    return restart_lane(lane, yes=yes)
-
-
-@pipeline
-def watch() -> Result:
-    """Keep the live release serving, in the foreground. A rollout starts this in the background."""
-    from seatrial.scripts.watch_box import watch_box
-
-    return watch_box()
-
-
-@pipeline
-def prune(keep: int = 2, yes: bool = False) -> Result:
-    """Show what old releases and their models take, ask, and free it.
-
-    --yes: Do not ask before deleting.
-    """
-    from seatrial.scripts.prune_box import prune_box
-
-    return prune_box(keep, yes=yes)
 
 
 @pipeline
@@ -325,5 +328,5 @@ def wave(target: str = "", address: str = "", check: bool = False) -> Result:
 
 
 namespace = collection(
-    globals() | vars(research) | vars(fleet) | vars(keys) | vars(probes), "research", "fleet", "keys"
+    globals() | vars(research) | vars(fleet) | vars(keys) | vars(probes) | vars(upkeep), "research", "fleet", "keys"
 )

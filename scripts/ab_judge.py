@@ -97,7 +97,7 @@ def _sample(row: dict[str, str], mark: str, where: str) -> Sample:
     if not (number := re.fullmatch(r"(\d{1,9})([.,]0+)?", row["round"])):
         raise BadInput(f"{where}: round: {row['round']!r:.40} is not a whole number.")
     value = sheets.read_number(row["value"], mark)
-    if value is None or value <= 0:
+    if value is None or value < 0 or (value == 0 and row["metric"].lower() != "goodput_rps"):
         raise BadInput(f"{where}: value: {row['value']!r:.40} is not a number above zero, which a ratio needs.")
     if (better := DIRECTIONS.get(row["better"].lower())) is None:
         raise BadInput(f"{where}: better: {row['better']!r:.40} is not allowed. Write higher or lower.")
@@ -106,7 +106,7 @@ def _sample(row: dict[str, str], mark: str, where: str) -> Sample:
 
 def _require_one_unit(samples: list[Sample], path: Path) -> None:
     values = defaultdict(list)
-    for sample in samples:
+    for sample in filter(lambda sample: sample.value, samples):
         values[sample.metric].append(sample.value)
     for metric, figures in values.items():
         if max(figures) > MAX_SPREAD * min(figures):

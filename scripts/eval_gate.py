@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from seatrial.adapt import data, gate_rule
 from seatrial.adapt.data import ChatRow
-from seatrial.adapt.inputs import Probe, read_probes, read_regression
+from seatrial.adapt.inputs import read_regression, short_answers
+from seatrial.adapt.request import REGRESSION_MARGIN
 from seatrial.base import extras, paths
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput
@@ -25,16 +26,19 @@ from seatrial.cli import command
 from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.models import adapter_folder as folder
 from seatrial.models.checkpoint import Checkpoint
+from seatrial.models.questions import Question, read_questions
 
 if TYPE_CHECKING:
     from seatrial.adapt.scoring import Paired
+
+LABELLED_ROWS, LABEL_TOKENS = 200, 32
 
 
 @dataclass(frozen=True)
 class GateOptions:
     probes: str = ""
     regression: str = ""
-    margin: float = 0.15
+    margin: float = REGRESSION_MARGIN
     max_rows: int = 2000
     max_tokens: int = 1024
     qlora: bool = False
@@ -65,7 +69,7 @@ def eval_gate(base: str, adapter: Path, rows: Path, options: GateOptions | None 
     candidate, data_hash = folder.AdapterFolder.read(adapter), data.data_hash(rows)
     general_file = Path(options.regression) if options.regression else paths.packaged("adapt/regression.jsonl")
     heldout, general = list(data.read_rows(rows / data.HELD_OUT)), read_regression(general_file)
-    probes = read_probes(Path(options.probes)) if options.probes else None
+    probes = read_questions(Path(options.probes)) if options.probes else []
     trained = _trained_keys(adapter, rows)
     _refuse_trained(heldout, trained)
     general = [row for row in general if row.key not in trained]
@@ -104,18 +108,17 @@ def eval_gate(base: str, adapter: Path, rows: Path, options: GateOptions | None 
 
 
 def _checks(
-    paired: Paired, heldout: Sequence[ChatRow], general: Sequence[ChatRow], probes: list[Probe] | None, margin: float
+    paired: Paired, heldout: Sequence[ChatRow], general: Sequence[ChatRow], probes: list[Question], margin: float
 ) -> Iterator[Check]:
     yield gate_rule.heldout_loss(paired.losses(heldout)).named("heldout_loss")
     preferences, gains = paired.preferences(heldout)
     if preferences:  # there are none if every answer is the same
         yield gate_rule.follows_prompts(preferences, gains).named("follows_prompts")
     yield gate_rule.regression(paired.losses(general), margin).named("regression")
-    if probes is not None:
-        replies = [(paired.replies(prompt), (words, prompt)) for prompt, words in probes if words]
-        score = gate_rule.probe_score
-        scores = [(score(base, *probe), score(ours, *probe)) for (base, ours), probe in replies]
-        yield gate_rule.probes(scores).named("probes")
+    if probes:
+        yield gate_rule.probes(paired.scores(probes)).named("probes")
+    elif labelled := short_answers(heldout)[:LABELLED_ROWS]:
+        yield gate_rule.heldout_accuracy(paired.scores(labelled, LABEL_TOKENS)).named("accuracy")
 
 
 def _trained_keys(adapter: Path, rows: Path) -> set[str]:

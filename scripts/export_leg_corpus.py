@@ -14,7 +14,7 @@ from seatrial.cli import command
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser, share = command.parser(__doc__, "prompt-column", "answer-column"), command.number(float, 0, 1)
+    parser, share = command.parser(__doc__, "prompt-column", "answer-column", "mix"), command.number(float, 0, 1)
     parser.add_argument(
         "files", nargs="+", type=Path, metavar="INPUT", help="JSON, JSON Lines, CSV, Parquet or a folder."
     )

@@ -12,7 +12,7 @@ import math
 import statistics
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from seatrial.adapt.training import Trainer
 
 CHECKPOINT = "checkpoint.pt"
-SHOWN_ROWS, SCORED_ROWS, REPORT_S = 5, 256, 10
+SHOWN_ROWS, SCORED_ROWS, REPORT_S, CURVE_POINTS = 5, 256, 10, 200
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class TrainingRecord:
     steps: int
     train_loss: float | None
     heldout_loss: float | None
+    loss_curve: list[tuple[int, float]] = field(default_factory=list)  # by step: the mean since the point before
 
 
 def show_labels(base: str, rows: Path, settings: TrainSettings, options: TrainOptions) -> Labels:
@@ -170,9 +171,8 @@ def peft_train(
             out / folder.METRICS, metrics | figures | {"status": "done" if is_sound else "diverged", "losses": losses}
         )
         (out / CHECKPOINT).unlink(missing_ok=True)
-        evidence.attach(
-            TrainingRecord(checkpoint.name, checkpoint.fingerprint, data_hash, settings, **figures), "training"
-        )
+        made_from = (checkpoint.name, checkpoint.fingerprint, data_hash, settings)
+        evidence.attach(TrainingRecord(*made_from, **figures, loss_curve=_curve(losses)), "training")
         recorded = evidence.finish(
             f"Adapter {figures['adapter']} is in {out}." if is_sound else "No adapter was written."
         )
@@ -192,6 +192,12 @@ def _train(trainer: Trainer, world: Any, out: Path, metrics: dict[str, Any], che
             left, reported = clock((now - began) / taken * (trainer.steps - step)), now
             say(f"{'':<11}step {step:,} of {trainer.steps:,}: loss {loss:.3f}, {left} left")
     return True
+
+
+def _curve(losses: list[float]) -> list[tuple[int, float]]:
+    stride = math.ceil(len(losses) / CURVE_POINTS) or 1
+    stretches = ((at, losses[at : at + stride]) for at in range(0, len(losses), stride))
+    return [(at + len(stretch), round(statistics.fmean(stretch), 4)) for at, stretch in stretches]
 
 
 def _can_resume(out: Path, inputs: dict[str, Any], replace: bool) -> bool:

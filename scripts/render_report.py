@@ -21,8 +21,9 @@ from seatrial.evidence.reader import order_of, read_records
 from seatrial.evidence.validation import audit, own_shapes_first
 from seatrial.history import load_records
 from seatrial.probes.accuracy import load_results
-from seatrial.report import figures, panels, templates
+from seatrial.report import experiments, figures, panels, templates
 from seatrial.research.runs import ResearchRun, run_folders
+from seatrial.tune.space import shown_settings
 from seatrial.waves import trials
 
 MAX_DOC_MIB = 16
@@ -96,6 +97,11 @@ def _page(folder: Path, records: dict[str, dict[str, Any]], problems: list[str])
         problems=problems,
         runs=[panels.run(*run) for run in newest_first],
         comparisons=[panels.comparison(name, record) for name, record in newest_first if "judgement" in record],
+        quality=[(name, record, pair) for name, record in newest_first for pair in record.get("quality", [])],
+        tunings=[experiments.tuning(name, record) for name, record in newest_first if "tune" in record],
+        capacities=[experiments.capacity(name, record) for name, record in newest_first if "capacity" in record],
+        trainings=[experiments.training(*run) for run in newest_first if run[1].get("training", {}).get("loss_curve")],
+        settings=shown_settings,
         heat_maps=list(panels.heat_maps(history)),
         load_curves=list(panels.load_curves(history)),
         accuracy=accuracy,

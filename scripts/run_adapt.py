@@ -20,11 +20,12 @@ def run_adapt(
 
 def main(argv: list[str] | None = None) -> int:
     shared = ("corpus", "board", "shape", "base", "probes", "regression", "qlora", "waive", "reason", "approver", "yes")
-    parser = command.parser(__doc__, *shared, "prompt-column", "answer-column")
+    parser = command.parser(__doc__, *shared, "prompt-column", "answer-column", "mix")
     parser.add_argument("--lane", default="", help="Default: the only chat lane.")
     parser.add_argument("--out", default="", help="The folder to work in. Default: in Seatrial's home.")
-    for name, kind in (("rank", int), ("lr", float), ("epochs", float)):
-        command.option(parser, AdaptRequest, name, kind, command.HELP[name])
+    for name in ("rank", "lr", "epochs", "margin", "batch_size", "max_tokens", "seed"):
+        kind = type(getattr(AdaptRequest, name))
+        command.option(parser, AdaptRequest, name, kind, command.HELP[name.replace("_", "-")])
     return command.run_with_flags(tasks.adapt.job, parser.parse_args(argv))
 
 

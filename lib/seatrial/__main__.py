@@ -16,7 +16,7 @@ from seatrial.cli.command import report_error
 # By what the user is doing. `fleet` stands for each task of that prefix.
 GROUPS = {
     "Every day": ("init", "plan", "rollout", "status", "logs", "top", "restart", "rollback", "down"),
-    "Measure and compare": ("load", "needle", "ab", "accept", "report"),
+    "Measure and compare": ("load", "needle", "quality", "ab", "tune", "accept", "report"),
     "Look after the box": ("doctor", "follow", "keys", "prune", "unit", "watch", "schema"),
     "Improve a model": ("calibrate", "adapt"),
     "Run several boxes": ("fleet", "wave"),

@@ -83,6 +83,27 @@ def test_a_faster_arm_that_fails_a_gate_is_not_adopted(box, script, settings, ca
     assert_serves(box, old)
 
 
+def test_an_arm_is_judged_on_the_users_own_questions_and_traffic(box):
+    rows = [{"prompt": f"Is item {number} red or blue?", "expect": "red"} for number in range(80)]
+    (box.folder / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (box.folder / "t.jsonl").write_text(json.dumps({"prompt": "Say hello."}) + "\n" + json.dumps({"prompt": "Again."}))
+    right = {"replies": {"item": "red"}, "token_s": 0.001}
+    scripts = {
+        "late": right | {"ttft_s": 0.16},
+        "good": right,
+        "worse": right | {"replies": {"item 1": "no", "item": "red"}},
+    }
+    settings = {"questions": "q.jsonl", "max_quality_loss": 0.05, "traffic": "t.jsonl", "concurrency": 16}
+    settings |= {"deciding": ["goodput_rps"], "slo": {"ttft_ms": 150}, "rounds": 1}
+    result = box.run("ab", "--shape", shape(box, settings, **scripts), "--arms", "late,good,worse", code=3)
+    goodput = result["challengers"]["good"]["metrics"]["goodput_rps"]
+    assert (goodput["incumbent"], goodput["gain"] > 0, result["arms"]["good"]["gate"]) == (0, True, "pass")
+    assert "worse is worse than late, by 13.8 points" in result["challengers"]["worse"]["reason"]
+    assert "0 of 80 answers differ" in result["checks"][-1]["detail"]
+    assert ab_judge(Path(result["samples"]), ["late", "good"]).challengers["good"].metrics["goodput_rps"].incumbent == 0
+    assert "11 answers differ: 11 worse" in Path(box.run("report")["page"]).read_text()
+
+
 def signed_arms(box, **keys):
     """A box with two lanes, and a faster arm of one of them that signs its replies as `arm`."""
     arms = {"fast": {"lane": "chat", "env": {"FAKE": json.dumps(FAST | {"greeting": "from-arm"})}}}

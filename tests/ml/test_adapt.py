@@ -1,5 +1,6 @@
 """Adapters on real llama.cpp."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -56,7 +57,8 @@ def test_served_log_probabilities_are_pefts_and_only_with_q_and_k_reordered(box,
 
 
 def test_adapt_serves_what_it_trained_and_repeats_only_what_changed(box, base, real_model):
-    corpus = toy.write(box.folder / "corpus.jsonl", toy.task(range(100, 220)) + toy.general(range(100, 180)))
+    corpus = toy.write(box.folder / "corpus.jsonl", toy.task(range(100, 220)))
+    mix = toy.write(box.folder / "mix.jsonl", toy.general(range(100, 180)))
     general = toy.write(box.folder / "general.jsonl", toy.general(range(300, 324)))
     argv = [
         "adapt",
@@ -70,12 +72,16 @@ def test_adapt_serves_what_it_trained_and_repeats_only_what_changed(box, base, r
         8,
         "--regression",
         general,
+        *("--mix", mix, "--batch-size", 8, "--max-tokens", 64, "--seed", 1),
     ]
     (box.folder / "adapter").mkdir()
     assert "would be lost" in box.run(*argv, "--out", ".", code=2)["error"]
     first = box.run(*argv)
     assert "serve.chat.adapter.served" in [check["name"] for check in first["checks"]]
     assert box.ask(prompt="Log blue 506") == "Entry blue noted"
+    settings = json.loads(Path(first["folder"], "adapter", "peft_metrics.json").read_text())["settings"]
+    assert (settings["batch_size"], settings["max_tokens"], settings["seed"]) == (8, 64, 1)
+    assert "The adapter answers " in first["outcome"]
 
     before = box.pids()
     again = box.run(*argv)
@@ -87,19 +93,22 @@ def test_adapt_serves_what_it_trained_and_repeats_only_what_changed(box, base, r
     waived = box.run(*argv, "--waive", "chat.adapter", "--reason", "a trial")
     assert [check["name"] for check in waived["checks"] if check["waived"]] == ["gate.regression"]
     assert "serve.rollout" in [check["name"] for check in waived["checks"]]
+    assert box.run(*argv, "--margin", 100)["skipped"] == ["export", "train"]
     assert check_evidence().problems == []
 
     box.run("report")
     page = (box.evidence / "report.html").read_text()
     assert all(each in page for each in first["hashes"].values())
     assert "not run" in page
+    assert "loss, nats a token by step" in page
 
 
-def test_probes_that_cannot_score_are_refused_before_training(box, base):
+def test_bad_probes_and_settings_are_refused_before_training(box, base):
     corpus = toy.write(box.folder / "corpus.jsonl", toy.task(range(100, 220)))
-    probes = toy.write(box.folder / "probes.jsonl", [{"prompt": "Is it red or blue?", "expect": "red"}])
+    probes = toy.write(box.folder / "probes.jsonl", [{"prompt": "Is it red or blue?", "expect": ""}])
     argv = ["--corpus", corpus, "--shape", box.shape(lane(base)), "--probes", probes, "--out", "work", "--epochs", 0.1]
-    assert "cannot be scored" in box.run("adapt", *argv, code=2)["error"]
+    assert "needs `prompt` or `messages`, and `expect`" in box.run("adapt", *argv, code=2)["error"]
+    assert "--batch-size at 1" in box.run("adapt", *argv, "--batch-size", 0, code=2)["error"]
     assert not (box.folder / "work").exists()
 
 

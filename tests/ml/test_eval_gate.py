@@ -62,6 +62,16 @@ def test_ordinary_chats_among_the_held_out_rows_do_not_vouch_for_shuffled_answer
     assert not_passed(gate(base, data))["follows_prompts"] == "fail"
 
 
+def test_accuracy_is_shown_on_labels_that_the_prompt_lists_and_without_probes_on_the_held_out_rows(base, trained):
+    rows = [{"prompt": f"Log {word} 504", "expect": word} for word in ("red", "green")]
+    assert (
+        "gets 2 of 2 right" in gate(base, trained, probes=str(toy.write(trained / "p.jsonl", rows))).checks[-1].detail
+    )
+    check = gate(base, trained).checks[-1]
+    assert (check.name, check.verdict, check.figures["count"]) == ("accuracy", "pass", 24)
+    assert check.figures["adapter"] > 0.8 > 0.2 > check.figures["base"]
+
+
 def test_probes_that_get_worse_fail(base, trained):
     (trained / "probes.csv").write_text("Question;Answer\nLog red 504;it is\n")
     assert not_passed(gate(base, trained, probes=str(trained / "probes.csv"))) == {"probes": "fail"}

@@ -39,6 +39,10 @@ SCRIPT = {
     "tokens_a_chunk": 1,  # after the first, as under speculative decoding
     "thinking": 0,  # tokens of reasoning before the answer
     "answer": None,  # to reply this, whatever is asked
+    "replies": {},  # by a text: the reply to a prompt that has it. The first that fits is taken
+    "slots": None,  # requests at once. It refuses any more
+    "shares_prefixes": False,  # it caches the words that a prompt shares with an earlier one
+    "keeps_bodies": False,
     "preamble": "",  # to start each reply with, such as thinking that no parser took out
     "greeting": "Hello there.",  # the reply to what it does not know
     "finish": "stop",
@@ -73,7 +77,7 @@ NAME = flag("--served-model-name", "--alias", default="fake")
 CONTEXT = int(flag("--max-model-len", "--ctx-size", default=4096))
 THOUGHT_KEY = "reasoning" if VLLM else "reasoning_content"
 counts = Counter()
-received = []
+received, bodies, earlier_prompts = [], [], []
 working = {}  # by request: when it began
 prefilled = set()
 STARTED = time.time()
@@ -97,6 +101,8 @@ def reply_to(body):
     prompt = prompt_of(body)
     if SCRIPT["answer"] is not None:
         return SCRIPT["answer"]
+    if known := next((reply for text, reply in SCRIPT["replies"].items() if text in prompt), None):
+        return known
     asked = re.search(r"secret codes?( for the \w+)?\?", prompt[-200:])
     if asked and (codes := re.findall(rf"secret code{asked[1] or ''} is (\d+)", prompt)):
         is_warm = SCRIPT["forgets_when_warm"] and (hash(prompt), body.get("cache_salt")) in prefilled
@@ -129,6 +135,9 @@ async def chat(request):
     if SCRIPT["die_on_decode"] or (SCRIPT["die_when_timed"] and body.get("max_tokens") == 24):
         print("RuntimeError: CUDA error: no kernel image is available", flush=True)
         os._exit(1)
+    bodies.extend([body] if SCRIPT["keeps_bodies"] else [])
+    if SCRIPT["slots"] and counts["running"] >= SCRIPT["slots"]:
+        return web.json_response({"error": {"message": "no slot is free"}}, status=503)
     counts["running"] += 1
     try:
         await asyncio.sleep(3600 if SCRIPT["hangs"] else 0)
@@ -157,6 +166,11 @@ def plan_reply(body):
     key = (hash(prompt), body.get("cache_salt"))
     cached = tokens - 1 if key in prefilled and body.get("cache_prompt", True) else SCRIPT["cached"]
     prefilled.add(key)
+    if SCRIPT["shares_prefixes"]:
+        own = [body.get("cache_salt") or "", *prompt.split()]
+        shared = max((len(os.path.commonprefix([own, other])) - 1 for other in earlier_prompts), default=0)  # noqa: RUF071
+        cached = max(shared, 0) if body.get("cache_prompt", True) else 0
+        earlier_prompts.append(own)
     usage = {"prompt_tokens": tokens, "completion_tokens": len(words[:most])}
     finish = "length" if len(words) >= most else SCRIPT["finish"]
     return words[:most], finish, usage, cached
@@ -215,6 +229,8 @@ async def generate(request, body):
 
 
 async def completions(request):
+    bodies.extend([await request.json()] if SCRIPT["keeps_bodies"] else [])
+    await asyncio.sleep(SCRIPT["ttft_s"])
     top = {" the": math.log(SCRIPT["likeliest"]), " a": math.log(1 - SCRIPT["likeliest"])}
     listed = [{"token": token, "logprob": logprob} for token, logprob in top.items()]
     logprobs = {"top_logprobs": [top]} if VLLM else {"content": [{"top_logprobs": listed}]}
@@ -302,6 +318,8 @@ async def script(request):
     changes = await request.json()
     if changes.pop("reset", False):
         SCRIPT.update(DEFAULTS)
+        bodies.clear()
+        earlier_prompts.clear()
     if changes.pop("restart", False):  # but keep the counters, as if other clients had brought them back up
         STARTED = time.time()
     counts.update(changes.pop("counts", {}))
@@ -310,7 +328,7 @@ async def script(request):
 
 
 async def seen(request):
-    facts = {"argv": sys.argv[1:], "env": dict(os.environ), "counts": counts, "received": received}
+    facts = {"argv": sys.argv[1:], "env": dict(os.environ), "counts": counts, "received": received, "bodies": bodies}
     return web.json_response(facts)
 
 

@@ -2,12 +2,15 @@
 
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from seatrial.ab.adoption import plan_edit
+from seatrial.ab.answers import kl_prompts, read_more_tops
 from seatrial.ab.downtime import estimate
 from seatrial.ab.measurement import measure_arm
+from seatrial.ab.rule import DecisionRule, Sample, judge
 from seatrial.ab.trial import Workload, plan_trial
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
@@ -154,3 +157,43 @@ def test_adopting_loses_no_comment(tmp_path):
     assert load_shape(path).shape.lanes == wanted
     assert all(each in path.read_text() for each in ("# why\nneedle_tokens = [500] # none", "# About b\n[arms.b]"))
     assert path.read_text().endswith("}\n\n# first\n")
+
+
+def trial_with(tmp_path, ab):
+    (tmp_path / "mine.toml").write_text(f"{MINE}\n[ab]\n{ab}")
+    return plan_trial(load_shape(tmp_path / "mine.toml"), ["chat", "new"])
+
+
+def test_the_probabilities_are_compared_on_the_users_own_prompts_if_there_are_any(tmp_path):
+    assert kl_prompts(trial_with(tmp_path, "")) == logprobs.prompts()
+    prompts = [f"Ticket {number} says that the parcel never came to the door" for number in range(200)]
+    (tmp_path / "q.csv").write_text("prompt,expect\n" + "".join(f"{prompt},late\n" for prompt in prompts))
+    trial = trial_with(tmp_path, 'questions = "q.csv"\nmax_quality_loss = 0.01')
+    assert len(set(starts := kl_prompts(trial))) == 84
+    assert all(any(prompt.startswith(start) for prompt in prompts) for start in starts)
+    assert "Warning: it takes 3" in str(trial)
+    (tmp_path / "q.csv").write_text("prompt,expect\na,b\n")
+    assert trial_with(tmp_path, 'questions = "q.csv"\nmax_quality_loss = 0.01').key != trial.key
+
+
+def test_probabilities_that_decide_nothing_are_read_only_while_their_time_lasts(monkeypatch):
+    now, tops = [0], []
+
+    def read_tops(*_):
+        now[0] += 3
+        return [{"a": 1.0}]
+
+    monkeypatch.setattr(logprobs, "read_tops", read_tops)
+    monkeypatch.setattr("seatrial.ab.answers.time", SimpleNamespace(monotonic=lambda: now[0]))
+    read_more_tops(None, "chat", ["abc"] * 84, tops, allowed_s=10, token_s=11)
+    assert tops == []
+    for expected in (3, 6):
+        read_more_tops(None, "chat", ["abc"] * 84, tops, allowed_s=10, token_s=1)
+        assert len(tops) == expected
+
+
+@pytest.mark.parametrize(("old", "new", "decision"), [(0, 0, "keep"), (0, 2, "adopt"), (2, 0, "keep")])
+def test_a_goodput_of_zero_is_a_result(old, new, decision):
+    values = {"a": old, "b": new}
+    samples = [Sample(arm, n, "goodput_rps", values[arm] * (1 + n / 50), "higher") for arm in "ab" for n in range(4)]
+    assert judge(samples, DecisionRule(["a", "b"], ["goodput_rps"])).decision == decision

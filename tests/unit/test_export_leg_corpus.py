@@ -171,3 +171,16 @@ def test_no_field_of_a_chat_is_lost_and_a_category_can_be_ignored_as_a_source():
         {"a": 1},
         [{"name": "f"}],
     )
+
+
+def test_mixed_chats_are_only_trained_on_and_never_give_away_a_held_out_row():
+    task = [{"prompt": f"Please classify the message number {n}", "completion": "a"} for n in range(50)]
+    general = [{"prompt": f"Tell me a thing about the number {n}", "completion": "me@example.org"} for n in range(50)]
+    alone = export("task.jsonl", task)
+    mixed = export(
+        "task.jsonl", task, mix=str(saved("mix.jsonl", general + [row | {"completion": "b"} for row in task]))
+    )
+    assert (mixed.heldout, mixed.mixed) == (alone.heldout, 50 + alone.train)
+    assert "me@example.org" not in str(sides())
+    with pytest.raises(BadInput, match="--mix"):
+        export("task.jsonl", task, mix=str(saved("none.jsonl", [{"a": 1}])))

@@ -315,3 +315,23 @@ def test_a_users_shape_that_has_a_built_in_ones_name(box):
     box.roll_out(name="cpu-small")
     assert box.text("plan").splitlines()[0].endswith(f"--shape {box.folder / 'cpu-small.toml'}")
     assert f"cpu-small in {box.folder.name}/" in Path(box.run("report")["page"]).read_text()
+
+
+def test_a_lane_under_its_minimum_score_is_rolled_back_and_a_release_keeps_its_own_questions(box):
+    def lane(answer, **keys):
+        accept = {"needle_tokens": [], "known_answers": [], "questions": "q.csv", "min_score": 0.6}
+        return {"chat": box.fake_lane({"answer": answer}, accept=accept, **keys)}
+
+    assert "accept.questions" in box.roll_out(lane("red"), code=2)["error"]
+    (box.folder / "q.csv").write_text("prompt,expect\nA: red or blue?,red\nB: red or blue?,red\nC: red or blue?,blue\n")
+    old = box.roll_out(lane("red"))
+    assert [check["figures"]["score"] for check in old["checks"] if check["name"] == "chat.questions"] == [2 / 3]
+    result = box.roll_out(lane("blue"), code=1)
+    assert ("line 2: 'blue', expecting 'red'" in failed(result)["chat.questions"], result["live"]) == (
+        True,
+        old["live"],
+    )
+    (box.folder / "q.csv").write_text("prompt,expect\nA: red or blue?,blue\n")
+    box.roll_out(lane("blue"))
+    (box.folder / "q.csv").unlink()
+    assert box.run("rollback")["live"] == old["live"]

@@ -14,7 +14,8 @@ from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text, write_whole
 from seatrial.base.tomlfile import MAX_MIB
 from seatrial.render.shapefile import ShapeFile
-from seatrial.render.validation import MERGED_TABLES, spelt_as_in
+from seatrial.render.validation import spelt_as_in
+from seatrial.spec.experiments import MERGED_TABLES
 from seatrial.spec.shape import LaneSpec
 
 STRING_OR_COMMENT = re.compile(r"""(?s)"{3}(?:\\.|[^\\])*?"{3,5}|'{3}.*?'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|#[^\n]*""")
@@ -39,16 +40,19 @@ class Edit:
                 write_whole(path, content)
 
 
-def plan_edit(source: ShapeFile, arm: str) -> Edit:
-    """Plan the edit that adopts an arm, without writing it. A lane's own name as `arm` changes no key."""
+def plan_edit(source: ShapeFile, arm: str, unwritten: dict[str, Any] | None = None) -> Edit:
+    """Plan the edit that adopts an arm, without writing it. A lane's own name as `arm` changes no key.
+
+    `unwritten` is the arm's table, if the shape's file does not have it.
+    """
     if source.path.is_relative_to(paths.sent()):
         raise BadInput(
             f"--adopt would edit {source.path}, a copy that a fleet sent and would put back. "
             "Pass --shape with your own file, or leave out --adopt."
         )
     text, notes = read_text(source.path, MAX_MIB), list[str]()
-    if arm in source.shape.arms:
-        edited, notes = _adopted(text.replace("\r\n", "\n"), arm)
+    if unwritten or arm in source.shape.arms:
+        edited, notes = _adopted(text.replace("\r\n", "\n"), arm, unwritten)
         text = edited.replace("\n", "\r\n") if "\r\n" in text else edited
     built_in, own = paths.packaged("shapes"), Path("shapes").resolve()
     path, files = source.path, {source.path.resolve(): text.encode()}
@@ -62,12 +66,13 @@ def plan_edit(source: ShapeFile, arm: str) -> Edit:
     return Edit(path, files, {file: file.read_bytes() if file.exists() else None for file in files}, notes)
 
 
-def _adopted(text: str, name: str) -> tuple[str, list[str]]:
+def _adopted(text: str, name: str, unwritten: dict[str, Any] | None = None) -> tuple[str, list[str]]:
     document: Any = tomlkit.parse(text)
-    winner = document["arms"][name].unwrap()
+    winner = dict(unwritten) if unwritten else document["arms"][name].unwrap()
     lane_name = winner.pop("lane")
     lane = document["lanes"][lane_name]
-    others = {key: arm for key, arm in document["arms"].items() if key != name and arm["lane"] == lane_name}
+    arms = {key: arm for key, arm in document.get("arms", {}).items() if unwritten or key != name}
+    others = {key: arm for key, arm in arms.items() if arm["lane"] == lane_name}
     notes = []
     for table, key, value in _settings(winner):
         old = _get(lane, table, key)

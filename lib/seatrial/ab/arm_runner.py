@@ -1,14 +1,16 @@
 """An arm's turn in an A/B: boot it, check it the first time, and measure it."""
 
+import math
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from statistics import geometric_mean
 
+from seatrial.ab.answers import KL_SHARE, kl_prompts, questions_finding, read_more_tops
 from seatrial.ab.disturbance import UserTraffic
 from seatrial.ab.measurement import TimedReplies, measure_arm
 from seatrial.ab.progress import ABProgress, ABRecord
+from seatrial.ab.rule import level_of
 from seatrial.ab.trial import ABTrial, samples_csv
-from seatrial.base.console import Elapsed
 from seatrial.base.errors import CheckFailed, CouldNotRun, Rejected
 from seatrial.base.files import write_whole
 from seatrial.base.tables import shown
@@ -17,12 +19,14 @@ from seatrial.box.drain import drain_lanes
 from seatrial.box.journal import Journal
 from seatrial.box.measured import measure_memory
 from seatrial.box.sampler import Sampler
-from seatrial.checks.acceptance import release_checks, run_checks, stability_checks
+from seatrial.checks.acceptance import CheckList, release_checks, run_checks, stability_checks
 from seatrial.client import logprobs
 from seatrial.client.api import Refused, Server, Silent
 from seatrial.probes.accuracy import TOOL_SUITE, paired_check
 from seatrial.probes.accuracy_tool import TOOL, run_tool
+from seatrial.probes.load_cell import LoadCell
 from seatrial.probes.target import Target
+from seatrial.quality.asking import ask_questions
 from seatrial.rollout.staging import Stage, readmit
 from seatrial.spec.release import Release
 
@@ -37,12 +41,16 @@ class ArmRunner:
     stages: dict[str, Stage] = field(default_factory=dict)  # by arm. One without a stage replaces what differs
     live: Release | None = None
     is_beside: bool = False  # the live lane goes on serving
+    is_search: bool = False  # a trial of `tune`, which saves its own progress and runs only what decides
 
     def __post_init__(self) -> None:
         self.users = UserTraffic(self.journal.router, self.trial.lane, self.journal.evidence.note)
+        self.loads: dict[str, LoadCell] = {}  # each arm's latest
+        self._kl_prompts, self._spare_s = kl_prompts(self.trial), dict[str, float]()
 
-    def take(self, arm: str, number: int) -> None:
+    def take(self, arm: str, number: int, *, with_checks: bool = True) -> None:
         """Boot, check and measure the arm. A failed check is saved in its progress, and does not end the run."""
+        began = time.monotonic()
         stage, found, evidence = self._stage(arm), self.progress.arms[arm], self.journal.evidence
         release, kept = stage.release, stage.make_room(self.journal)  # first: the last arm's memory is not this one's
         if not self.is_beside and self.trial.lane in kept:  # the live instance is this arm, and is measured alone
@@ -52,16 +60,11 @@ class ArmRunner:
                 healthy = stage.bring_up(self.journal)
                 if self.live:  # a lane that had to restart to make room
                     readmit(self.live, release, set(release.lanes) - {self.trial.lane}, self.journal)
-                if not found.accepted:
-                    with evidence.step("accept", arm):
-                        self.require(arm, run_checks(stage.own(release_checks(release, healthy, sampler))))
-                        memory, _ = measure_memory(release, self.trial.lane, self.journal)
-                        found.kv_tokens, found.kv_gib = memory["kv_tokens"], memory["kv_gib"]
-                        self.require(arm, self._divergence(arm))
-                    self.require(arm, self._accuracy(arm))
-                    found.accepted = True
+                if not found.accepted and with_checks:
+                    self._check(arm, stage.own(release_checks(release, healthy, sampler)))
                 try:
                     self._measure(arm, number)
+                    self._compare_in_spare_time(arm, time.monotonic() - began)
                 finally:  # if the lane died, that is the cause to give
                     held = run_checks(stability_checks(release, healthy, sampler))
                     self.require(arm, [check for check in held if check.verdict != "pass"], stop=False)
@@ -83,6 +86,8 @@ class ArmRunner:
                 raise Rejected(check.name)
 
     def save(self) -> None:
+        if self.is_search:
+            return
         trial, progress, evidence = self.trial, self.progress, self.journal.evidence
         evidence.attach(ABRecord(trial.rule, trial.work, trial.lane, progress.arm_summaries(), progress.samples))
         with evidence.writing():
@@ -93,45 +98,84 @@ class ArmRunner:
         trial, evidence = self.trial, self.journal.evidence
         replies = TimedReplies(lambda check: self.require(arm, [replace(check, name=f"{trial.lane}.{check.name}")]))
         with evidence.step("round", f"{number} of {arm}"):
-            server = self._server(arm)
-            target, deciding = Target(server, server.chat_model(trial.lane), silence_s=None), trial.rule.deciding
-            guard = self.users.undisturbed
+            asked = (self._target(arm), trial.work, arm, number, trial.rule.deciding)
             try:
-                samples = measure_arm(target, trial.work, arm, number, deciding, evidence.note, replies, guard).samples
+                samples = measure_arm(*asked, evidence.note, replies, self.users.undisturbed, trial.traffic).samples
             finally:
                 self.progress.arms[arm].texts |= replies.texts
                 for kind, text in replies.texts.items():
                     evidence.note(f"a reply {kind.replace('_', ' ')}: {text!r}", quiet=True)
             self.progress.samples += samples
-            means = {s.metric: geometric_mean(t.value for t in samples if t.metric == s.metric) for s in samples}
+            self.loads |= {arm: replies.load} if replies.load else {}
+            means = {s.metric: level_of(t.value for t in samples if t.metric == s.metric) for s in samples}
             evidence.note(", ".join(f"{metric} {shown(mean)}" for metric, mean in means.items()))
 
     def _stage(self, arm: str) -> Stage:
         return self.stages.get(arm) or Stage(self.trial.releases[arm].with_awake([self.trial.lane]))
+
+    def _target(self, arm: str) -> Target:
+        server = self._server(arm)
+        return Target(server, server.chat_model(self.trial.lane), silence_s=None)
 
     def _server(self, arm: str) -> Server:
         release = self._stage(arm).release
         lane = release.shape.lanes[self.trial.lane]
         return Server(release.url, lane.answer_timeout_s, lane.accept.chat_options)
 
+    def _check(self, arm: str, checks: CheckList) -> None:
+        found, evidence = self.progress.arms[arm], self.journal.evidence
+        with evidence.step("accept", arm):
+            self.require(arm, run_checks(checks))
+            memory, _ = measure_memory(self._stage(arm).release, self.trial.lane, self.journal)
+            found.kv_tokens, found.kv_gib = memory["kv_tokens"], memory["kv_gib"]
+            self.require(arm, self._divergence(arm))
+        if questions := self.trial.questions:
+            with evidence.step("questions", arm):
+                found.answers = ask_questions(self._target(arm), questions, users=self.trial.work.concurrency)
+                self.require(arm, [questions_finding(self.trial, self.progress.arms, arm).named("questions")])
+        self.require(arm, self._accuracy(arm))
+        found.accepted = True
+
     def _divergence(self, arm: str) -> list[Check]:
-        trial, found, most = self.trial, self.progress.arms[arm], self.trial.settings.max_kl
-        why = "the server gave too few log-probabilities"
+        if (most := self.trial.settings.max_kl) is None:
+            return []
+        why, arms = self._compare_tops(arm, math.inf), self.progress.arms
+        if arm == self.trial.incumbent:
+            return []
+        compared = min(len(arms[arm].tops), len(arms[self.trial.incumbent].tops))
+        if (divergence := arms[arm].divergence) is None or compared < len(self._kl_prompts):
+            return [Check("kl", "inconclusive", why or "the server gave too few log-probabilities")]
+        return [Check("kl", passes_if(divergence.kl <= most), f"{divergence}; the limit is {most:g}")]
+
+    def _compare_in_spare_time(self, arm: str, turn_s: float) -> None:
+        """Go on with a comparison that decides nothing, in its share of the time. What it leaves is carried over."""
+        if (
+            self.is_search
+            or self.trial.settings.max_kl is not None
+            or len(self.progress.arms[arm].tops) >= len(self._kl_prompts)
+        ):
+            return
+        ttfts_s = [s.value for s in self.progress.samples if (s.arm, s.metric) == (arm, "ttft_s")]
+        allowed_s, began = self._spare_s.get(arm, 0) + KL_SHARE * turn_s, time.monotonic()
+        with self.journal.evidence.step("probabilities", arm):
+            why = self._compare_tops(arm, allowed_s, max(ttfts_s, default=0) / self.trial.work.depth)
+            done = f"{len(self.progress.arms[arm].tops)} of {len(self._kl_prompts)} prompts so far"
+            divergence = self.progress.arms[arm].divergence
+            self.journal.evidence.note(why or (f"{done}: {divergence}" if divergence else done))
+        self._spare_s[arm] = allowed_s - (time.monotonic() - began)
+
+    def _compare_tops(self, arm: str, allowed_s: float, token_s: float = 0) -> str:
+        """Read more of the arm's probabilities, and compare all that there are. Return why it could not."""
+        arms, why = self.progress.arms, ""
         try:
-            with Elapsed("next-token probabilities"):
-                found.tops = logprobs.read_tops(self._server(arm), trial.lane)
+            read_more_tops(self._server(arm), self.trial.lane, self._kl_prompts, arms[arm].tops, allowed_s, token_s)
         except CouldNotRun as error:
             why = str(error)
-        if arm == trial.incumbent:
-            return []
-        if found.tops and (reference := self.progress.arms[trial.incumbent].tops):
-            found.divergence = logprobs.compare(reference, found.tops)
-        if most is None:
-            self.journal.evidence.note(f"{arm} against {trial.incumbent}: {found.divergence or why}")
-            return []
-        if found.divergence is None:
-            return [Check("kl", "inconclusive", why)]
-        return [Check("kl", passes_if(found.divergence.kl <= most), f"{found.divergence}; the limit is {most:g}")]
+        reference = arms[self.trial.incumbent].tops
+        for found in (found for name, found in arms.items() if name != self.trial.incumbent):
+            count = min(len(reference), len(found.tops))
+            found.divergence = logprobs.compare(reference[:count], found.tops[:count])
+        return why
 
     def _accuracy(self, arm: str) -> list[Check]:
         trial, release, found = self.trial, self._stage(arm).release, self.progress.arms[arm]

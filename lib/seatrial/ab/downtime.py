@@ -11,7 +11,8 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from seatrial.ab.trial import LOAD_REQUESTS, REPEATS, ABTrial
+from seatrial.ab.answers import KL_SHARE
+from seatrial.ab.trial import REPEATS, ABTrial, identity_of
 from seatrial.base import paths
 from seatrial.box.live import Box
 from seatrial.evidence.reader import order_of, read_records
@@ -83,7 +84,7 @@ def estimate(
 ) -> Costs:
     """Estimate each step's time from the newest record that has it. Pass the run in progress last."""
     steps: dict[tuple[str, str, str], float] = {}  # by shape, action and service
-    untimed_tokens = COMPARED_TOKENS
+    untimed_tokens, work = COMPARED_TOKENS, identity_of(asdict(trial.work))
     cells = [
         cell
         for row in history
@@ -93,7 +94,7 @@ def estimate(
     for run in (record if isinstance(record, TimedRun) else TimedRun.from_json(record) for record in records):
         timed: dict[tuple[str, str], list[float]] = {}
         for step in run.steps:
-            if step.seconds is not None and (step.action != "round" or run.work == asdict(trial.work)):
+            if step.seconds is not None and (step.action != "round" or identity_of(run.work) == work):
                 service = step.subject if step.action in ("stop", "boot") else ""
                 timed.setdefault((step.action, service), []).append(step.seconds)
         steps |= {(run.shape, *key): fmean(seconds) for key, seconds in timed.items()}
@@ -110,15 +111,19 @@ def estimate(
 
     first, second, *_ = trial.releases.values()
     checking = ["accept", *(["accuracy"] if trial.settings.max_accuracy_loss else [])]
+    checking += ["questions"] if trial.questions else []
     checks_s = [steps.get((first.name, action, "")) for action in checking]
     restores = [boot_s(live, release) if live else 0 for release in trial.releases.values()]
     cells = [cell for cell in cells if isinstance(cell, dict)]
     near = _nearest_needle(cells, trial.work.depth)
     comparing_s = untimed_tokens * near["ttft_s"] / near["prompt_tokens"] if near else 0
+    if trial.settings.max_kl is None:
+        comparing_s = min(comparing_s, KL_SHARE * sum(filter(None, [boot_s(second, first), *checks_s])))
+    from_speeds = _from_speeds(trial, near, cells) if near and not trial.traffic else None
     return Costs(
         switch_s=boot_s(second, first),
         checks_s=None if None in checks_s else sum(filter(None, checks_s)) + comparing_s,
-        measure_s=steps.get((first.name, "round", "")) or (_from_speeds(trial, near, cells) if near else None),
+        measure_s=steps.get((first.name, "round", "")) or from_speeds,
         restore_s=None if None in restores else max(seconds or 0 for seconds in restores),
     )
 
@@ -132,8 +137,8 @@ def _nearest_needle(cells: list[Record], depth: int) -> Record | None:
 def _from_speeds(trial: ABTrial, near: Record, cells: list[Record]) -> float:
     """Estimate a round from a needle's speeds, as if requests ran one at a time and prefill were linear."""
     work = trial.work
-    prompts = work.depth + work.concurrency * (LOAD_REQUESTS + 1) * work.prompt_tokens
-    replies = (1 + REPEATS + work.concurrency * LOAD_REQUESTS) * work.gen_tokens
+    prompts = work.depth + (work.load_requests + work.concurrency) * work.prompt_tokens
+    replies = (1 + REPEATS + work.load_requests) * work.gen_tokens
     agentic = [cell["agentic_wall_s"] for cell in cells if work.sessions and cell.get("agentic_wall_s")]
     return float(prompts * near["ttft_s"] / near["prompt_tokens"] + replies / near["decode_tps"] + sum(agentic[-1:]))
 

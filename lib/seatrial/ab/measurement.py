@@ -6,15 +6,17 @@ from functools import partial
 from typing import Any
 
 from seatrial.ab.rule import Sample
-from seatrial.ab.trial import BETTER, LOAD_REQUESTS, REPEATS, Workload, samples_csv
+from seatrial.ab.trial import BETTER, REPEATS, Workload, samples_csv
 from seatrial.base.console import Elapsed, say
 from seatrial.base.errors import CheckFailed, CouldNotRun
 from seatrial.base.verdict import Check
 from seatrial.cli import command
 from seatrial.gate import wait_for_idle
 from seatrial.probes.agent_sessions import run_sessions
-from seatrial.probes.load_cell import LoadWork, measure_cell, warm_up
+from seatrial.probes.load_cell import LoadCell, LoadWork, measure_cell, warm_up
 from seatrial.probes.needle_cell import NeedleWork, probe_cell
+from seatrial.probes.replay import Replay
+from seatrial.probes.replay_file import ReplayFile
 from seatrial.probes.sizing import is_off
 from seatrial.probes.target import Target
 
@@ -48,6 +50,7 @@ class TimedReplies:
 
     on_fault: Callable[[Check], None] = _raise_fault  # it returns only if the check is waived
     texts: dict[str, str] = field(default_factory=dict)  # the start of one reply of each kind of work
+    load: LoadCell | None = None  # the latest that was sound
 
 
 def reply_check_names(work: Workload) -> list[str]:
@@ -63,16 +66,24 @@ def measure_arm(
     note: Callable[[str], None] = say,
     replies: TimedReplies | None = None,
     guard: Callable[[Callable[[], Figures]], Figures] = lambda window: window(),
+    traffic: ReplayFile | None = None,
 ) -> Measured:
     """Measure one round. A failed request raises CheckFailed, and a missing `needed` metric CouldNotRun.
 
-    `guard` runs each timed window, and may run it again.
+    `guard` runs each timed window, and may run it again. `traffic` takes the place of the made-up load.
     """
     timed = replies or TimedReplies()
-    load = LoadWork(work.concurrency, None, work.concurrency * LOAD_REQUESTS, work.prompt_tokens, work.gen_tokens)
+    load = LoadWork(work.concurrency, None, work.load_requests, work.prompt_tokens, work.gen_tokens)
+    replay = Replay(target, traffic) if traffic else None
+
+    def load_cell() -> LoadCell:
+        if replay is None:
+            return measure_cell(target, load, work.slo)
+        return replay.measure(replay.work(None if replay.arrivals_s else work.concurrency), work.slo)
+
     jobs: dict[tuple[str, ...], Callable[[], Figures]] = {
         ("decode_tps", "ttft_s"): lambda: _at_depth(target, work, timed),
-        ("output_tps",): lambda: _under_load(target, load, timed),
+        ("output_tps", *(["goodput_rps"] if work.slo else [])): lambda: _under_load(load_cell(), timed),
     }
     if work.sessions:
         jobs["agentic_wall_s",] = lambda: _agentic(target, work.sessions)
@@ -125,8 +136,7 @@ def _at_depth(target: Target, work: Workload, replies: TimedReplies) -> Figures:
     return {"decode_tps": rates, "ttft_s": [cell.ttft_s]}
 
 
-def _under_load(target: Target, work: LoadWork, replies: TimedReplies) -> Figures:
-    cell = measure_cell(target, work)
+def _under_load(cell: LoadCell, replies: TimedReplies) -> Figures:
     replies.texts["under_load"], finding = cell.sample, cell.finding()
     if finding.verdict == "fail":
         raise CheckFailed(finding.detail)
@@ -135,9 +145,10 @@ def _under_load(target: Target, work: LoadWork, replies: TimedReplies) -> Figure
     if cell.shortened:
         detail = f"the server cut the prompt or the reply of {cell.shortened} of {cell.ok} requests under load"
         replies.on_fault(Check(WHOLE_REPLIES, "fail", detail))
-    if finding.verdict != "pass" or not (cell.clean and cell.cold and cell.output_tps):
+    if finding.verdict != "pass" or not (cell.clean and (cell.cold or cell.replayed) and cell.output_tps):
         raise Spoiled(finding.detail)
-    return {"output_tps": [cell.output_tps]}
+    replies.load = cell
+    return {"output_tps": [cell.output_tps]} | ({} if cell.goodput_rps is None else {"goodput_rps": [cell.goodput_rps]})
 
 
 def _agentic(target: Target, sessions: int) -> Figures:

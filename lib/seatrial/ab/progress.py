@@ -14,6 +14,7 @@ from seatrial.base.files import write_whole
 from seatrial.base.verdict import Check, Finding, overall
 from seatrial.box.sampler import Samples
 from seatrial.client.logprobs import Divergence, Top
+from seatrial.quality.answers import Answer
 
 
 class ArmProgress(BaseModel):
@@ -28,6 +29,7 @@ class ArmProgress(BaseModel):
     tops: list[Top] = Field(default_factory=list)
     scenarios: dict[str, float] = Field(default_factory=dict)
     texts: dict[str, str] = Field(default_factory=dict)  # the start of its latest timed reply, by the kind of work
+    answers: list[Answer] = Field(default_factory=list)  # to `[ab] questions`
 
     @property
     def fault(self) -> Check | None:
@@ -73,7 +75,7 @@ class ABProgress(BaseModel):
 
     def arm_summaries(self) -> dict[str, dict[str, Any]]:
         return {
-            arm: found.model_dump(exclude={"tops", "scenarios"}) | {"gate": found.acceptance.verdict}
+            arm: found.model_dump(exclude={"tops", "scenarios", "answers"}) | {"gate": found.acceptance.verdict}
             for arm, found in self.arms.items()
         }
 

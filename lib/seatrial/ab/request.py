@@ -39,6 +39,7 @@ class ABRequest:
     trial: ABTrial
     adopt: bool = False
     waivers: list[Waiver] = field(default_factory=list)
+    unwritten_arms: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that the shape's file lacks
 
     @classmethod
     def of(

@@ -90,18 +90,18 @@ class Judgement:
 
 def judge(samples: Iterable[Sample], rule: DecisionRule, acceptance: Mapping[str, Finding] | None = None) -> Judgement:
     """Decide the A/B. `acceptance` has each challenger's checks. Without it, the samples alone decide."""
-    logs: dict[str, dict[str, dict[int, list[float]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    values: dict[str, dict[str, dict[int, list[float]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     signs = dict.fromkeys(rule.deciding, 1)
     for sample in samples:
-        logs[sample.metric][sample.arm][sample.round].append(math.log(sample.value))
+        values[sample.metric][sample.arm][sample.round].append(sample.value)
         signs[sample.metric] = 1 if sample.better == "higher" else -1
     incumbent, *others = rule.arms
-    rounds = max([rule.rounds, *(len(by_arm[incumbent]) for by_arm in logs.values())])
+    rounds = max([rule.rounds, *(len(by_arm[incumbent]) for by_arm in values.values())])
     tail = tail_at_each_look(FALSE_ADOPTION / len(others) / len(rule.deciding), rounds)
     challengers = {}
     for arm in others:
         gains = {
-            metric: _gain(logs[metric][incumbent], logs[metric][arm], sign, tail, metric in rule.deciding)
+            metric: _gain(values[metric][incumbent], values[metric][arm], sign, tail, metric in rule.deciding)
             for metric, sign in signs.items()
         }
         finding = None if acceptance is None else acceptance.get(arm, Finding("inconclusive", "it was never tried"))
@@ -112,6 +112,12 @@ def judge(samples: Iterable[Sample], rule: DecisionRule, acceptance: Mapping[str
     if not needs:
         return Judgement("keep", incumbent, None, challengers)
     return Judgement("inconclusive", None, None if None in needs else max(filter(None, needs)), challengers)
+
+
+def level_of(values: Iterable[float]) -> float:
+    """Return the geometric mean, or the plain one if a value is zero."""
+    listed = list(values)
+    return statistics.geometric_mean(listed) if all(listed) else statistics.fmean(listed)
 
 
 def next_round(number: int, rule: DecisionRule, judgement: Judgement, barred: Iterable[str] = ()) -> list[str]:
@@ -128,11 +134,13 @@ def next_round(number: int, rule: DecisionRule, judgement: Judgement, barred: It
 
 def _gain(a: Mapping[int, list[float]], b: Mapping[int, list[float]], sign: int, tail: float, deciding: bool) -> Gain:
     # Repeats within a round share its boot and its heat, so they count as one sample.
-    pairs = [(statistics.fmean(a[number]), statistics.fmean(b[number])) for number in a if number in b]
+    pairs = [(level_of(a[number]), level_of(b[number])) for number in a if number in b]
     if not pairs:
         return Gain(deciding, 0)
-    levels = [math.exp(statistics.fmean(side)) for side in zip(*pairs, strict=True)]
-    steps = [sign * (new - old) for old, new in pairs]
+    levels = [level_of(side) for side in zip(*pairs, strict=True)]
+    # A goodput of zero has no ratio. It counts as half the least that was measured, which understates the gap.
+    floor = min((value for pair in pairs for value in pair if value), default=1) / 2
+    steps = [sign * (math.log(new or floor) - math.log(old or floor)) for old, new in pairs]
     mean, count = statistics.fmean(steps), len(steps)
     if count < LEAST_ROUNDS:
         return Gain(deciding, count, levels[0], levels[1], _as_gain(mean))
@@ -165,6 +173,8 @@ def _by_intervals(gains: Mapping[str, Gain], min_gain: float) -> tuple[Decision,
             "inconclusive",
             f"{few[0]} has {gains[few[0]].rounds} of the {LEAST_ROUNDS} rounds that an interval needs",
         )
+    if all(gain.incumbent == gain.challenger == 0 for gain in gains.values()):
+        return "keep", "no request of either arm met the latency target"
     if better := [metric for metric, (low, gain, _) in known.items() if gain >= min_gain and low > 0]:
         return "adopt", f"it gains on {better[0]}, {gains[better[0]]}"
     if undecided := [metric for metric, (_, _, high) in known.items() if high >= min_gain]:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from seatrial.ab.adoption import Edit, plan_edit
+from seatrial.ab.answers import comparisons, how_answers_differ
 from seatrial.ab.arm_runner import ArmRunner
-from seatrial.ab.downtime import Costs, Deadline, TimedRun, held_back_s
-from seatrial.ab.progress import ABRecord
+from seatrial.ab.disturbance import UserTraffic
+from seatrial.ab.downtime import Costs, Deadline, PastTimings, TimedRun, held_back_s
+from seatrial.ab.progress import ABRecord, load_progress
 from seatrial.ab.request import ABRequest, Compared, confirm_downtime, plan_handovers, who_is_down
 from seatrial.ab.rule import Judgement, judge, next_round
 from seatrial.ab.summary import arms_table, conclusion, gains_table
@@ -17,7 +19,9 @@ from seatrial.base.tables import clock
 from seatrial.base.verdict import Check
 from seatrial.base.waivers import as_flags
 from seatrial.box.sampler import Sampler
+from seatrial.quality.record import QualityRecord
 from seatrial.render.shapefile import load_shape
+from seatrial.render.store import store_release
 from seatrial.rollout.detach import Detached, detach
 from seatrial.rollout.fetch import prepare_trial
 from seatrial.rollout.request import Rollout, RolloutRequest
@@ -30,10 +34,13 @@ OUT_OF_TIME = "The time ran out before a decision. The same command resumes."
 class ABSteps:
     """Call the steps in order, inside `with steps.session`. The session restores the live release at the end."""
 
-    def __init__(self, request: ABRequest, *, yes: bool = False) -> None:
+    def __init__(self, request: ABRequest, *, yes: bool = False, session: BoxSession | None = None) -> None:
+        """With the `session` of a run that has begun, call `join` in place of `plan` and `fetch`."""
         self.request, self.trial = request, request.trial
-        self.session = _session_for(request.trial, yes)
-        self.session.outcome_on_error = self._outcome_on_error
+        self.session = session or _session_for(request.trial, yes)
+        if session is None:
+            self.session.outcome_on_error = self._outcome_on_error
+        self._about = ""
         self._is_decided = False
         self._adoption: Rollout | None = None
 
@@ -45,6 +52,22 @@ class ABSteps:
         self._runner = ArmRunner(trial, self._progress, session.journal)
         session.evidence.attach(ABRecord(trial.rule, trial.work, trial.lane))
         session.evidence.describe(summary)
+
+    def join(self, about: str, past: PastTimings, users: UserTraffic) -> None:
+        """Go on from a run that has fetched the arms and taken their lane down. `about` says what the challenger is."""
+        trial, session = self.trial, self.session
+        self._progress, self._past, self._about = load_progress(trial), past, f" {about}"
+        stages = {arm: session.stage(release.with_awake([trial.lane])) for arm, release in trial.releases.items()}
+        for arm, release in trial.releases.items():
+            store_release(release, trial.sources[arm].copied_files)
+        self._runner = ArmRunner(trial, self._progress, session.journal, stages, session.box.live)
+        self._runner.users = users
+        session.evidence.attach(ABRecord(trial.rule, trial.work, trial.lane))
+        session.evidence.note(f"The A/B begins. {about}")
+
+    @property
+    def can_resume(self) -> bool:
+        return self._progress.path.exists()
 
     def fetch(self) -> None:
         """Fetch every arm while the live release still serves, and rule out those that cannot fit."""
@@ -70,8 +93,9 @@ class ABSteps:
         """Apply the rule to the whole rounds, and record the decision."""
         trial, progress, evidence, judgement = self.trial, self._progress, self.session.evidence, self._judge()
         undecided = "No decision." if self._is_complete else OUT_OF_TIME
-        self.session.conclude((conclusion(judgement) if judgement.winner else undecided) + self._caveat())
+        self.session.conclude((self._conclusion() if judgement.winner else undecided) + self._caveat())
         self._runner.save()
+        evidence.attach(QualityRecord(comparisons(trial, progress.arms) or None))
         if self._is_complete or judgement.winner:
             progress.path.unlink(missing_ok=True)
         if fault := progress.arms[trial.incumbent].fault:
@@ -81,7 +105,7 @@ class ABSteps:
         with evidence.step("decide"):
             evidence.note(f"{arms_table(progress.arms)}\n{gains_table(judgement)}", quiet=True)
             evidence.attach(ABRecord(trial.rule, trial.work, trial.lane, judgement=judgement, rounds=progress.rounds))
-            evidence.add_check(Check("decision", "pass" if judgement.winner else "inconclusive", conclusion(judgement)))
+            evidence.add_check(Check("decision", "pass" if judgement.winner else "inconclusive", self._conclusion()))
             self._is_decided = True
 
     def adopt(self, roll_out: Callable[..., Rollout]) -> None:
@@ -91,11 +115,11 @@ class ABSteps:
             return
         if load_shape(trial.source.path).hash != trial.source.hash:
             raise CouldNotRun(f"{trial.source.path} changed during the A/B, so {winner} was not written into it.")
-        edit = plan_edit(trial.source, winner)
+        edit = plan_edit(trial.source, winner, self.request.unwritten_arms.get(winner))
         try:
             request = self._write_shape(edit, trial.releases[winner])
             successor = self.session.successor(
-                f"{conclusion(judgement)}{self._caveat()} A rollout of {edit.path} follows."
+                f"{self._conclusion()}{self._caveat()} A rollout of {edit.path} follows."
             )
             self._adoption = roll_out(request, session=successor)
         finally:
@@ -118,13 +142,17 @@ class ABSteps:
             adoption=adoption,
         )
 
+    def _conclusion(self) -> str:
+        return conclusion(self._judge(), how_answers_differ(self.trial, self._progress.arms))
+
     def _caveat(self) -> str:
-        return f" It was measured while {lanes} served users." if (lanes := self._runner.users.background) else ""
+        lanes = self._runner.users.background
+        return self._about + (f" It was measured while {lanes} served users." if lanes else "")
 
     def _run_rounds(self, deadline: Deadline) -> bool:
         """Return True if the rule ended the rounds, and False if the time did."""
         trial, progress = self.trial, self._progress
-        if self._next_arms():
+        if self._next_arms() and not self._runner.stages:
             self._stage_arms()
         while arms := self._next_arms():
             costs = self._reserve_restore_time(deadline)
@@ -187,7 +215,7 @@ class ABSteps:
         return replace(request, waivers=self.request.waivers)
 
     def _outcome_on_error(self) -> str:
-        resumes = " The same command resumes." if self._progress.path.exists() else ""
+        resumes = " The same command resumes." if self.can_resume else ""
         return f"Stopped after {self._progress.rounds} rounds.{resumes}"
 
 

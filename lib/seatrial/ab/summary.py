@@ -16,8 +16,13 @@ def gains_table(judgement: Judgement) -> str:
     return table(["arm", "metric", "deciding", "rounds", "incumbent", "challenger", "gain (interval)"], rows)
 
 
-def conclusion(judgement: Judgement) -> str:
-    reasons = "; ".join(f"{arm}: {challenger.reason}" for arm, challenger in judgement.challengers.items())
+def conclusion(judgement: Judgement, answers: Mapping[str, str] | None = None) -> str:
+    """`answers` says how each challenger's differ from the incumbent's."""
+    parts = []
+    for arm, challenger in judgement.challengers.items():
+        differ = (answers or {}).get(arm, "")
+        parts.append(f"{arm}: {challenger.reason}" + ("" if differ in challenger.reason else f", and {differ}"))
+    reasons = "; ".join(parts)
     if judgement.winner:
         return f"{judgement.decision} {judgement.winner}. {reasons}."
     needed = f" About {judgement.rounds_needed} rounds in all are needed." if judgement.rounds_needed else ""

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +34,7 @@ class ExportOptions:
     grow: bool = False
     prompt_column: str = ""
     answer_column: str = ""
+    mix: str = ""  # general chats, which are only trained on
 
     @cached_property
     def columns(self) -> tuple[str, str] | None:
@@ -57,6 +59,7 @@ class ExportedCorpus(command.Result):
     refused: dict[str, dict[str, Any]] = field(default_factory=dict)  # by form: its rows, the first, and what it is
     ignored_keys: dict[str, int] = field(default_factory=dict)  # with the number of exported items that have each
     unlearnt_answers: int = 0  # in exported rows: kept as context, since the data marks them so
+    mixed: int = 0  # general chats among the training rows
 
     def skip(self, reason: str, place: str) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + 1
@@ -96,6 +99,7 @@ class ExportedCorpus(command.Result):
         lines += (
             [f"Redacted: {', '.join(f'{n:,} {kind}' for kind, n in self.redacted.items())}"] if self.redacted else []
         )
+        lines += [f"Mixed in {self.mixed:,} general chats."] if self.mixed else []
         lines.append(f"Data {self.data}: {self.train:,} rows to train on, {self.heldout:,} held out.")
         if self.heldout_sources < MIN_SOURCES:
             lines.append(
@@ -122,6 +126,10 @@ class Split:
         source = row.source_key
         self._write(row, key, self.is_held_out.setdefault(source, data.is_held_out(source, self.share)))
         return True
+
+    def mix_in(self, row: ChatRow) -> bool:
+        """Add a row to train on, unless its source is held out. The held-out rows then measure the task alone."""
+        return not self.is_held_out.setdefault(row.source_key, False) and self.add(row)
 
     def _write(self, row: ChatRow, key: str, is_held_out: bool) -> None:
         self.seen.add(key)
@@ -165,12 +173,24 @@ def export_leg_corpus(files: Sequence[Path], out: Path, options: ExportOptions |
             raise BadInput(
                 " ".join([f"No row to export, of {result.read:,} read.", *(f"{s}." for s in result.skips())])
             )
+        result.mixed = _mix(Path(options.mix), split, opened, redacted) if options.mix else 0
         result.inputs = {str(path): file_hash(path) for path in opened}
     result.redacted, result.data = dict(+redacted), data.data_hash(out)
     result.train, result.heldout = split.counts[False], split.counts[True]
     result.heldout_sources = sum(split.is_held_out.values())
     _write_manifest(out, result, options, earlier)
     return result
+
+
+def _mix(path: Path, split: Split, opened: list[Path], redacted: Counter[str]) -> int:
+    usable = added = 0
+    for place, item in (entry for file in inputs.listed([path]) for entry in inputs.read_items(file, opened)):
+        with suppress(Unusable):
+            if not isinstance(rows := _rows(item, place, ExportOptions(source_key=""), redacted, set()), str):
+                usable, added = usable + 1, added + sum(map(split.mix_in, rows))
+    if not usable:
+        raise BadInput(f"--mix: {path} has no chats besides the corpus. Give `messages`, or `prompt` and `completion`.")
+    return added
 
 
 def parts(text: str, most_chars: int) -> Iterator[str]:

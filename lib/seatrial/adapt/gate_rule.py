@@ -1,33 +1,18 @@
 """When an adapter is better than its base. Pure: each check takes paired figures, one pair for each source."""
 
 import math
-import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from decimal import Decimal
-from unicodedata import normalize
 
 from seatrial.base.stats import Interval
 from seatrial.base.verdict import Finding, Verdict, passes_if
-from seatrial.client.thinking import without_thinking
+from seatrial.quality.answers import Share, paired_difference
 
 MIN_SOURCES = 10
 MIN_GAIN = 0.005  # nats a token. Less is a tie, however steady
-PROBE_RULE_VERSION = 2  # raise it with a change to the scoring, so that `adapt` judges again
+PROBE_RULE_VERSION = 3  # raise it with a change to the scoring, so that `adapt` judges again
 KEPT_SHARE = 0.75  # of the base's preference for an answer's own prompt
-
-NUMBER = r"(?<![\w.])-?\d+(?:[.,]\d+)*"
-OPTION = r"(?:(?:the|an?|in|at|on) )?[^\s,;]*\w"
-DENIED = re.compile(
-    rf"(?:\b(?:not|never|neither|rather than|instead of)|n['\u2019]t) (?!only|just)"
-    rf"{OPTION}(?:(?:, {OPTION}){{0,20}},? n?or {OPTION})?"
-)
-GUESSES = re.compile(rf"{NUMBER}(?:, {NUMBER}){{0,20}}(?:,? or {NUMBER})+")
-ASIDES = re.compile(r"(?<=\d)[^\d.!?]{0,20}?(?:\([^()]*\)|\b(?:because|since)\b[^!?\n]*?(?:\. |$))")  # after a number
-CALLED_THE_ANSWER = re.compile(
-    rf"(?:\banswer(?: is)?|####|\\boxed)[\s:*${{]{{0,8}}({NUMBER})(?![.,]?\d| ?[-+*/x\u00d7=] ?\d)"
-)
 
 Pair = tuple[float, float]  # the base's figure, and the adapter's
 
@@ -66,62 +51,31 @@ def regression(losses: Sequence[Pair], margin: float) -> Finding:
     is_within = rise.high is not None and rise.high <= margin
     verdict: Verdict = "pass" if is_within else "fail" if rise.mean > margin else "inconclusive"
     detail = f"the loss moves by {rise} nats a token, and may rise by {margin:g}"
-    detail += "" if is_within else ". Mix ordinary chats into the corpus, or lower --lr"
+    detail += "" if is_within else ". Add ordinary chats with --mix, lower --lr, or raise --margin"
     return _finding(verdict, detail, rise, losses, "rows")
 
 
 def probes(scores: Sequence[Pair]) -> Finding:
-    if not scores:
-        return Finding("inconclusive", "each probe's question contains all that it expects, so none can score")
+    """Check that the adapter gets no fewer of the user's questions right than its base."""
     if not any(map(any, scores)):
-        return Finding(
-            "inconclusive", f"base and adapter both score 0 on all {len(scores)} probes, which shows nothing"
-        )
-    changes = [adapted - base for base, adapted in scores]
-    wins, losses = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
-    change = Interval.of(changes)
-    detail = f"{wins} wins, {losses} losses and {len(scores) - wins - losses} ties: the score moves by {change}"
-    return _finding(passes_if(change.mean > -1e-9), detail, change, scores, "probes")
+        detail = f"base and adapter both score 0 on all {len(scores)} probes, which shows nothing"
+        return Finding("inconclusive", detail)
+    return _accuracy(scores, lambda change: change.mean > -1e-9)
 
 
-def earning(prompt: str, expected: Sequence[str]) -> list[str]:
-    """Return the expected words that an echo of the question would not give."""
-    asked = set(words_of(prompt))
-    return list(dict.fromkeys(word for phrase in expected for word in words_of(phrase) if word not in asked))
+def heldout_accuracy(scores: Sequence[Pair]) -> Finding:
+    """Check that the adapter is not shown to get fewer of the held-out answers right than its base."""
+    return _accuracy(scores, lambda change: change.high >= 0)
 
 
-def probe_score(reply: str, earning_words: Sequence[str], prompt: str = "") -> float:
-    """Return the share of the words that the reply asserts. A lone number must be the reply's final answer."""
-    text = normalize("NFKC", without_thinking(reply)).casefold()
-    text = text if {"not", "no", "never", "t"} & set(earning_words) else DENIED.sub(" ", text)
-    text = GUESSES.sub(" ", text)
-    if len(earning_words) == 1 and (expected := _number(earning_words[0])) is not None:
-        return float(_final_number(text, prompt) == expected)
-    said = set(words_of(text))
-    return statistics.fmean(word in said for word in earning_words)
-
-
-def _final_number(text: str, prompt: str) -> Decimal | None:
-    """Return the number that is called the answer, or else the last one that the question does not have."""
-    asked = set(map(_number, words_of(prompt)))
-    if called := CALLED_THE_ANSWER.findall(text):
-        return _number(called[-1])
-    numbers = [
-        number for number in map(_number, words_of(ASIDES.sub(" ", text))) if number is not None and number not in asked
-    ]
-    return numbers[-1] if numbers else None
-
-
-def _number(word: str) -> Decimal | None:
-    digits = re.sub(r"(?<=\d),(?=\d{3}\b)", "", word)
-    return Decimal(digits) if re.fullmatch(r"-?\d+(\.\d+)?", digits) else None
-
-
-def words_of(text: str) -> list[str]:
-    """Split text into words. A number keeps its sign and decimals, and a Chinese or Japanese character is a word."""
-    return re.findall(
-        r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+", normalize("NFKC", text).casefold()
-    )
+def _accuracy(scores: Sequence[Pair], is_enough: Callable[[Share], bool]) -> Finding:
+    wins, losses = sum(ours > base for base, ours in scores), sum(ours < base for base, ours in scores)
+    change, count = paired_difference(wins, losses, len(scores)), len(scores)
+    base, adapted = map(sum, zip(*scores, strict=True))
+    detail = f"{wins} wins, {losses} losses and {count - wins - losses} ties. "
+    detail += f"The adapter gets {adapted:g} of {count} right, and its base {base:g}: {change.in_points()}"
+    figures = asdict(change) | {"count": count, "base": base / count, "adapter": adapted / count}
+    return Finding(passes_if(is_enough(change)), detail, figures)
 
 
 def _unusable(pairs: Sequence[Pair], what: str) -> Finding | None:

@@ -2,30 +2,27 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from seatrial.adapt import data, forms, gate_rule
+from seatrial.adapt import data, forms
 from seatrial.adapt.data import ChatRow
 from seatrial.base import parquet, paths, rows, sheets
-from seatrial.base.console import say
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_text
 from seatrial.models import chat
-from seatrial.models.chat_turns import Unusable, lowered, text_of
+from seatrial.models.chat_turns import Unusable, lowered
+from seatrial.models.questions import Question, read_questions
+from seatrial.quality.words import earning
 
 SHEET_SUFFIXES = (".csv", ".tsv")
 SUFFIXES = (*rows.JSON_SUFFIXES, *SHEET_SUFFIXES, *parquet.SUFFIXES)
 MAX_SHEET_MIB = 256
+LABEL_WORDS = 3
 PACK_TEXT = "scrubbed_provlog"
 
 Item = tuple[str, Any]  # its place for a message, and a pack or a chat row with its keys in lower case
-PROBE_COLUMNS = [
-    (ask, answer) for answer in ("expect", "answer", "expected", "keywords") for ask in ("prompt", "question")
-]
-MAX_PROBES = 10_000
 Probe = tuple[str, list[str]]  # a question, and the words that score in its answer
 
 
@@ -59,13 +56,8 @@ def read_items(path: Path, opened: list[Path], columns: tuple[str, str] | None =
 
 def sheet_rows(path: Path, headers: Sequence[Sequence[str]]) -> Iterator[Item]:
     text = read_text(path, MAX_SHEET_MIB)
-    start = text[:65536].splitlines(keepends=True)[:20]
-    for columns in headers:
-        with suppress(BadInput):
-            sheets.find_header(path, start, columns)
-            break
-    else:
-        raise BadInput(f"{path}: {_header_problem(start, headers)}.")
+    if (columns := sheets.first_header_of(path, text, headers)) is None:
+        raise BadInput(f"{path}: {_header_problem(sheets.first_lines(text), headers)}.")
     for line, row in sheets.parse_sheet(path, text, columns).rows.items():
         yield f"{path}: line {line}", row
 
@@ -123,30 +115,12 @@ def read_regression(path: Path) -> list[ChatRow]:
 
 
 def read_probes(path: Path) -> list[Probe]:
-    probes = []
-    for place, item in _table_rows(path, PROBE_COLUMNS):
-        row = lowered(item) if isinstance(item, dict) else {}
-        given = [(row[a], row[b]) for a, b in PROBE_COLUMNS if row.get(a) and row.get(b) not in (None, "", [])]
-        if not given:
-            raise BadInput(f"{place}: a probe needs `prompt` and `expect`.")
-        prompt, expected = text_of(str(given[0][0])), given[0][1]
-        phrases = list(map(str, expected if isinstance(expected, list) else [expected]))
-        probes.append((prompt, gate_rule.earning(prompt, phrases)))
-        if len(probes) > MAX_PROBES:
-            raise BadInput(f"{path}: more than the limit of {MAX_PROBES:,} probes.")
-    if not probes:
-        raise BadInput(f"{path}: it has no probes.")
-    return probes
+    """Read a questions file as each prompt, and the expected words that it does not have itself."""
+    return [(question.prompt, earning(question.prompt, question.expect)) for question in read_questions(path)]
 
 
-def require_scorable_probes(path: Path) -> None:
-    """Refuse probes of which none can score, and warn of those that the gate will leave out."""
-    probes = read_probes(path)
-    if unscorable := [prompt for prompt, words in probes if not words]:
-        problem = (
-            f"{path}: {len(unscorable):,} of {len(probes):,} probes cannot be scored, first {unscorable[0]!r:.80}. "
-            "An echo of the question would score, so expect a word that the question does not have."
-        )
-        if len(unscorable) == len(probes):
-            raise BadInput(problem)
-        say(f"Warning: {problem}")
+def short_answers(chats: Sequence[ChatRow]) -> list[Question]:
+    """Return as questions the chats that end in a label or a number, if most of them do."""
+    short = [row for row in chats if 0 < len(row.messages[-1]["content"].split()) <= LABEL_WORDS and not row.tools]
+    questions = [Question(list(row.messages[:-1]), [row.messages[-1]["content"].strip()]) for row in short]
+    return questions if 2 * len(questions) > len(chats) else []

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from seatrial.evidence.writer import Recorded
 
+REGRESSION_MARGIN = 0.15  # nats a token
+
 
 @dataclass(frozen=True)
 class TrainSettings:
@@ -37,6 +39,16 @@ class AdaptRequest:
     qlora: bool = False
     prompt_column: str = ""
     answer_column: str = ""
+    margin: float = REGRESSION_MARGIN
+    batch_size: int = TrainSettings.batch_size
+    max_tokens: int = TrainSettings.max_tokens
+    seed: int = TrainSettings.seed
+    mix: str = ""
+
+    def flags(self, *names: str) -> list[str]:
+        """Return the flags of those settings that are not at their default, so that a new one repeats no stage."""
+        changed = [name for name in names if getattr(self, name) != getattr(AdaptRequest, name)]
+        return [f"--{name.replace('_', '-')}={getattr(self, name)}" for name in changed]
 
 
 @dataclass

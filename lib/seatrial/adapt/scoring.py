@@ -12,13 +12,17 @@ import torch
 
 from seatrial.adapt import network
 from seatrial.adapt.data import ChatRow
-from seatrial.adapt.gate_rule import Pair, words_of
+from seatrial.adapt.gate_rule import Pair
 from seatrial.adapt.labels import Example, Labeller
 from seatrial.base.errors import BadInput
 from seatrial.client import logprobs
 from seatrial.models import causal_lm
 from seatrial.models.adapter_folder import WEIGHTS, AdapterFolder, Witness
+from seatrial.models.chat_turns import Message
 from seatrial.models.checkpoint import read_header
+from seatrial.models.questions import Question, text_in
+from seatrial.quality.scoring import Scorer
+from seatrial.quality.words import words_of
 
 WITNESSES, RIVALS = 12, 200
 REPLY_TOKENS = 128
@@ -67,13 +71,23 @@ class Paired:
         ]
         return [(b[0] - a[0], b[1] - a[1]) for a, b in zip(at_own, self._sums(swapped), strict=True)], gains
 
-    def replies(self, prompt: str) -> tuple[str, str]:
-        text = causal_lm.render_chat(self.tokenizer, [{"role": "user", "content": prompt}], add_generation_prompt=True)
+    def scores(self, questions: Sequence[Question], max_tokens: int = REPLY_TOKENS) -> list[Pair]:
+        """Return, for each question, 1 if the reply is right and else 0."""
+        scorer, scores = Scorer(questions), []
+        for question in questions:
+            turns = [turn | {"content": text_in([turn])} for turn in question.messages]
+            base, adapted = (float(scorer.score(question, text).is_right) for text in self.replies(turns, max_tokens))
+            scores.append((base, adapted))
+        return scores
+
+    def replies(self, prompt: str | Sequence[Message], max_tokens: int = REPLY_TOKENS) -> tuple[str, str]:
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        text = causal_lm.render_chat(self.tokenizer, turns, add_generation_prompt=True)
         asked = self.tokenizer(text, add_special_tokens=False, return_tensors="pt").to(self.model.device)
         tokens = asked["input_ids"]
 
         def reply() -> str:
-            options = {"do_sample": False, "max_new_tokens": REPLY_TOKENS, "attention_mask": torch.ones_like(tokens)}
+            options = {"do_sample": False, "max_new_tokens": max_tokens, "attention_mask": torch.ones_like(tokens)}
             whole = self.model.generate(input_ids=tokens, **options)
             return str(self.tokenizer.decode(whole[0, tokens.shape[1] :], skip_special_tokens=True))
 

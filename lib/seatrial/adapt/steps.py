@@ -1,5 +1,6 @@
 """The steps of adapt, which tasks.py chains: export, train, gate and serve."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -10,7 +11,7 @@ import tomlkit
 
 from seatrial.adapt import data, gate_rule, inputs
 from seatrial.adapt.export import ExportOptions, export_leg_corpus
-from seatrial.adapt.inputs import read_regression, require_scorable_probes
+from seatrial.adapt.inputs import read_regression
 from seatrial.adapt.request import Adapted, AdaptRecord, AdaptRequest
 from seatrial.adapt.stages import STAGES, Stages, Summary, file_hashes, run_in_subprocess
 from seatrial.base import extras, paths
@@ -23,6 +24,7 @@ from seatrial.box.live import read_box
 from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.models import adapter_folder as folder
 from seatrial.models.checkpoint import Checkpoint
+from seatrial.models.questions import read_questions
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile, live_or_chosen_shape, load_shape
 from seatrial.rollout.request import Rollout, RolloutRequest
@@ -59,6 +61,7 @@ class AdaptSteps:
         self._model_flags += [f"--revision={revision}"] if revision else []
         self._model_flags += ["--qlora"] if job.qlora else []
         self._outcome = "Training failed, and nothing was rolled out."
+        self._accuracy = ""
         self._exit_code: int | None = None
 
     @contextmanager
@@ -72,21 +75,22 @@ class AdaptSteps:
             evidence.attach(AdaptRecord(self._hashes))
             yield
             evidence.attach(AdaptRecord(self._hashes, self._stages.skipped))
-            self._recorded = evidence.finish(self._outcome, self._exit_code)
+            self._recorded = evidence.finish(self._outcome + self._accuracy, self._exit_code)
 
     def export(self) -> None:
         """Split the corpus into training and held-out rows."""
         outputs = [self._rows / data.TRAIN, self._rows / data.HELD_OUT]
-        options = ExportOptions(prompt_column=self.job.prompt_column, answer_column=self.job.answer_column)
+        job = self.job
+        options = ExportOptions(prompt_column=job.prompt_column, answer_column=job.answer_column, mix=job.mix)
         work = partial(_export, self._files, self._rows, options, self._evidence)
-        given = [file_hashes(self._files), asdict(options)]
+        given = [file_hashes([*self._files, *_mixed_files(job)]), asdict(options)]
         self._add_hash("data", self._stages.run("export", given, outputs, work)["data"])
 
     def train(self) -> bool:
         """Train the adapter, and return whether that gave one."""
         job, outputs = self.job, [self._adapter / folder.CONFIG, self._adapter / folder.WEIGHTS]
         flags = [*self._model_flags, f"--out={self._adapter}", f"--rank={job.rank}", f"--lr={job.lr}"]
-        flags += [f"--epochs={job.epochs}", "--replace"]
+        flags += [f"--epochs={job.epochs}", "--replace", *job.flags("batch_size", "max_tokens", "seed")]
         work = partial(run_in_subprocess, "peft_train", flags)
         summary = self._stages.run("train", [self._hashes, flags], outputs, work)
         if is_trained := bool(summary["verdict"] == "pass"):
@@ -98,11 +102,12 @@ class AdaptSteps:
         optional = {"probes": self.job.probes, "regression": self.job.regression}
         files = {flag: path for flag, path in optional.items() if path}
         flags = [*self._model_flags, f"--adapter={self._adapter}"]
-        flags += [f"--{flag}={path}" for flag, path in files.items()]
+        flags += [f"--{flag}={path}" for flag, path in files.items()] + self.job.flags("margin", "max_tokens")
         given: list[object] = [self._hashes, flags, list(file_hashes(files.values()).values())]
-        given += [gate_rule.PROBE_RULE_VERSION] if self.job.probes else []
+        given += [gate_rule.PROBE_RULE_VERSION]
         outputs = [self._adapter / folder.GATE]
         summary = self._stages.run("gate", given, outputs, partial(run_in_subprocess, "eval_gate", flags))
+        self._accuracy = "".join(map(_accuracy_of, summary["checks"]))
         self._outcome = f"The gate did not pass, so nothing was rolled out. The adapter is in {self._adapter}."
         return bool(summary["verdict"] == "pass" or self._gate_waivers)
 
@@ -134,10 +139,24 @@ def _lane(source: ShapeFile, asked: str) -> str:
 def _check_job(job: AdaptRequest) -> None:
     if not (1 <= job.rank <= 512 and 0 < job.lr <= 1 and 0 < job.epochs <= 1000):
         raise BadInput("--rank goes from 1 to 512, --lr up to 1, and --epochs up to 1000. Each must be above zero.")
+    if not (0 <= job.margin < math.inf and job.batch_size >= 1 and job.max_tokens >= 16 and 0 <= job.seed <= 2**32):
+        raise BadInput("--margin and --seed start at 0, --batch-size at 1, and --max-tokens at 16.")
+    _mixed_files(job)
     if job.probes:
-        require_scorable_probes(Path(job.probes))
+        read_questions(Path(job.probes))
     if job.regression:
         read_regression(Path(job.regression))
+
+
+def _mixed_files(job: AdaptRequest) -> list[Path]:
+    return inputs.listed([Path(job.mix)]) if job.mix else []
+
+
+def _accuracy_of(check: Summary) -> str:
+    if check["name"] not in ("probes", "accuracy") or not (figures := check["figures"]):
+        return ""
+    base, adapted = (round(figures[side] * figures["count"]) for side in ("base", "adapter"))
+    return f" The adapter answers {adapted} of {figures['count']} right, and its base {base}."
 
 
 def _future_rollout(source: ShapeFile, lane: str, out: Path, runtime: str) -> RolloutRequest:
@@ -173,7 +192,7 @@ def _export(files: list[Path], rows: Path, options: ExportOptions, evidence: Evi
 
 def _write_shape(source: ShapeFile, lane: str, out: Path) -> Path:
     """Return a copy with absolute paths and without arms. The user's own file stays as it is."""
-    shape = {key: value for key, value in source.shape.written().items() if key not in ("arms", "ab")}
+    shape = {key: value for key, value in source.shape.written().items() if key not in ("arms", "ab", "tune")}
     shape["lanes"][lane]["adapter"] = str(out / "adapter")
     beside = source.path.parent
     if shape["board"].lower().endswith(".toml") or "/" in shape["board"]:

@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,6 +77,19 @@ def read_number(cell: str, mark: str) -> float | None:
         return None
     value = float(cell.replace("," if mark == "." else ".", "").replace(",", "."))
     return value if math.isfinite(value) else None
+
+
+def first_header_of(path: Path, text: str, headers: Sequence[Sequence[str]]) -> Sequence[str] | None:
+    """Return the first of these sets of columns that one of the text's first lines has."""
+    for columns in headers:
+        with suppress(BadInput):
+            find_header(path, first_lines(text), columns)
+            return columns
+    return None
+
+
+def first_lines(text: str) -> list[str]:
+    return text[:65536].splitlines(keepends=True)[:20]
 
 
 def find_header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:

@@ -41,6 +41,10 @@ class Signals:
         """Ignore every signal from here on."""
         self.are_held = self._must_hold = True
 
+    def listen_again(self) -> None:
+        """Take the next signal too, after a time limit of the run's own has used the first."""
+        self.are_held = self._must_hold
+
     def _handle(self, number: int, _: object) -> None:
         if number != signal.SIGHUP and not self.are_held:
             self.are_held = True

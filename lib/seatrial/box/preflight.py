@@ -75,6 +75,9 @@ def require_files(release: Release, copied_files: dict[str, bytes]) -> None:
         ]
         if lane.kv_scales and lane.kv_scales not in copied_files and not Path(release.overlays[name].scales).exists():
             raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {lane.kv_scales} does not exist. Fix the path.")
+        asked = lane.accept.questions
+        if asked and asked not in copied_files and not Path(release.questions[name]).exists():
+            raise BadInput(f"{release.source}: lanes.{name}.accept.questions: {asked} is not a file. Fix the path.")
         if lane.adapter and not any(Path(folder).exists() for folder in (lane.adapter, release.adapters[name].folder)):
             needed.append(("adapter", lane.adapter))
         needed += [("mmproj", lane.mmproj)] if lane.local_mmproj else []

@@ -44,7 +44,7 @@ class JournalEntry(BaseModel):
         return f"{self.release} {self.started}"
 
     def __str__(self) -> str:
-        kind = {"ab": "A/B", "accuracy": "accuracy run"}.get(self.kind, self.kind)
+        kind = {"ab": "A/B", "accuracy": "accuracy run", "tune": "tuning run"}.get(self.kind, self.kind)
         what = f"the {kind} of {self.release} that {self.who} began at {self.started[:19]}Z"
         return f"{what} {'could not restore the box' if self.gave_up else 'died'} at the step `{self.step}`"
 

@@ -1,8 +1,9 @@
 """Acceptance: which checks a release gets, in what order, and running them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput, CouldNotRun
@@ -12,14 +13,20 @@ from seatrial.checks import box_checks, lane_checks, scales_checks
 from seatrial.checks.adapter_checks import checks_of_adapters
 from seatrial.client.api import BadReply, Refused, ServedModel, Server, Silent
 from seatrial.evidence.writer import Evidence
+from seatrial.models.questions import read_questions
 from seatrial.probes.agent_sessions import run_sessions
 from seatrial.probes.needle_cell import NeedleWork, probe_cell
 from seatrial.probes.target import Target, awake
+from seatrial.quality.answers import score_finding
+from seatrial.quality.asking import ask_questions
+from seatrial.quality.record import answered_rows
 from seatrial.runtimes import find_instance
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 from seatrial.spec.shape import BOOT_TIMEOUT_S, Accept, Shape
 from seatrial.spec.task_kinds import TASK_KINDS
+
+RECORDED_WRONG_ROWS = 20
 
 CheckFunction = Callable[[], Finding]
 CheckList = dict[str, CheckFunction]  # by name, in order. Listing them asks nothing of the server
@@ -37,6 +44,7 @@ class Subject:
     needle_tokens: list[int]
     repository: str | None = None  # the model that it should serve
     may_wake: bool = False  # a lane on demand, by a request. Not while this command holds its box
+    questions: str = ""  # the path of a copy of `accept.questions`, to read in its place
 
     @cached_property
     def served(self) -> ServedModel | None:
@@ -60,7 +68,8 @@ class Subject:
 
 def release_checks(release: Release, before: dict[str, Observed], sampler: Sampler) -> CheckList:
     """List all checks of a release: that it is what runs, each lane's own, and that the box stayed stable."""
-    slow = slow_checks(subjects_of_shape(Server(release.url), release.shape))
+    subjects = subjects_of_shape(Server(release.url), release.shape)
+    slow = slow_checks(replace(subject, questions=release.questions.get(subject.names[0], "")) for subject in subjects)
     return first_checks(release, before) | slow | stability_checks(release, before, sampler)
 
 
@@ -121,6 +130,8 @@ def slow_checks(subjects: Iterable[Subject]) -> CheckList:
     checks: CheckList = {}
     for subject in subjects:
         lane, accept = subject.names[0], subject.accept
+        if accept.questions:
+            checks[f"{lane}.questions"] = partial(_questions, subject)
         if accept.tool_calls:
             checks[f"{lane}.tool_call"] = subject.ask(lane_checks.tool_call)
         if accept.tool_calls and accept.agentic_sessions:
@@ -186,6 +197,16 @@ def subjects_as_served(server: Server, model: str) -> list[Subject]:
 
 def _health(subject: Subject) -> Finding:
     return lane_checks.health(subject.served)
+
+
+def _questions(subject: Subject) -> Finding:
+    questions = read_questions(Path(subject.questions or subject.accept.questions))
+    answers = ask_questions(subject.target, questions)
+    finding = score_finding(answers, subject.accept.min_score)
+    wrong = [asdict(row) for row in answered_rows(questions, answers) if not row.right][:RECORDED_WRONG_ROWS]
+    first = ". The first wrong one is {place}: {reply!r:.80}, expecting {expect!r:.80}"
+    detail = finding.detail + (first.format(**wrong[0]) if finding.verdict != "pass" else "")
+    return Finding(finding.verdict, detail, finding.figures | {"wrong": wrong})
 
 
 def _agentic(subject: Subject) -> Finding:

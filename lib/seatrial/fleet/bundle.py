@@ -74,7 +74,7 @@ def _relative_files(shape: Shape, path: Path) -> Iterator[Path]:
             raise BadInput(f"{path}: lanes.{name}.mounts: give a writable mount an absolute path on the host.")
         scales = lane.kv_scales if lane.kv_scales.lower().endswith(".json") else f"{lane.kv_scales}/{SCALES_FILE}"
         named += [lane.model if lane.is_local else "", scales if lane.kv_scales else "", lane.adapter]
-        named += [lane.local_mmproj, *(mount.source for mount in lane.mounts)]
+        named += [lane.local_mmproj, lane.accept.questions, *(mount.source for mount in lane.mounts)]
         named += [word for word in (lane.command or [])[:1] if "/" in word and (path.parent / word).is_file()]
     for text in dict.fromkeys(filter(_is_relative, named)):
         found = Path(os.path.normpath(path.parent / text))

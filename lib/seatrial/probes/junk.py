@@ -38,6 +38,6 @@ def junk_in(answer: str, asked: str = "") -> str | None:
     return "it is not valid text" if "\ufffd" * 4 in answer else None
 
 
-def is_garbled(text: str) -> bool:
-    """Tell whether a reply of forced length has no words, or ends stuck on one character. It may ramble or loop."""
-    return not any(map(str.isalnum, text)) or bool(STUCK_END.search(text[-200:]))
+def is_garbled(text: str, *, is_forced: bool = True) -> bool:
+    """Tell whether a reply ends stuck on one character, or has no words though its length was forced. It may loop."""
+    return (is_forced and not any(map(str.isalnum, text))) or bool(STUCK_END.search(text[-200:]))

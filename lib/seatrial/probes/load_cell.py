@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from seatrial.base.verdict import Finding
 from seatrial.gate import CleanWindow
 from seatrial.probes import stream
 from seatrial.probes.load_figures import LatencyTarget, Percentiles, client_bottleneck, drafted, in_ms, total
+from seatrial.probes.reply import Reply
 from seatrial.probes.sizing import Size, fit, is_shortened
 from seatrial.probes.target import Target
 from seatrial.probes.traffic import Sender, Traffic
@@ -29,6 +31,8 @@ class LoadWork:
 
     @property
     def name(self) -> str:
+        if not (self.rate or self.concurrency):
+            return "as-recorded"
         load = f"rate-{self.rate:g}" if self.rate else f"concurrency-{self.concurrency}"
         return f"{load}.depth-{self.depth}" if self.depth else load
 
@@ -59,6 +63,9 @@ class LoadCell:
     send_lag_ms: Percentiles
     client_bottleneck: str | None
     spec: dict[str, Any] | None
+    slo_attainment: float | None = None  # the share of the requests that met the latency target
+    cache_hit_rate: float | None = None  # the share of the prompts' tokens that came from the server's cache
+    replayed: bool = False  # then `cold` says that the cache held none of these prompts at the start
     # Without an annotation these are no fields, so they are not stored.
     is_key_refused = False
     garbled, sample = 0, ""  # as in Traffic
@@ -69,7 +76,7 @@ class LoadCell:
             return Finding("inconclusive" if self.is_key_refused else "fail", detail, asdict(self))
         doubts = [
             *(self.unclean_because if self.clean is False else []),
-            *(["the server took prompts from its cache"] if self.cold is False else []),
+            *(["the server took prompts from its cache"] if self.cold is False and not self.replayed else []),
             *([f"the server shortened {self.shortened} prompts or replies"] if self.shortened else []),
             *(["no token was streamed"] if self.ttft_ms.p50 is None else []),
             *(["the replies have no usage"] if self.output_tps is None else []),
@@ -77,6 +84,9 @@ class LoadCell:
         ]
         measured = f"{shown(self.output_tps)} tokens/s, median TTFT {shown(self.ttft_ms.p50)} ms"
         unproven = [f"not proven {name}" for name in ("cold", "clean") if getattr(self, name) is None]
+        if self.replayed and self.cache_hit_rate is not None:
+            measured += f", {self.cache_hit_rate:.0%} of the prompts' tokens from the cache"
+            measured += ", which had some from before this pass. --fresh rules that out" if self.cold is False else ""
         return Finding("inconclusive" if doubts else "pass", "; ".join([measured, *doubts, *unproven]), asdict(self))
 
 
@@ -89,14 +99,30 @@ def warm_up(target: Target, work: LoadWork) -> None:
 
 def measure_cell(target: Target, work: LoadWork, slo: LatencyTarget | None = None, *, wait: bool = False) -> LoadCell:
     size = _size(target, work)
+    cell, good = measure_traffic(target, work, lambda: _send(target, work, size), slo, wait)
+    cell.shortened = sum(
+        is_shortened(size, reply.prompt_tokens, target) or reply.completion_tokens < work.gen_tokens
+        for reply in good
+        if reply.prompt_tokens is not None and reply.completion_tokens is not None
+    )
+    return cell
+
+
+def measure_traffic(
+    target: Target, work: LoadWork, send: Callable[[], Traffic], slo: LatencyTarget | None, wait: bool
+) -> tuple[LoadCell, list[Reply]]:
+    """Send any load in a clean window. Return its cell, and the replies that did not fail."""
     with CleanWindow(target.metrics_url, confirm=1, wait=wait) as window:
-        traffic = _send(target, work, size)
+        traffic = send()
         window.in_flight = traffic.most_in_flight
         for reply in traffic.replies:
             reply.error = reply.error or target.mismatch(reply)
             window.sent(reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens)
     good = [reply for reply in traffic.replies if not reply.error]
     output_tokens = total(reply.completion_tokens for reply in good)
+    prompt_tokens, hits = total(reply.prompt_tokens for reply in good), total(reply.cached_tokens for reply in good)
+    cached_tokens = window.delta.get("prefix_cache_hits") if hits is None else hits
+    within_slo = sum(map(slo.is_met_by, good)) if slo else None
     ttft_ms, e2e_ms = in_ms(reply.ttft_s for reply in good), in_ms(reply.wall_s for reply in good)
 
     def per_second(count: int | None) -> float | None:
@@ -112,18 +138,14 @@ def measure_cell(target: Target, work: LoadWork, slo: LatencyTarget | None = Non
         cold=target.was_cold(good, window),
         clean=window.clean,
         unclean_because=window.reasons,
-        shortened=sum(
-            is_shortened(size, reply.prompt_tokens, target) or reply.completion_tokens < work.gen_tokens
-            for reply in good
-            if reply.prompt_tokens is not None and reply.completion_tokens is not None
-        ),
-        total_prompt_tokens=total(reply.prompt_tokens for reply in good),
+        shortened=0,
+        total_prompt_tokens=prompt_tokens,
         total_output_tokens=output_tokens,
         server_counted={name: value for name, value in window.delta.items() if not name.startswith("spec_")},
         wall_s=round(traffic.wall_s, 3),
         request_rps=per_second(len(good)),
         output_tps=per_second(output_tokens),
-        goodput_rps=per_second(sum(map(slo.is_met_by, good))) if slo else None,
+        goodput_rps=per_second(within_slo),
         ttft_ms=ttft_ms,
         first_answer_ms=in_ms(reply.first_answer_s for reply in good),
         tpot_ms=in_ms(reply.tpot_s for reply in good),
@@ -131,10 +153,35 @@ def measure_cell(target: Target, work: LoadWork, slo: LatencyTarget | None = Non
         send_lag_ms=in_ms(traffic.send_lags_s),
         client_bottleneck=client_bottleneck(traffic, ttft_ms, e2e_ms),
         spec=window.spec or drafted(good),
+        slo_attainment=None if within_slo is None else round(within_slo / len(traffic.replies), 4),
+        cache_hit_rate=round(cached_tokens / prompt_tokens, 4) if prompt_tokens and cached_tokens is not None else None,
     )
     cell.is_key_refused = 2 * sum(reply.status == 401 for reply in traffic.replies) > cell.failed
     cell.garbled, cell.sample = traffic.garbled, traffic.sample
-    return cell
+    return cell, good
+
+
+def send_bodies(
+    target: Target,
+    work: LoadWork,
+    bodies: Iterator[dict[str, Any]],
+    arrivals_s: Sequence[float] | None = None,
+    *,
+    is_forced: bool = True,
+) -> Traffic:
+    """Send the bodies as the work says. One with neither users nor a rate sends them at `arrivals_s`."""
+    with Elapsed(work.name) as progress:
+
+        def payload() -> bytes:
+            progress.label = f"{work.name}, {len(sender.traffic.replies)} of {work.requests} done"
+            return stream.encode(next(bodies))
+
+        sender = Sender(target.client, payload, work.requests, is_forced=is_forced)
+        if work.rate:
+            return stream.run(sender.poisson(work.rate, random.Random()))
+        if arrivals_s and not work.concurrency:
+            return stream.run(sender.on_schedule(arrivals_s[: work.requests]))
+        return stream.run(sender.closed_loop(work.concurrency or 1))
 
 
 def _frame(sentences: list[str]) -> str:
@@ -147,11 +194,5 @@ def _size(target: Target, work: LoadWork) -> Size:
 
 def _send(target: Target, work: LoadWork, size: Size) -> Traffic:
     rng = random.Random()  # never seeded: a prompt seen before would come from the prefix cache
-    with Elapsed(work.name) as progress:
-
-        def payload() -> bytes:
-            progress.label = f"{work.name}, {len(sender.traffic.replies)} of {work.requests} done"
-            return stream.encode(target.request(size.prompt(_frame, rng), work.gen_tokens, work.gen_tokens))
-
-        sender = Sender(target.client, payload, work.requests)
-        return stream.run(sender.poisson(work.rate, rng) if work.rate else sender.closed_loop(work.concurrency or 1))
+    prompts = (size.prompt(_frame, rng) for _ in range(work.requests))
+    return send_bodies(target, work, (target.request(text, work.gen_tokens, work.gen_tokens) for text in prompts))

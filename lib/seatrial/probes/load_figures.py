@@ -25,6 +25,10 @@ class LatencyTarget:
     tpot_ms: float | None = None
     e2e_ms: float | None = None
 
+    def __str__(self) -> str:
+        limits = {"to the first token": self.ttft_ms, "a token": self.tpot_ms, "in all": self.e2e_ms}
+        return " and ".join(f"{limit:g} ms {what}" for what, limit in limits.items() if limit is not None)
+
     def is_met_by(self, reply: Reply) -> bool:
         tpot_s = 0 if reply.completion_tokens == 1 else reply.tpot_s
         pairs = ((self.ttft_ms, reply.ttft_s), (self.tpot_ms, tpot_s), (self.e2e_ms, reply.wall_s))

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter, process_time
 
@@ -28,8 +28,8 @@ class Traffic:
 
 
 class Sender:
-    def __init__(self, client: Client, payload: Callable[[], bytes], requests: int) -> None:
-        self.client, self.payload, self.requests = client, payload, requests
+    def __init__(self, client: Client, payload: Callable[[], bytes], requests: int, *, is_forced: bool = True) -> None:
+        self.client, self.payload, self.requests, self.is_forced = client, payload, requests, is_forced
         self.traffic = Traffic()
         self._unread: asyncio.Queue[Response] = asyncio.Queue()
         self._in_flight = self._begun = 0
@@ -47,12 +47,17 @@ class Sender:
 
     async def poisson(self, rate: float, rng: random.Random) -> Traffic:
         """Send requests at random times, however many are still open."""
+        # Given their number, Poisson arrivals fall uniformly. So even a few offer exactly the asked rate.
+        span_s = self.requests / rate
+        return await self.on_schedule(sorted(rng.uniform(0, span_s) for _ in range(self.requests)), span_s)
+
+    async def on_schedule(self, offsets_s: Sequence[float], span_s: float = 0) -> Traffic:
+        """Send each request at its time from now, however many are still open."""
 
         async def arrivals() -> None:
             began, places = perf_counter(), asyncio.Semaphore(MAX_IN_FLIGHT)
             sending: set[asyncio.Task[float]] = set()
-            # Given their number, Poisson arrivals fall uniformly. So even a few offer exactly the asked rate.
-            for offset_s in sorted(rng.uniform(0, self.requests / rate) for _ in range(self.requests)):
+            for offset_s in offsets_s:
                 due, payload = began + offset_s, self.payload()
                 await places.acquire()
                 await asyncio.sleep(due - perf_counter())
@@ -61,7 +66,7 @@ class Sender:
                 task.add_done_callback(sending.discard)
                 task.add_done_callback(lambda _: places.release())
             await asyncio.gather(*sending)
-            self._first_at, self._last_at = began, max(self._last_at, began + self.requests / rate)
+            self._first_at, self._last_at = began, max(self._last_at, began + span_s)
 
         return await self._watched(arrivals())
 
@@ -90,7 +95,7 @@ class Sender:
         for _ in range(self.requests):
             reply = read_reply(await self._unread.get())
             text = reply.reasoning + reply.text
-            is_junk = not reply.error and is_garbled(text)
+            is_junk = not reply.error and is_garbled(text, is_forced=self.is_forced)
             self.traffic.garbled += is_junk
             self.traffic.sample = text[:SAMPLE_CHARS] if is_junk or not self.traffic.replies else self.traffic.sample
             reply.text = reply.reasoning = ""  # only the figures are kept, so that memory does not grow with the text

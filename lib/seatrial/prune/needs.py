@@ -40,6 +40,7 @@ def made_for(release: Release) -> Iterator[Path]:
     yield paths.release_folder(release.hash)
     yield paths.gateway_folder(content_hash(release.gateway_files))
     yield from (Path(adapter.folder) for adapter in release.adapters.values())
+    yield from map(Path, release.questions.values())
     for overlay in release.overlays.values():
         yield from (Path(overlay.folder), Path(overlay.scales))
     for name, lane in release.shape.lanes.items():

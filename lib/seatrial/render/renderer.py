@@ -42,6 +42,11 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
         gateway_files=files,
         overlays={name: lane.overlay for name, lane in inputs.items() if lane.overlay},
         adapters={name: lane.adapter for name, lane in inputs.items() if lane.adapter},
+        questions={
+            name: str(copy_path(file, source.copied_files.get(file, b"")))
+            for name, lane in source.shape.lanes.items()
+            if (file := lane.accept.questions)
+        },
     )
 
 

@@ -4,6 +4,7 @@ import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, suggest
@@ -11,7 +12,8 @@ from seatrial.base.files import MIB, content_hash
 from seatrial.base.tomlfile import read_toml
 from seatrial.models import scales as kv_scales
 from seatrial.models.adapter_folder import AdapterFolder
-from seatrial.render.validation import load_as_written
+from seatrial.models.questions import read_questions
+from seatrial.render.validation import load_as_written, load_varied
 from seatrial.spec.board import Board, detect_board, load_board, read_machine
 from seatrial.spec.release import Release
 from seatrial.spec.shape import LaneSpec, Shape
@@ -27,7 +29,7 @@ class ShapeFile:
     hash: str  # of the shape, its board and its copied files: the same on every machine
     shape: Shape  # with the arm applied, and its paths made absolute
     board: Board
-    copied_files: dict[str, bytes]  # scales and small read-only mounts by path: a release keeps its own copy of each
+    copied_files: dict[str, bytes]  # scales, questions and small read-only mounts by path: a release keeps copies
     file_fingerprints: dict[str, str]  # local models and large mounted files by path: they change when the file does
     adapters: dict[str, AdapterFolder] = field(default_factory=dict)  # by path, those that exist
 
@@ -59,7 +61,15 @@ def live_or_chosen_shape(live: Release | None, board: str, shape: str, arm: str 
 
 def load_shape(name_or_path: str | Path, arm: str = "", beside: Path = Path()) -> ShapeFile:
     path = _find(str(name_or_path), beside)
-    shape = load_as_written(path, arm)
+    return _with_files(load_as_written(path, arm), path, arm)
+
+
+def vary_shape(source: ShapeFile, name: str, arm: dict[str, Any]) -> ShapeFile:
+    """Return the shape with an arm applied that is not in its file."""
+    return _with_files(load_varied(source.path, arm), source.path, name)
+
+
+def _with_files(shape: Shape, path: Path, arm: str) -> ShapeFile:
     board = load_board(shape.board, path.parent)
     lanes = {name: _with_absolute_paths(lane, path.parent) for name, lane in shape.lanes.items()}
     copied_files, file_fingerprints = _read_inputs(list(lanes.values()))
@@ -107,7 +117,8 @@ def _with_absolute_paths(lane: LaneSpec, folder: Path) -> LaneSpec:
     adapter = lane.adapter and absolute(lane.adapter)
     mmproj = absolute(lane.mmproj) if lane.local_mmproj else lane.mmproj
     files = {"mounts": mounts, "model": model, "kv_scales": scales, "adapter": adapter, "mmproj": mmproj}
-    return lane.model_copy(update=files)
+    accept = lane.accept.model_copy(update={"questions": lane.accept.questions and absolute(lane.accept.questions)})
+    return lane.model_copy(update=files | {"accept": accept})
 
 
 def _read_inputs(lanes: list[LaneSpec]) -> tuple[dict[str, bytes], dict[str, str]]:
@@ -120,6 +131,9 @@ def _read_inputs(lanes: list[LaneSpec]) -> tuple[dict[str, bytes], dict[str, str
         if lane.kv_scales and Path(lane.kv_scales).is_file():
             kv_scales.read_scales(Path(lane.kv_scales))
             copied_files[lane.kv_scales] = Path(lane.kv_scales).read_bytes()
+        if (questions := Path(lane.accept.questions)).is_file():
+            read_questions(questions)
+            copied_files[lane.accept.questions] = questions.read_bytes()
         for mount in lane.mounts:
             source = Path(mount.source)
             if not (mount.read_only and source.is_file()):

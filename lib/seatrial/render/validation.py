@@ -15,11 +15,11 @@ from seatrial.base.errors import BadInput, suggest
 from seatrial.base.tomlfile import MAX_REPORTED, SINGLE_KEYS_ONLY, explain, keys_of, read_toml, report_mistakes
 from seatrial.engines import ENGINES
 from seatrial.spec.board import load_board
+from seatrial.spec.experiments import MERGED_TABLES
 from seatrial.spec.flags import flag_name
 from seatrial.spec.shape import Arm, Shape
 
 MAX_PASSES = 5  # removing a wrong key can make its table wrong in turn
-MERGED_TABLES = ("args", "env", "memory")  # an arm changes these key by key
 # Suggested for a missing key. They also stand in for a missing or wrong one, so that the other keys can be checked.
 EXAMPLE_LANE = {"engine": "vllm", "model": "ORG/NAME", "context": 8192}
 EXAMPLES = {"schema": 1, "board": "cpu", "lanes": {"chat": EXAMPLE_LANE}, **EXAMPLE_LANE}
@@ -49,6 +49,14 @@ def load_as_written(path: Path, arm: str = "") -> Shape:
     if arm and arm not in variations:
         raise BadInput(f"{path}: arms: there is no arm {arm!r}. {suggest(arm, variations)}")
     return variations.get(arm, shape)
+
+
+def load_varied(path: Path, arm: dict[str, Any]) -> Shape:
+    """Return the shape with an arm applied that is not in its file."""
+    shape, mistakes = check_shape(_with_arm(read_toml(path), Arm(**arm)), path)
+    if mistakes:
+        raise BadInput(" ".join(line.removeprefix(f"lanes.{arm['lane']}.") for line in mistakes))
+    return shape
 
 
 def spelt_as_in(args: Iterable[str], flag: str) -> str:

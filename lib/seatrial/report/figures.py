@@ -64,6 +64,18 @@ def _ab(record: Record, only: list[str]) -> Rows:
     return [["Arm", "Metric", record["rule"]["arms"][0], "The arm", "Gain (interval)", "Rounds"], *rows]
 
 
+def _tune(record: Record, only: list[str]) -> Rows:
+    tune = record.get("tune", {"trials": [], "deciding": []})
+    keys = list(dict.fromkeys(key for trial in tune["trials"] for key in trial["settings"]))
+    rows: Rows = [
+        [trial["number"], *(trial["settings"].get(key, "") for key in keys)]
+        + ["best" if trial["number"] == tune["best"] else trial["state"]]
+        + [shown(trial["metrics"].get(metric)) for metric in tune["deciding"]]
+        for trial in tune["trials"]
+    ]
+    return [["Trial", *keys, "State", *tune["deciding"]], *rows]
+
+
 def _calibrate(record: Record, only: list[str]) -> Rows:
     formats = {"kl": ".4f", "top1": ".1%", "saturation": ".3%", "bytes_per_token": ","}
     rows: Rows = [
@@ -98,6 +110,8 @@ def _markdown(rows: Rows) -> list[str]:
 TABLES: dict[str, Callable[[Record, list[str]], Rows]] = {
     "bench": _bench,
     "ab": _ab,
+    "tune": _tune,
+    "quality": _checks,
     "calibrate": _calibrate,
     "adapt": _checks,
     "wave": _wave,

@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from statistics import geometric_mean
 from typing import TYPE_CHECKING, Any
 
-from seatrial.ab.rule import Gain
+from seatrial.ab.rule import Gain, level_of
 from seatrial.base.verdict import Verdict, worst
 from seatrial.evidence.record import Step
 from seatrial.report.charts import Axis, Chart, Dot, Series, thinned
@@ -131,6 +130,7 @@ def load_curves(history: Sequence[Record]) -> Iterator[tuple[str, Chart]]:
                 is_doubtful = bool(cell.get("failed")) or not (cell.get("clean") and cell.get("cold"))
                 label = f"{load:g}/s" if work.get("rate") else f"{load:g}"
                 name = f"{work.get('prompt_tokens')} in, {work.get('gen_tokens')} out"
+                name = str(work["replay"]) if work.get("replay") else name
                 name += f", depth {work['depth']}" if work.get("depth") else ""
                 dot = Dot(cell["output_tps"], latency["p50"] / 1000, label, is_doubtful)
                 points.append((f"{name}, by rate" if work.get("rate") else name, load, dot))
@@ -165,7 +165,7 @@ def _timelines(record: Record) -> Iterator[Chart]:
 def _rounds(metric: str, record: Record) -> Chart | None:
     rows = [(row["arm"], row["round"], row["value"]) for row in record["measurements"] if row["metric"] == metric]
     means = {
-        arm: samples.groupby("round")["value"].agg(geometric_mean)
+        arm: samples.groupby("round")["value"].agg(level_of)
         for arm, samples in _grouped(rows, ["arm", "round", "value"])
     }
     dots = {arm: list(map(Dot, means[arm].index, means[arm])) for arm in record["rule"]["arms"] if arm in means}

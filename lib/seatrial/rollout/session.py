@@ -136,6 +136,10 @@ class BoxSession:
         self._signals.hold()
         self._outcome = outcome
 
+    def go_on_after_interrupt(self) -> None:
+        """Let a signal interrupt the run again, after one that only ended a part of it."""
+        self._signals.listen_again()
+
     def recover(self) -> None:
         """Make restoring the live release the whole run, as after a reboot. A full disk does not stop it."""
         live = self.box.require_live()

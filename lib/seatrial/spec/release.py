@@ -87,6 +87,7 @@ class Release(BaseModel):
     gateway_files: dict[str, str]  # the gateway's source, and for Compose its Dockerfile
     overlays: dict[str, Overlay] = Field(default_factory=dict)  # by lane
     adapters: dict[str, Adapter] = Field(default_factory=dict)  # by lane
+    questions: dict[str, str] = Field(default_factory=dict)  # by lane: the box's copy of its `accept.questions`
 
     @property
     def lanes(self) -> list[str]:

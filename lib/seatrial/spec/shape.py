@@ -14,15 +14,13 @@ from seatrial.base.secrets import API_KEY, SECRET_VALUE
 from seatrial.base.tomlfile import Table
 from seatrial.gateway.routes import HOLD_S, READ_TIMEOUT_S
 from seatrial.spec.board import EngineName, RuntimeName
+from seatrial.spec.experiments import AB, Tune
 from seatrial.spec.flags import flag_name
 from seatrial.spec.lane_paths import PATH_STARTS
 from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, TASK_KINDS, Task, TaskKind, is_chat
 
-Metric = Literal["decode_tps", "ttft_s", "output_tps", "agentic_wall_s"]
 GATEWAY = "gateway"
 MAX_LANES = 64
-MAX_AB_ROUNDS = 100
-MAX_AB_HOURS = 1000
 BOOT_TIMEOUT_S = 1800  # cold boots of 559 s have been published for a Thor
 IDLE_S = 600
 HASHED_BOOT_TIMEOUT_S = 600  # the default that shapes' hashes were first made with
@@ -139,6 +137,8 @@ class Accept(Table):
     tool_calls: bool = False
     agentic_sessions: int = Field(default=2, ge=0, le=1000)  # with tool_calls
     thinking: bool | None = None  # None: as the model's template has it
+    questions: str = ""
+    min_score: float = Field(default=1, ge=0, le=1)
 
     @property
     def chat_options(self) -> dict[str, Any]:
@@ -232,6 +232,8 @@ class LaneSpec(Table):
             yield BadKey("idle_s", "only a lane on demand sleeps. Set on_demand = true, or remove this key.")
         if not self.kind.is_chat and self.accept != Accept():
             yield BadKey("accept", f"these checks are for chat lanes, and this task is {self.task!r}.")
+        if self.accept.min_score != 1 and not self.accept.questions:
+            yield BadKey("accept.min_score", "it is a score on `questions`. Name that file, or remove this key.")
         if self.adapter and not self.kind.is_chat:
             yield BadKey("adapter", f"adapters are for chat lanes, and this task is {self.task!r}.")
         room = self.context - self.accept.reply_tokens
@@ -244,19 +246,6 @@ class Arm(Table):
 
     model_config = ConfigDict(extra="allow")
     lane: str
-
-
-class AB(Table):
-    min_gain: float = Field(default=0.10, gt=0, lt=1)
-    deciding: list[Metric] = Field(default=["decode_tps"], min_length=1)
-    depth_tokens: Annotated[int, Field(ge=200)] | None = None
-    max_hours: float = Field(default=4, gt=0, le=MAX_AB_HOURS)
-    rounds: int = Field(default=8, ge=1, le=MAX_AB_ROUNDS)
-    gen_tokens: int = Field(default=128, ge=16)
-    concurrency: int = Field(default=2, ge=1, le=1000)
-    max_kl: Amount | None = None
-    max_accuracy_loss: float | None = Field(default=None, gt=0, lt=1)
-    accuracy_args: list[str] = Field(default_factory=list)
 
 
 class Shape(Table):
@@ -272,6 +261,7 @@ class Shape(Table):
     lanes: dict[Name, LaneSpec] = Field(min_length=1, max_length=MAX_LANES)
     arms: dict[Name, Arm] = Field(default_factory=dict)
     ab: AB = AB()
+    tune: Tune = Tune()
 
     def written(self) -> dict[str, Any]:
         """Return the shape as plain data without defaults, so that a key that a later version adds changes no hash."""
@@ -306,6 +296,9 @@ class Shape(Table):
         for name, arm in self.arms.items():
             if arm.lane not in self.lanes:
                 yield BadKey(f"arms.{name}.lane", f"{arm.lane!r} is not a lane. {suggest(arm.lane, self.lanes)}")
+        if self.tune.lane and self.tune.lane not in self.lanes:
+            yield BadKey("tune.lane", f"{self.tune.lane!r} is not a lane. {suggest(self.tune.lane, self.lanes)}")
+        yield from (*self.ab.own_mistakes(), *self.tune.own_mistakes())
 
     def _clashing_names(self) -> Iterator[BadKey]:
         owners = {name: name for name in self.lanes}

@@ -1,0 +1,1 @@
+"""Answers to a user's own questions: asking them, scoring each reply, and comparing two lanes."""

@@ -1,0 +1,91 @@
+"""Which of several labels a reply chooses. Pure. A label is its words in lower case, with a space between them."""
+
+import re
+from collections.abc import Collection
+from itertools import pairwise
+
+from seatrial.quality.words import WORD, folded, words_of
+
+LISTED_WORDS = 4  # the most in one item of a prompt's list
+QUOTED_WORDS = 4  # this many in a row from the question are a quotation
+BETWEEN_ITEMS = re.compile(r",? \b(?:or|and)\b |[,;/|\n]")
+AROUND_A_LIST = re.compile(r"[.:?!=()\[\]](?=\s|$)|[(\[]|\n\n")
+BULLET = re.compile(r"(?m)^\s*(?:[-*\u2022]|\(?\w[.)])\s+")
+LETTERED_OPTION = re.compile(r"(?:^|[\s(])([a-j])[.):](?=\s)")
+ARTICLE = re.compile(r"\b(?:a|i)(?= (?!(?:is|was|and|or|because)\b)\w|['\u2019]\w)")  # no option's letter
+ENUMERATES = re.compile(r"[\s,;/|*'\"`.)\d-]*(?:\b(?:or|and|nor)\b)?[\s/*'\"`]*")
+DENIES = re.compile(
+    r"(?:\b(?:not|never|neither|nor|than|instead of)|n['\u2019]t)(?: (?:about|as|the|an?))?[\s*'\"`]*\Z"
+)
+INTRODUCES = re.compile(r"(?:\b(?:is|about|as)|:)[\s*'\"`]*\Z")
+ANNOUNCES = re.compile(
+    r"\b(?:answer|label|category|intent|class|topic|sentiment|choice|option)(?: is| would be|\W{0,2}:)[\s:*'\"`(]*\Z"
+)
+
+
+def label_of(text: str) -> str:
+    return " ".join(words_of(text.replace("_", " ")))
+
+
+def has_label(text: str, label: str) -> bool:
+    """Tell whether a text, as `label_of` gives it, has the label."""
+    return f" {label} " in f" {text} "
+
+
+def listed_beside(label: str, prompt: str) -> set[str]:
+    """Return the other options of the prompt's list that has this label, such as `a, b or c`."""
+    text = folded(prompt)
+    if label in (letters := set(LETTERED_OPTION.findall(text))):
+        return letters - {label}
+    options = set()
+    for stretch in AROUND_A_LIST.split(BULLET.sub("", text)):
+        items = [item for item in map(label_of, BETWEEN_ITEMS.split(stretch)) if item]
+        items = [item if item == label else re.sub(r"^(?:the|an?) ", "", item) for item in items]
+        if len(items) > 1 and (items[0].endswith(f" {label}") or items[-1].startswith(f"{label} ") or label in items):
+            # The words before the list run on into its first item, as in "is it red or blue".
+            is_question = items[0].startswith(("which ", "what ", "who ")) and "," in stretch
+            options |= set() if is_question else {" ".join(items[0].split()[-len(label.split()) :])}
+            options |= {item for item in items[1:] if len(item.split()) <= LISTED_WORDS}
+    return {option for option in options if not option.startswith(f"{label} ") or has_label(label, option)} - {label}
+
+
+def chosen_label(answer: str, labels: Collection[str], question: str) -> str | None:
+    """Return the one label that the answer chooses. None if it names none, or several and singles out none."""
+    text = folded(answer).replace("_", " ")
+    text = ARTICLE.sub(" ", text) if all(len(label) == 1 for label in labels) else text
+    found = _mentions(text, labels, question)
+    listed = {
+        mention
+        for pair in pairwise(found)
+        if pair[0][0] != pair[1][0] and ENUMERATES.fullmatch(text, pair[0][2], pair[1][1])
+        for mention in pair
+    }
+    found = [m for m in found if m not in listed and not DENIES.search(text, max(m[1] - 40, 0), m[1])]
+    announced = [label for label, start, _ in found if ANNOUNCES.search(text, max(start - 40, 0), start)]
+    opening = [label for label, start, end in found[:1] if _stands_alone_first(text, start, end)]
+    named = [label for label, _, _ in found]
+    return next((group[0] for group in (announced[-1:], opening, named) if len(set(group)) == 1), None)
+
+
+def _mentions(text: str, labels: Collection[str], question: str) -> list[tuple[str, int, int]]:
+    """Find each label with its span, the longest first. A label that is only quoted from the question is left out."""
+    tokens, asked = list(WORD.finditer(text)), label_of(question)
+    words, sizes = [token[0] for token in tokens], sorted({len(label.split()) for label in labels}, reverse=True)
+    found, quoted, at = [], set(), 0
+    while at < len(words):
+        size = next((size for size in sizes if " ".join(words[at : at + size]) in labels), 0)
+        if size := min(size, len(words) - at):
+            found.append((" ".join(words[at : at + size]), tokens[at].start(), tokens[at + size - 1].end()))
+            length = max(QUOTED_WORDS, size + 2)
+            runs = (words[start : start + length] for start in range(max(at + size - length, 0), at + 1))
+            if any(len(run) == length and has_label(asked, " ".join(run)) for run in runs):
+                quoted.add(found[-1])
+        at += size or 1
+    as_in_an_example = [mention for mention in found if INTRODUCES.search(text, max(mention[1] - 20, 0), mention[1])]
+    return [mention for mention in found if mention not in quoted] or as_in_an_example
+
+
+def _stands_alone_first(text: str, start: int, end: int) -> bool:
+    return not any(map(str.isalnum, text[:start])) and bool(
+        re.match(r"[*'\"`]*(?:[.,:;!)\n]| [-(\u2013\u2014]|\Z)", text[end:])
+    )

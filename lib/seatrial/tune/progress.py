@@ -1,0 +1,70 @@
+"""What a tuning run has found so far. It is saved around each trial, so that the same command resumes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from seatrial.ab.progress import ArmProgress
+from seatrial.base import paths
+from seatrial.base.errors import BadInput
+from seatrial.base.files import write_whole
+from seatrial.tune.space import Point
+
+TrialState = Literal["passed", "cut short", "failed", "inconclusive", "ruled out"]
+
+
+@dataclass(frozen=True)
+class TuneTrial:
+    number: int  # 0 for the lane as it is written
+    settings: dict[str, Any]
+    point: Point | None  # None if the lane as it is written is not in the space
+    state: TrialState
+    reason: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)  # the mean of each
+    latency_ms: float | None = None  # of a whole request under load: the median
+    scores: list[float] = field(default_factory=list)  # each measurement's mean logarithm of the deciding metrics
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class TuneRecord:
+    """What a tuning run adds to its evidence, under `tune`. Its A/B adds what any A/B does."""
+
+    lane: str
+    deciding: list[str]
+    combinations: int
+    trials: list[TuneTrial]
+    best: int | None = None  # that trial's number
+
+
+class TuneProgress(BaseModel):
+    version: Literal[1] = 1
+    key: str
+    trials: list[TuneTrial] = Field(default_factory=list)
+    incumbent: ArmProgress | None = None  # what each trial's answers are compared with
+    starts: int = 0  # of the next trial. One that the run did not survive has been started already
+    is_searched: bool = False
+
+    @property
+    def path(self) -> Path:
+        return paths.home() / "tune" / f"{self.key}.json"
+
+    @property
+    def boots(self) -> int:
+        """Count the trials of the space that were booted."""
+        return sum(trial.point is not None and trial.state != "ruled out" for trial in self.trials)
+
+    def save(self) -> None:
+        write_whole(self.path, self.model_dump_json())
+
+
+def load_tuning(key: str) -> TuneProgress:
+    fresh = TuneProgress(key=key)
+    try:
+        return TuneProgress.model_validate_json(fresh.path.read_bytes())
+    except FileNotFoundError:
+        return fresh
+    except ValidationError:
+        raise BadInput(f"{fresh.path} is damaged or from a newer Seatrial. Delete it to start afresh.") from None

@@ -1,0 +1,101 @@
+"""One trial on the box: rule its settings out if that needs no boot, else boot, measure and check them."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from seatrial.ab.arm_runner import ArmRunner
+from seatrial.ab.disturbance import UserTraffic
+from seatrial.ab.progress import ABProgress, ArmProgress
+from seatrial.ab.rule import level_of
+from seatrial.ab.trial import BETTER, ABTrial
+from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.verdict import Check
+from seatrial.box.budget_plan import plan_budget
+from seatrial.box.live import observe
+from seatrial.checks.readiness import Readiness
+from seatrial.render.store import store_release
+from seatrial.rollout.fetch import fetch_release
+from seatrial.rollout.session import BoxSession
+from seatrial.tune.progress import TrialState, TuneProgress, TuneTrial
+from seatrial.tune.request import TuneRequest
+
+MEASUREMENTS = 3  # of one boot
+ZERO_GOODPUT = 0.25  # requests of a measurement. So of settings that all miss the target, the faster are nearer
+
+
+@dataclass
+class TrialRunner:
+    request: TuneRequest
+    progress: TuneProgress
+    session: BoxSession
+
+    def __post_init__(self) -> None:
+        self.users = UserTraffic(self.session.journal.router, self.request.lane, self.session.evidence.note)
+
+    def run(self, asked: TuneTrial, is_hopeless: Callable[[list[float]], bool]) -> TuneTrial:
+        """Return the trial with what it found. `is_hopeless` judges its scores so far."""
+        request, began = self.request, time.monotonic()
+        arm = f"trial-{asked.number}" if asked.number else request.lane
+        try:
+            ab = request.trial_against(arm, request.varied(arm, asked.settings)) if asked.number else request.base_trial
+            refusal = self._refusal(ab, arm) if asked.number else None
+        except BadInput as error:
+            refusal = str(error)
+        if refusal:
+            return replace(asked, state="ruled out", reason=refusal)
+        return replace(self._measured(asked, ab, arm, is_hopeless), seconds=round(time.monotonic() - began, 1))
+
+    def _refusal(self, ab: ABTrial, arm: str) -> str | None:
+        """Return why the settings cannot boot, if that shows beforehand. Else they are ready to."""
+        release, evidence, observed = ab.releases[arm], self.session.evidence, observe(self.session.journal.state)
+
+        def first_fault(checks: list[Check]) -> str | None:
+            faults = [check for check in map(evidence.with_waivers, checks) if check.verdict == "fail"]
+            return next((f"{check.name}: {check.detail}" for check in faults if not check.waived), None)
+
+        if fault := first_fault([plan_budget(release, observed).finding().named("budget")]):
+            return fault
+        store_release(release, ab.sources[arm].copied_files)
+        fetch_release(release, observed)
+        return first_fault(Readiness.of_plan(release, [ab.lane], is_on_the_board=True, has_its_files=True).run())
+
+    def _measured(
+        self, asked: TuneTrial, ab: ABTrial, arm: str, is_hopeless: Callable[[list[float]], bool]
+    ) -> TuneTrial:
+        """Measure once before the checks, which may take longer than the boot and are lost on a poor trial."""
+        found = ArmProgress(release=ab.releases[arm].hash)
+        saved = ABProgress(key=ab.key, arms={ab.lane: self.progress.incumbent or found, arm: found})
+        stage = self.session.stage(ab.releases[arm].with_awake([ab.lane]))
+        runner = ArmRunner(ab, saved, self.session.journal, {arm: stage}, self.session.box.live, is_search=True)
+        runner.users, scores, trial = self.users, list[float](), replace(asked, state="passed")
+        for number in range(1, MEASUREMENTS + 1):
+            try:
+                runner.take(arm, number, with_checks=number > 1 or not asked.number)
+            except CouldNotRun as error:
+                runner.require(arm, [Check("measurement", "inconclusive", str(error))], stop=False)
+            if fault := found.fault:
+                state: TrialState = "failed" if fault.verdict == "fail" else "inconclusive"
+                trial = replace(trial, state=state, reason=f"{fault.name}: {fault.detail}")
+                break
+            scores.append(_score(runner, arm, number))
+            if asked.number and number < MEASUREMENTS and is_hopeless(scores):
+                trial = replace(trial, state="cut short", reason="it is clearly behind the best so far")
+                break
+        if not asked.number:
+            self.progress.incumbent = found
+        names = dict.fromkeys(sample.metric for sample in saved.samples)
+        metrics = {name: round(level_of(s.value for s in saved.samples if s.metric == name), 6) for name in names}
+        latency_ms = runner.loads[arm].e2e_ms.p50 if arm in runner.loads else None
+        return replace(trial, metrics=metrics, latency_ms=latency_ms, scores=scores)
+
+
+def _score(runner: ArmRunner, arm: str, number: int) -> float:
+    logs = []
+    for metric in runner.trial.rule.deciding:
+        level = level_of(s.value for s in runner.progress.samples if (s.round, s.metric) == (number, metric))
+        level = level or ZERO_GOODPUT / runner.loads[arm].wall_s
+        logs.append(math.log(level) * (1 if BETTER[metric] == "higher" else -1))
+    return fmean(logs)
