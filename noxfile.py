@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import nox
@@ -164,11 +165,24 @@ def oldest_triton(session: nox.Session) -> None:
     session.run(python, "-m", "pytest", "tests/kernel", *ON_TWO_CORES, *session.posargs, env=env)
 
 
+def vllms_rust_client(session: nox.Session) -> Path:
+    """Take that one program out of vLLM's wheel, once."""
+    folder = Path(".nox", "vllm-rs").absolute()
+    if not (program := folder / "vllm" / "vllm-rs").exists():
+        wheel_only = ("--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder)
+        session.run(sys.executable, "-m", "pip", "download", *wheel_only, "vllm==0.35.0", external=True)
+        with zipfile.ZipFile(wheel := next(folder.glob("vllm-*.whl"))) as archive:
+            archive.extract("vllm/vllm-rs", folder)
+        wheel.unlink()
+        program.chmod(0o755)
+    return program
+
+
 @nox.session(default=False)
 def bench(session: nox.Session) -> None:
-    """Measure Seatrial against its targets and its peer, and record the figures in evidence/."""
+    """Measure Seatrial against its targets and its peers, and record the figures in evidence/."""
     session.install("llama-benchy==0.4.0")  # in a venv of its own, so that it changes nothing in ours
-    peer = {"LLAMA_BENCHY": f"{session.bin}/llama-benchy"}
+    peer = {"LLAMA_BENCHY": f"{session.bin}/llama-benchy", "VLLM_RS": str(vllms_rust_client(session))}
     session.run(sys.executable, "-m", "bench", *session.posargs, env=peer, external=True)
 
 

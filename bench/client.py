@@ -5,15 +5,18 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from bench.measure import at_most, cost_of
 from bench.paced_server import TTFT_S
 from seatrial.models import hub
 from tests.support.servers import fake_engine, serving
 
+WORK = ["--concurrency", 64, "--requests", 256, "--prompt-tokens", 512, "--gen-tokens", 256]
 
-def paced_server():
-    return serving(sys.executable, "-m", "bench.paced_server")
+
+def paced_server(*flags):
+    return serving(sys.executable, "-m", "bench.paced_server", *flags)
 
 
 def probe(script, url, *flags):
@@ -34,12 +37,56 @@ def llama_benchy(url):
         return cost, json.loads(result.read_text())["benchmarks"][0]["e2e_ttft"]["mean"]
 
 
+def vllm_rs(url):
+    tokenizer = hub.fetch_snapshot("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    with tempfile.TemporaryDirectory() as scratch:
+        argv = [os.environ["VLLM_RS"], "bench", "serve", "--backend", "openai-chat", "--base-url", url, "--model", "m"]
+        argv += ["--endpoint", "/v1/chat/completions", "--dataset-name", "random", "--tokenizer", tokenizer]
+        argv += ["--random-input-len", 512, "--random-output-len", 256, "--num-prompts", 256, "--max-concurrency", 64]
+        argv += [
+            "--ignore-eos",
+            "--disable-tqdm",
+            "--save-result",
+            "--result-dir",
+            scratch,
+            "--result-filename",
+            "r.json",
+        ]
+        cost = cost_of(argv, os.environ | {"HOME": scratch, "HF_HUB_OFFLINE": "1"})
+        result = json.loads(Path(scratch, "r.json").read_text())
+    assert (result["completed"], result["total_output_tokens"]) == (256, 256 * 256)
+    return cost
+
+
+def beside_vllms_rust_client():
+    """The same work, by load_bench and by `vllm-rs bench serve` of vLLM 0.35, five times each in turn: the median
+    ratio, of the whole process with its start-up. The server has no tokenizer, so neither checks its prompts there."""
+    pairs = []
+    with paced_server("--no-tokenizer") as server:
+        for _ in range(5):
+            ours, cell = probe("load_bench", server.url, *WORK)
+            assert (cell["ok"], cell["total_output_tokens"]) == (256, 256 * 256)
+            pairs.append((ours.cpu_s, vllm_rs(server.url).cpu_s))
+    ratios = [ours_s / peer_s for ours_s, peer_s in pairs]
+    yield at_most(
+        "load_bench.cpu_against_rust",
+        "Load client's CPU time, against vLLM's",
+        median(ratios),
+        0.9,
+        "{value:.2f} times that of vLLM's Rust client ({least:.2f} to {most:.2f}), "
+        "{ours_s:.1f} s against {peer_s:.1f} s (target: at most {target:g})",
+        least=min(ratios),
+        most=max(ratios),
+        ours_s=median(ours_s for ours_s, _ in pairs),
+        peer_s=median(peer_s for _, peer_s in pairs),
+    )
+
+
 def beside_llama_benchy():
     """64 streams, 256 requests, 512 tokens in and 256 out, from a loopback server whose first token comes after 200 ms
     and the rest every 10 ms. One run of load_bench and one of llama-benchy 0.4.0: whole process tree, with start-up."""
     with paced_server() as server:
-        work = ["--concurrency", 64, "--requests", 256, "--prompt-tokens", 512, "--gen-tokens", 256]
-        ours, cell = probe("load_bench", server.url, *work)
+        ours, cell = probe("load_bench", server.url, *WORK)
         peer, peer_ttft_ms = llama_benchy(server.url)
     assert (cell["ok"], cell["total_output_tokens"]) == (256, 256 * 256)
     ratio, ttft_ms = ours.cpu_s / peer.cpu_s, cell["ttft_ms"]["p50"]
@@ -114,4 +161,4 @@ def long_needles():
     )
 
 
-BENCHMARKS = [beside_llama_benchy, a_thousand_streams, long_needles]
+BENCHMARKS = [beside_llama_benchy, beside_vllms_rust_client, a_thousand_streams, long_needles]

@@ -11,6 +11,7 @@ import time
 import httptools
 import uvloop
 
+from seatrial.models.questions import text_in
 from seatrial.probes.prose import sentences
 
 TTFT_S, TOKEN_S = 0.2, 0.01
@@ -48,12 +49,14 @@ class Paced(asyncio.Protocol):
 
     def on_message_complete(self):
         began, body, self.body = time.monotonic(), json.loads(self.body or "{}"), b""
+        if self.path == b"/tokenize" and "--no-tokenizer" in sys.argv:
+            return self.transport.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
         if self.path == b"/tokenize":
             return self.whole(json.dumps({"tokens": [1] * len(body["prompt"].split())}).encode())
         if self.path != b"/v1/chat/completions":
             return self.whole({b"/v1/models": MODELS, b"/book": BOOK}.get(self.path, b"{}"))
-        tokens = body.get("max_tokens", 16)
-        usage = {"prompt_tokens": sum(len(m["content"].split()) for m in body["messages"]), "completion_tokens": tokens}
+        tokens = body.get("max_tokens") or body.get("max_completion_tokens", 16)
+        usage = {"prompt_tokens": len(text_in(body["messages"]).split()), "completion_tokens": tokens}
         if not body.get("stream"):
             choice = {"message": {"content": "word"}, "finish_reason": "length"}
             return self.whole(json.dumps({"choices": [choice], "usage": usage}).encode())

@@ -6,6 +6,7 @@ python scripts/load_bench.py --replay requests.jsonl --find-capacity --slo-ttft-
 """
 
 import argparse
+import gc
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -230,4 +231,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection, and the exit, would go through all that was imported
     raise SystemExit(main())

@@ -21,7 +21,7 @@ from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.models.questions import Question, read_questions
 from seatrial.probes.stream import DEFAULT_SILENCE_S
 from seatrial.probes.target import Target, awake
-from seatrial.quality.answers import DEFAULT_MARGIN, Answer, Share, Tally, compare, score_finding
+from seatrial.quality.answers import DEFAULT_MARGIN, ScoredReply, ScoreTally, Share, compare, score_finding
 from seatrial.quality.asking import ask_questions
 from seatrial.quality.record import AnsweredRow, QualityComparison, QualityRecord, answered_rows, shortened
 from seatrial.spec.release import Release
@@ -82,7 +82,7 @@ def quality_bench(path: Path, options: QualityOptions | None = None) -> Quality:
                 if others and any(answer.error for answer in asked[each]):  # the comparison says what follows from it
                     finding = replace(finding, verdict="inconclusive")
                 evidence.add_check(finding.named(f"{each}.score"))
-        rows, tally = answered_rows(questions, *asked.values()), Tally.of(asked[name])
+        rows, tally = answered_rows(questions, *asked.values()), ScoreTally.of(asked[name])
         scored: dict[str, Any] = {"model": name, "score": tally.score.mean, "interval": tally.score, "rows": rows}
         evidence.describe("\n" + "\n".join(_transcribed(row, list(targets)) for row in rows))
         if not others:
@@ -137,7 +137,7 @@ def _target(server: Server, name: str, *, is_live: bool) -> Target:
     return Target(server, model)
 
 
-def _ask(target: Target, questions: Sequence[Question], options: QualityOptions) -> list[Answer]:
+def _ask(target: Target, questions: Sequence[Question], options: QualityOptions) -> list[ScoredReply]:
     """Wake the lane only now: two lanes on demand may not fit together."""
     target.model = awake(target.server, target.server.chat_model(target.model.id), DEFAULT_SILENCE_S)
     return ask_questions(target, questions, options.max_tokens, options.concurrency)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from seatrial.quality.answers import Answer, compare, least_questions, score_finding
+from seatrial.quality.answers import ScoredReply, compare, least_questions, score_finding
 from seatrial.quality.intervals import difference_interval, score_interval
 from seatrial.scripts import quality_bench
 from seatrial.scripts.render_report import render_report
 from tests.support.servers import fake_engine, gateway
 
-RIGHT, WRONG = Answer("a", True, "a"), Answer("b", False, "b")
+RIGHT, WRONG = ScoredReply("a", True, "a"), ScoredReply("b", False, "b")
 
 
 def compared(both=0, better=0, worse=0, neither=0, margin=0.05, extra=()):
@@ -65,12 +65,12 @@ def test_a_few_equal_answers_do_not_show_that_two_lanes_are_equal():
         ({"neither": 380, "better": 20}, "pass", "It is better than q8."),
         ({"both": 5, "better": 100, "worse": 100, "margin": 0.001}, "inconclusive", "more than 10,000 questions"),
         (
-            {"both": 400, "extra": [(Answer("", False, error="cut"), RIGHT)]},
+            {"both": 400, "extra": [(ScoredReply("", False, error="cut"), RIGHT)]},
             "inconclusive",
             "requests failed, first cut",
         ),
         (
-            {"both": 400, "extra": [(RIGHT, Answer("", False, error="cut"))]},
+            {"both": 400, "extra": [(RIGHT, ScoredReply("", False, error="cut"))]},
             "inconclusive",
             "requests failed, first cut",
         ),
@@ -83,13 +83,13 @@ def test_the_comparison_ends_in_one_sentence(counts, verdict, sentence):
 
 
 def test_two_different_wrong_answers_have_changed_and_two_wordings_of_the_right_one_have_not():
-    extra = [(WRONG, Answer("c", False, "c")), (RIGHT, Answer("It is a", True, "it is a"))]
+    extra = [(WRONG, ScoredReply("c", False, "c")), (RIGHT, ScoredReply("It is a", True, "it is a"))]
     assert compared(neither=1, worse=1, extra=extra).changed == 2
 
 
 def test_a_minimum_score_is_met_exactly_and_never_with_a_failed_request():
     assert [score_finding([RIGHT] * n + [WRONG] * (10 - n), 0.7).verdict for n in (6, 7)] == ["fail", "pass"]
-    assert score_finding([RIGHT] * 9 + [Answer("", False, error="cut")], 0.5).verdict == "fail"
+    assert score_finding([RIGHT] * 9 + [ScoredReply("", False, error="cut")], 0.5).verdict == "fail"
 
 
 @pytest.fixture(scope="module")

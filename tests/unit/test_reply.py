@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from seatrial.probes import stream
 from seatrial.probes.reply import Response, read_reply
+from seatrial.probes.token_runs import JoinedStream
 
 DATA = Path(__file__).parents[1] / "data"
 FINISH = {"choices": [{"delta": {}, "finish_reason": "stop"}]}
@@ -135,3 +136,27 @@ def test_no_way_of_splitting_the_bytes_changes_a_result(newline, chunked, data):
         11,
     )
     assert whole.ttft_s < whole.first_answer_s < whole.last_token_s
+
+
+TOKENS = st.sampled_from(["", "a", " word", '"', "\\", "\n\ndata: x", "é你", '"}]}'])
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["content"] * 6 + ["reasoning"]), TOKENS), min_size=30, max_size=80),
+    st.booleans(),
+)
+def test_joining_like_events_changes_no_text_and_no_time(deltas, is_sorted):
+    deltas = sorted(deltas, key=lambda pair: pair[0], reverse=True) if is_sorted else deltas
+    events = [{"id": "x" * 40, "choices": [{"delta": {key: text}, "finish_reason": None}]} for key, text in deltas]
+    events.append({"choices": [{"delta": {}, "finish_reason": "stop"}]})
+    chunks = [f"data: {json.dumps(event, ensure_ascii=False)}\n\n".encode() for event in events] + [b"data: [DONE]\n\n"]
+    response = Response(200, True, chunks, list(map(float, range(len(chunks)))))
+    joined = read_reply(response)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JoinedStream, "of", lambda body: JoinedStream(body, []))
+        assert joined == read_reply(response)
+
+
+def test_a_long_plain_reply_is_parsed_as_a_few_events():
+    body = b"".join(b'data: {"choices":[{"index":0,"delta":{"content":" w%d"}}]}\n\n' % number for number in range(99))
+    assert JoinedStream.of(body).body.count(b"data:") == 4

@@ -14,7 +14,7 @@ from seatrial.base.files import write_whole
 from seatrial.base.verdict import Check, Finding, overall
 from seatrial.box.sampler import Samples
 from seatrial.client.logprobs import Divergence, Top
-from seatrial.quality.answers import Answer
+from seatrial.quality.answers import ScoredReply
 
 
 class ArmProgress(BaseModel):
@@ -29,7 +29,7 @@ class ArmProgress(BaseModel):
     tops: list[Top] = Field(default_factory=list)
     scenarios: dict[str, float] = Field(default_factory=dict)
     texts: dict[str, str] = Field(default_factory=dict)  # the start of its latest timed reply, by the kind of work
-    answers: list[Answer] = Field(default_factory=list)  # to `[ab] questions`
+    answers: list[ScoredReply] = Field(default_factory=list)  # to `[ab] questions`
 
     @property
     def fault(self) -> Check | None:

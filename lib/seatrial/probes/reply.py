@@ -10,6 +10,7 @@ from typing import Any
 
 from seatrial.base.console import encodable
 from seatrial.client.api import BadReply, error_text, is_count
+from seatrial.probes.token_runs import JoinedStream
 
 BOM = b"\xef\xbb\xbf"
 DONE = b"[DONE]"
@@ -124,7 +125,8 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
     reasoning: list[str] = []
     calls_by_index: dict[int, dict[str, Any]] = {}
     first = first_answer = last = None  # offsets in the body
-    datas, offsets, is_done = _events(body)
+    joined = JoinedStream.of(body)
+    datas, offsets, is_done = _events(joined.body)
     events = _objects(datas)
     reply.model = next(filter(None, (event.get("model") for event in events[:1] + events[-1:])), None)
     for event, offset in zip(events, offsets, strict=True):
@@ -153,7 +155,8 @@ def _read_stream(body: bytes, response: Response, reply: Reply) -> None:
         raise _Failed(f"the stream ended early: {response.broken or 'it has no [DONE]'}")
     ends = list(accumulate(map(len, response.chunks)))
     reply.ttft_s, reply.first_answer_s, reply.last_token_s = (
-        None if offset is None else response.times[bisect_right(ends, offset)] for offset in (first, first_answer, last)
+        None if offset is None else response.times[bisect_right(ends, joined.original(offset))]
+        for offset in (first, first_answer, last)
     )
     reply.text, reply.reasoning = "".join(text), "".join(reasoning)
     reply.tool_calls = list(calls_by_index.values())

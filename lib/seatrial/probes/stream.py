@@ -26,6 +26,8 @@ from seatrial.probes.reply import Reply, Response, read_reply
 
 DEFAULT_SILENCE_S = 4 * 3600
 MAX_RESPONSE_BYTES = 256 * MIB
+EVENT_END = b"\n\n\r\n"  # of a chunk that holds whole events. No response ends so
+MAX_UNPARSED = 256  # reads
 PING = ord(":")  # llama.cpp sends such comments while it has nothing to say, and also when it hangs
 T = TypeVar("T")
 
@@ -95,6 +97,7 @@ class Client:
         timeout_s = 0.0
         try:
             while not exchange.ended.done():
+                exchange.parse()
                 timeout_s, now = max(timeout_s, self.answer_timeout_s * self._open_work), perf_counter()
                 byte_due_s, token_due_s = exchange.heard_at + self.silence_s - now, exchange.data_at + timeout_s - now
                 if byte_due_s <= 0:
@@ -122,7 +125,9 @@ class _Exchange(asyncio.Protocol):
         self.sent_at = self.heard_at = self.data_at = perf_counter()
         self._request = [head, payload]
         self._parser: Any = httptools.HttpResponseParser(self)
-        self._is_framed = False
+        self._is_framed = self._is_chunked = False
+        self._unparsed: list[bytes] = []  # reads
+        self._unparsed_at: list[float] = []
         self._size = 0
 
     def connection_made(self, transport: Any) -> None:
@@ -131,17 +136,27 @@ class _Exchange(asyncio.Protocol):
         self._request = []
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = perf_counter()
-        self._size += len(data)
-        if self._size > MAX_RESPONSE_BYTES:
-            self.end(f"the response is over the limit of {MAX_RESPONSE_BYTES // MIB} MiB")
-        if self._parser is not None:
-            try:
-                self._parser.feed_data(data)
-            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-                self.end("the response is not valid HTTP")
+        self._unparsed_at.append(perf_counter())
+        self._unparsed.append(data)
+        if not (self._is_chunked and data.endswith(EVENT_END) and len(self._unparsed) < MAX_UNPARSED):
+            self.parse()
+
+    def parse(self) -> None:
+        """Parse the reads that have waited. That is much cheaper in a batch than after each token."""
+        reads = zip(self._unparsed_at, self._unparsed, strict=True)
+        self._unparsed_at, self._unparsed = [], []
+        for self.heard_at, data in reads:
+            self._size += len(data)
+            if self._size > MAX_RESPONSE_BYTES:
+                self.end(f"the response is over the limit of {MAX_RESPONSE_BYTES // MIB} MiB")
+            if self._parser is not None:
+                try:
+                    self._parser.feed_data(data)
+                except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+                    self.end("the response is not valid HTTP")
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.parse()
         self.heard_at = perf_counter()
         ends_by_closing = self.response.status and not self._is_framed and error is None
         self.end(None if ends_by_closing else f"the connection was cut{f' ({error})' if error else ''}")
@@ -149,7 +164,7 @@ class _Exchange(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         name = name.lower()
         if name in (b"content-length", b"transfer-encoding"):
-            self._is_framed = True
+            self._is_framed, self._is_chunked = True, b"chunked" in value.lower()
         elif name == b"content-type":
             self.response.is_stream = b"event-stream" in value.lower()
 

@@ -13,7 +13,7 @@ GROWTH = 1.05  # between the numbers of questions that are tried for a forecast
 
 
 @dataclass(frozen=True)
-class Answer:
+class ScoredReply:
     reply: str
     right: bool
     answer: str = ""  # what the reply comes down to: its label, its number, or else its words
@@ -34,7 +34,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Tally:
+class ScoreTally:
     right: int
     asked: int
     failed: int  # requests. They count as wrong
@@ -42,7 +42,7 @@ class Tally:
     score: Share
 
     @classmethod
-    def of(cls, answers: Sequence[Answer]) -> "Tally":
+    def of(cls, answers: Sequence[ScoredReply]) -> "ScoreTally":
         from seatrial.quality.intervals import score_interval
 
         right, asked = sum(answer.right for answer in answers), len(answers)
@@ -80,9 +80,9 @@ class PairedResult:
         )
 
 
-def score_finding(answers: Sequence[Answer], min_score: float | None = None) -> Finding:
+def score_finding(answers: Sequence[ScoredReply], min_score: float | None = None) -> Finding:
     """Judge one lane's answers. A failed request is a fault of its own, whatever the score."""
-    tally = Tally.of(answers)
+    tally = ScoreTally.of(answers)
     figures = {"score": tally.score.mean, "low": tally.score.low, "high": tally.score.high, "asked": tally.asked}
     if tally.failed:
         return Finding("fail", f"{_failures(answers)}. {tally}", figures)
@@ -92,7 +92,10 @@ def score_finding(answers: Sequence[Answer], min_score: float | None = None) -> 
 
 
 def compare(
-    answers: Sequence[Answer], reference: Sequence[Answer], names: tuple[str, str], margin: float = DEFAULT_MARGIN
+    answers: Sequence[ScoredReply],
+    reference: Sequence[ScoredReply],
+    names: tuple[str, str],
+    margin: float = DEFAULT_MARGIN,
 ) -> PairedResult:
     """Compare the answers of `names[0]` with those of `names[1]` to the same questions."""
     pairs = [pair for pair in zip(answers, reference, strict=True) if not (pair[0].error or pair[1].error)]
@@ -118,7 +121,7 @@ def compare(
     return PairedResult(verdict, sentence, len(pairs), changed, better, worse, difference, margin, more)
 
 
-def has_changed(ours: Answer, theirs: Answer) -> bool:
+def has_changed(ours: ScoredReply, theirs: ScoredReply) -> bool:
     return ours.right != theirs.right or (not ours.right and ours.answer != theirs.answer)
 
 
@@ -151,6 +154,6 @@ def least_questions(margin: float) -> int:
     return 1 + bisect.bisect_left(counts, True, key=lambda count: paired_difference(0, 0, count).low > -margin)
 
 
-def _failures(answers: Sequence[Answer]) -> str:
+def _failures(answers: Sequence[ScoredReply]) -> str:
     errors = [answer.error for answer in answers if answer.error]
     return f"{len(errors)} of {len(answers)} requests failed, first {errors[0]}"

@@ -9,7 +9,7 @@ from seatrial.models.questions import Question
 from seatrial.probes import stream
 from seatrial.probes.reply import Reply, read_reply
 from seatrial.probes.target import Target
-from seatrial.quality.answers import Answer
+from seatrial.quality.answers import ScoredReply
 from seatrial.quality.scoring import Scorer
 
 REPLY_TOKENS = 4096  # room for a model that thinks first
@@ -18,12 +18,14 @@ TRIES = 2
 FAILURES_IN_A_ROW = 5  # then the fault is the server's, and not a question's
 
 
-def ask_questions(target: Target, questions: Sequence[Question], max_tokens: int = 0, users: int = 1) -> list[Answer]:
+def ask_questions(
+    target: Target, questions: Sequence[Question], max_tokens: int = 0, users: int = 1
+) -> list[ScoredReply]:
     """Ask each question at temperature 0, `users` at a time, and score the replies."""
     options = {"model": target.model.id, "temperature": 0, "stream": True, **target.server.chat_options}
     options["max_tokens"] = max_tokens or min(REPLY_TOKENS, (target.model.context or REPLY_TOKENS) // 4)
     scorer, waiting = Scorer(questions), iter(enumerate(questions))
-    answers: dict[int, Answer] = {}
+    answers: dict[int, ScoredReply] = {}
     failures = 0
 
     async def user(progress: Elapsed) -> None:
@@ -55,11 +57,11 @@ async def _reply(target: Target, payload: bytes) -> Reply:
     return reply
 
 
-def _answer(scorer: Scorer, question: Question, reply: Reply) -> Answer:
+def _answer(scorer: Scorer, question: Question, reply: Reply) -> ScoredReply:
     if reply.error:
-        return Answer("", right=False, error=f"{question.place}: {reply.error}".removeprefix(": "))
+        return ScoredReply("", right=False, error=f"{question.place}: {reply.error}".removeprefix(": "))
     calls = [f"{call['function']['name']}({call['function']['arguments']})" for call in reply.tool_calls]
     text = "\n".join(filter(None, [reply.text, *calls]))
     score, is_cut = scorer.score(question, text), reply.finish_reason == "length"
     kept = text if len(text) <= KEPT_CHARS else f"{text[: KEPT_CHARS // 2]} [...] {text[-KEPT_CHARS // 2 :]}"
-    return Answer(kept.strip(), score.is_right, score.answer[:KEPT_CHARS], is_cut=is_cut)
+    return ScoredReply(kept.strip(), score.is_right, score.answer[:KEPT_CHARS], is_cut=is_cut)

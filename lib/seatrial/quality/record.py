@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from seatrial.models.questions import Question
-from seatrial.quality.answers import Answer, PairedResult, has_changed
+from seatrial.quality.answers import PairedResult, ScoredReply, has_changed
 
 SHOWN_PROMPT_CHARS = 500
 
@@ -52,7 +52,7 @@ class QualityRecord:
 
 
 def answered_rows(
-    questions: Sequence[Question], answers: Sequence[Answer], reference: Sequence[Answer] = ()
+    questions: Sequence[Question], answers: Sequence[ScoredReply], reference: Sequence[ScoredReply] = ()
 ) -> list[AnsweredRow]:
     rows = []
     for number, (question, ours) in enumerate(zip(questions, answers, strict=True)):
