@@ -1,6 +1,5 @@
-"""Write questions.csv and requests.jsonl beside this file, from templates. Each answer follows from its template."""
+"""Write questions.jsonl and requests.jsonl beside this file, from templates. Each answer follows from its template."""
 
-import csv
 import itertools
 import json
 import random
@@ -14,28 +13,30 @@ MESSAGES = {
     "repair": ["My {} is broken and needs fixing.", "The {} stopped working. Can you mend it?"],
     "praise": ["I love my new {}, thank you!", "The {} is wonderful. Well done."],
 }
-SORTING = """Sort each message into billing, delivery, repair or praise.
-Message: The parcel is late. Category: delivery
-Message: Great service! Category: praise
-Message: You took too much money. Category: billing
-Message: The handle snapped off. Category: repair
-Message: {} Category:"""
+SORTING = [
+    ("system", "Sort each message into billing, delivery, repair or praise. Answer with one word."),
+    *(("user", "The parcel is late."), ("assistant", "delivery")),
+    *(("user", "Great service!"), ("assistant", "praise")),
+    *(("user", "You took too much money."), ("assistant", "billing")),
+    *(("user", "The handle snapped off."), ("assistant", "repair")),
+]
 SHIPS = ["Kestrel", "Albatross", "Seal", "Raven", "Heron", "Otter", "Puffin", "Marlin"]
 PORTS = ["Oban", "Hull", "Dover", "Cork", "Bergen", "Lisbon", "Naples", "Boston"]
 SYSTEM = "You answer the customers of a small shop. Be brief and polite, and never promise a date. " * 3
 EACH = 80
 
 
-def questions(rng: random.Random) -> Iterator[tuple[str, str, str]]:
+def questions(rng: random.Random) -> Iterator[dict[str, object]]:
     for label, templates in MESSAGES.items():
         for template, thing in itertools.product(templates, THINGS):
-            yield SORTING.format(template.format(thing)), label, "words"
+            turns = [*SORTING, ("user", template.format(thing))]
+            yield {"messages": [{"role": role, "content": text} for role, text in turns], "expect": label}
     for a, b in rng.sample(list(itertools.product(range(2, 50), repeat=2)), EACH):
-        yield f"What is {a} + {b}? Answer with the number.", str(a + b), "number"
+        yield {"prompt": f"What is {a} + {b}? Answer with the number.", "expect": a + b, "match": "number"}
     for _ in range(EACH):
         voyages = list(zip(rng.sample(SHIPS, 3), rng.sample(PORTS, 3), strict=True))
         log, (ship, port) = " ".join(f"The {name} sailed to {to}." for name, to in voyages), rng.choice(voyages)
-        yield f"{log} Where did the {ship} sail to?", port, "words"
+        yield {"prompt": f"{log} Where did the {ship} sail to?", "expect": port}
 
 
 def requests(rng: random.Random) -> Iterator[dict[str, object]]:
@@ -46,7 +47,6 @@ def requests(rng: random.Random) -> Iterator[dict[str, object]]:
 
 
 if __name__ == "__main__":
-    folder, rng = Path(__file__).parent, random.Random(0)
-    with (folder / "questions.csv").open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([("prompt", "expect", "match"), *questions(rng)])
-    (folder / "requests.jsonl").write_text("".join(json.dumps(body) + "\n" for body in requests(rng)))
+    chance = random.Random(0)
+    for name, rows in (("questions", questions(chance)), ("requests", requests(chance))):
+        Path(__file__).with_name(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

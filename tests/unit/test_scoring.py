@@ -49,6 +49,7 @@ def is_right(prompt, expect, reply, match="words"):
                 "Billing. It has nothing to do with shipping.",
                 "It could be shipping, and it could also be billing.",
                 "<think>shipping",
+                "The parcel is late. Category: billing\nIt is lost. Category: shipping",
             ],
         ),
         (
@@ -103,6 +104,14 @@ def test_labels_that_no_prompt_lists_are_known_from_the_file():
     scores = [Scorer(questions).score(questions[0], r) for r in ("Positive!", "very positive", "positive or bad")]
     assert [(score.is_right, score.answer) for score in scores[:2]] == [(True, "positive"), (False, "very positive")]
     assert not scores[2].is_right
+
+
+@pytest.mark.parametrize("copies", [1, 4])
+def test_a_fact_may_be_quoted_from_the_prompt_but_not_with_the_other_facts(copies):
+    log = "The Seal sailed to Hull. The Heron sailed to Cork."
+    asked = [Question.of(f"{log} Where is the {s}?", port) for s, port in (("Seal", "Hull"), ("Heron", "Cork"))]
+    replies = ("The Seal sailed to Hull.", "The Heron sailed to Cork.", log)
+    assert [Scorer(asked * copies).score(asked[0], reply).is_right for reply in replies] == [True, False, False]
 
 
 def test_a_spreadsheet_and_json_lines_give_the_same_questions(tmp_path):

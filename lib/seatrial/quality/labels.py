@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from itertools import pairwise
 
 from seatrial.quality.words import WORD, folded, words_of
@@ -21,6 +22,22 @@ INTRODUCES = re.compile(r"(?:\b(?:is|about|as)|:)[\s*'\"`]*\Z")
 ANNOUNCES = re.compile(
     r"\b(?:answer|label|category|intent|class|topic|sentiment|choice|option)(?: is| would be|\W{0,2}:)[\s:*'\"`(]*\Z"
 )
+ENDS_A_PHRASE = re.compile(r"[*'\"`]*(?:[.,:;!)\n]| [-(\u2013\u2014]|\Z)")
+
+
+@dataclass(frozen=True)
+class Mention:
+    label: str
+    start: int
+    end: int
+    is_quoted: bool
+
+    def follows(self, words: re.Pattern[str], text: str) -> bool:
+        return bool(words.search(text, max(self.start - 40, 0), self.start))
+
+    def opens(self, text: str) -> bool:
+        """Tell whether the text starts with the label, by itself."""
+        return not any(map(str.isalnum, text[: self.start])) and bool(ENDS_A_PHRASE.match(text, self.end))
 
 
 def label_of(text: str) -> str:
@@ -49,43 +66,40 @@ def listed_beside(label: str, prompt: str) -> set[str]:
     return {option for option in options if not option.startswith(f"{label} ") or has_label(label, option)} - {label}
 
 
-def chosen_label(answer: str, labels: Collection[str], question: str) -> str | None:
-    """Return the one label that the answer chooses. None if it names none, or several and singles out none."""
+def chosen_label(answer: str, labels: Collection[str], listing: str = "") -> str | None:
+    """Return the one label that the answer chooses. None if it names none, or several and singles out none.
+
+    `listing` is the question, if that lists the labels. Then one that is only quoted from it is no choice.
+    """
     text = folded(answer).replace("_", " ")
     text = ARTICLE.sub(" ", text) if all(len(label) == 1 for label in labels) else text
-    found = _mentions(text, labels, question)
-    listed = {
+    mentions = _mentions(text, labels, label_of(listing))
+    enumerated = {
         mention
-        for pair in pairwise(found)
-        if pair[0][0] != pair[1][0] and ENUMERATES.fullmatch(text, pair[0][2], pair[1][1])
+        for pair in pairwise(mentions)
+        if pair[0].label != pair[1].label and ENUMERATES.fullmatch(text, pair[0].end, pair[1].start)
         for mention in pair
     }
-    found = [m for m in found if m not in listed and not DENIES.search(text, max(m[1] - 40, 0), m[1])]
-    announced = [label for label, start, _ in found if ANNOUNCES.search(text, max(start - 40, 0), start)]
-    opening = [label for label, start, end in found[:1] if _stands_alone_first(text, start, end)]
-    named = [label for label, _, _ in found]
-    return next((group[0] for group in (announced[-1:], opening, named) if len(set(group)) == 1), None)
+    mentions = [mention for mention in mentions if mention not in enumerated and not mention.follows(DENIES, text)]
+    singled_out = [mention for mention in mentions if mention.follows(ANNOUNCES, text) or mention.opens(text)]
+    own_words = [mention for mention in mentions if not mention.is_quoted]
+    as_in_an_example = [mention for mention in mentions if mention.follows(INTRODUCES, text)]
+    chosen = {mention.label for mention in singled_out or own_words or as_in_an_example}
+    return chosen.pop() if len(chosen) == 1 else None
 
 
-def _mentions(text: str, labels: Collection[str], question: str) -> list[tuple[str, int, int]]:
-    """Find each label with its span, the longest first. A label that is only quoted from the question is left out."""
-    tokens, asked = list(WORD.finditer(text)), label_of(question)
+def _mentions(text: str, labels: Collection[str], asked: str) -> list[Mention]:
+    """Find each label in the text. Where two start at one word, it is the longer."""
+    tokens = list(WORD.finditer(text))
     words, sizes = [token[0] for token in tokens], sorted({len(label.split()) for label in labels}, reverse=True)
-    found, quoted, at = [], set(), 0
+    found, at = [], 0
     while at < len(words):
         size = next((size for size in sizes if " ".join(words[at : at + size]) in labels), 0)
         if size := min(size, len(words) - at):
-            found.append((" ".join(words[at : at + size]), tokens[at].start(), tokens[at + size - 1].end()))
             length = max(QUOTED_WORDS, size + 2)
             runs = (words[start : start + length] for start in range(max(at + size - length, 0), at + 1))
-            if any(len(run) == length and has_label(asked, " ".join(run)) for run in runs):
-                quoted.add(found[-1])
+            is_quoted = any(len(run) == length and has_label(asked, " ".join(run)) for run in runs)
+            label = " ".join(words[at : at + size])
+            found.append(Mention(label, tokens[at].start(), tokens[at + size - 1].end(), is_quoted))
         at += size or 1
-    as_in_an_example = [mention for mention in found if INTRODUCES.search(text, max(mention[1] - 20, 0), mention[1])]
-    return [mention for mention in found if mention not in quoted] or as_in_an_example
-
-
-def _stands_alone_first(text: str, start: int, end: int) -> bool:
-    return not any(map(str.isalnum, text[:start])) and bool(
-        re.match(r"[*'\"`]*(?:[.,:;!)\n]| [-(\u2013\u2014]|\Z)", text[end:])
-    )
+    return found

@@ -37,20 +37,22 @@ class Scorer:
         if len(question.expect) == 1 and (number := as_number(expected)) is not None:
             said = final_number(asserted(answer), question.whole_text)
             return Score(said == number, label_of(answer) if said is None else f"{said.normalize():f}")
-        if (label := _label(question)) and (rivals := self._rivals(label, question)):
-            chosen = chosen_label(answer, {label, *rivals}, question.whole_text)
+        rivals, are_listed = self._rivals(label, question) if (label := _label(question)) else (set(), False)
+        if rivals:
+            chosen = chosen_label(answer, {label, *rivals}, question.whole_text if are_listed else "")
             return Score(chosen == label, chosen or label_of(answer))
         if not (words := words_of(" ".join(question.expect).replace("_", " "))):  # only signs
             return Score(all(signs in answer for signs in question.expect), answer)
         return Score(share_asserted(answer.replace("_", " "), words) == 1, label_of(answer))
 
-    def _rivals(self, label: str, question: Question) -> set[str]:
-        """Return the other labels that a reply could choose."""
+    def _rivals(self, label: str, question: Question) -> tuple[set[str], bool]:
+        """Return the other labels that a reply could choose, and whether the question lists them."""
         asked = label_of(question.whole_text)
-        listed = listed_beside(label, question.whole_text) if has_label(asked, label) else set()
-        if self._is_choice:
-            return (self._labels - {label}) or listed
-        return listed
+        if not has_label(asked, label):
+            return self._labels - {label} if self._is_choice else set(), False
+        listed = listed_beside(label, question.whole_text)
+        known = {other for other in self._labels - {label} if self._is_choice or has_label(asked, other)}
+        return (known if self._is_choice and known else known | listed), bool(listed)
 
 
 def _label(question: Question) -> str:
