@@ -7,6 +7,7 @@ from seatrial.evidence.writer import Evidence
 
 # Those that need torch or vLLM are run by name.
 SUITES = ["overhead", "gateway", "client", "decisions", "corpus", "fleet", "acceptance", "handover", "watcher"]
+SUITES += ["quality", "tuning"]
 
 
 def run(suite):

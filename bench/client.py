@@ -59,11 +59,11 @@ def vllm_rs(url):
 
 
 def beside_vllms_rust_client():
-    """The same work, by load_bench and by `vllm-rs bench serve` of vLLM 0.35, five times each in turn: the median
+    """The same work, by load_bench and by `vllm-rs bench serve` of vLLM 0.35, nine times each in turn: the median
     ratio, of the whole process with its start-up. The server has no tokenizer, so neither checks its prompts there."""
     pairs = []
     with paced_server("--no-tokenizer") as server:
-        for _ in range(5):
+        for _ in range(9):
             ours, cell = probe("load_bench", server.url, *WORK)
             assert (cell["ok"], cell["total_output_tokens"]) == (256, 256 * 256)
             pairs.append((ours.cpu_s, vllm_rs(server.url).cpu_s))

@@ -65,6 +65,9 @@ def _ab(record: Record, only: list[str]) -> Rows:
 
 
 def _tune(record: Record, only: list[str]) -> Rows:
+    """Tabulate the trials. With `ab` after the name, give the gains of the A/B instead."""
+    if only:
+        return _ab(record, only) if "rule" in record else []
     tune = record.get("tune", {"trials": [], "deciding": []})
     keys = list(dict.fromkeys(key for trial in tune["trials"] for key in trial["settings"]))
     rows: Rows = [
