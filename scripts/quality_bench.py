@@ -87,7 +87,12 @@ def quality_bench(path: Path, options: QualityOptions | None = None) -> Quality:
         evidence.describe("\n" + "\n".join(_transcribed(row, list(targets)) for row in rows))
         if not others:
             evidence.attach(QualityRecord(answers=rows))
-            recorded = evidence.finish(f"{name} answered {tally.right} of {tally.asked} right.")
+            unjudged = (
+                " The score is measured, not judged: give --min-score or --against."
+                if options.min_score is None
+                else ""
+            )
+            recorded = evidence.finish(f"{name} answered {tally.right} of {tally.asked} right.{unjudged}")
             return Quality(**vars(recorded), **scored)
         paired = compare(asked[name], asked[others[0]], (name, others[0]), options.margin)
         comparison = QualityComparison.of((name, others[0]), paired, rows)

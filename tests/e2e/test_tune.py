@@ -106,3 +106,27 @@ def test_a_trial_that_hangs_is_ended_in_time_for_the_ab_and_the_restore(box):
     assert time.monotonic() - began < 600
     assert ("The time ran out" in result["outcome"], result["decision"]) == (True, "inconclusive")
     assert_serves(box, old)
+
+
+@pytest.mark.drill
+def test_raised_limits_go_on_with_the_search_and_keep_the_rounds_of_the_ab(box):
+    scripts = [SLOW, FAST, {"token_s": 0.003}, {"token_s": 0.004}]
+    driver = box.start("tune", "--shape", shape(box, scripts, max_trials=2))
+    wait_until(lambda: (run := load_state().run) and run.step == "round 2 of chat", 120)
+    driver.send_signal(signal.SIGINT)
+    driver.communicate()
+    driver = box.start("tune", "--shape", shape(box, scripts, max_trials=2, max_hours=5))
+    step = wait_until(lambda: (run := load_state().run) and run.step.startswith("round") and run.step, 120)
+    driver.send_signal(signal.SIGINT)
+    driver.communicate()
+    assert step.startswith("round 2")
+    assert len(box.run("tune", "--shape", shape(box, scripts, max_trials=4))["trials"]) == 4
+
+
+@pytest.mark.drill
+def test_questions_that_no_trial_could_pass_end_the_run_before_any_trial(box):
+    for count, code, cause in ((5, 2, "no trial could pass"), (80, 3, "too few right")):
+        (box.folder / "q.csv").write_text("prompt,expect\n" + "".join(f"Item {n}?,red\n" for n in range(count)))
+        path = shape(box, [FAST], {"questions": "q.csv", "max_quality_loss": 0.05}, lane=FAST | {"greeting": "No."})
+        result = box.run("tune", "--shape", path, code=code)
+        assert (cause in json.dumps(result), result.get("trials", [])) == (True, [])

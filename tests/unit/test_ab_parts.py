@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from seatrial.ab.adoption import plan_edit
-from seatrial.ab.answers import kl_prompts, read_more_tops
+from seatrial.ab.answers import kl_prompts, questions_finding, read_more_tops
 from seatrial.ab.downtime import estimate
 from seatrial.ab.measurement import measure_arm
+from seatrial.ab.progress import ArmProgress
 from seatrial.ab.rule import DecisionRule, Sample, judge
 from seatrial.ab.trial import Workload, plan_trial
 from seatrial.base import paths
@@ -18,6 +19,7 @@ from seatrial.client import logprobs
 from seatrial.client.api import Server
 from seatrial.fleet.bundle import Bundle, unpack
 from seatrial.probes.target import Target
+from seatrial.quality.answers import ScoredReply
 from seatrial.render.shapefile import load_shape
 
 MINE = """\
@@ -197,3 +199,16 @@ def test_a_goodput_of_zero_is_a_result(old, new, decision):
     values = {"a": old, "b": new}
     samples = [Sample(arm, n, "goodput_rps", values[arm] * (1 + n / 50), "higher") for arm in "ab" for n in range(4)]
     assert judge(samples, DecisionRule(["a", "b"], ["goodput_rps"])).decision == decision
+
+
+@pytest.mark.parametrize(
+    ("right", "asked", "verdict"),
+    [(5, 5, "pass"), (0, 5, "inconclusive"), (39, 40, "pass"), (37, 40, "inconclusive"), (30, 40, "fail")],
+)
+def test_without_a_margin_an_arm_that_looks_worse_on_too_few_questions_does_not_pass(tmp_path, right, asked, verdict):
+    def arm(count):
+        return ArmProgress(release="", answers=[ScoredReply("", number < count) for number in range(asked)])
+
+    assert (
+        questions_finding(trial_with(tmp_path, ""), {"chat": arm(asked), "new": arm(right)}, "new").verdict == verdict
+    )

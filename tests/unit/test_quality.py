@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from seatrial.client.messages import READ_FILE
 from seatrial.quality.answers import ScoredReply, compare, least_questions, score_finding
 from seatrial.quality.intervals import difference_interval, score_interval
 from seatrial.scripts import quality_bench
@@ -139,6 +140,14 @@ def test_two_lanes_are_compared_row_by_row_and_the_report_shows_what_changed(two
     assert quality(capsys, questions(), "--url", url, "--model=q8", "--against=q4")["difference"]["mean"] == 0.25
     assert quality(capsys, questions(), "--url", q8.url, "--against-url", q4.url)["against"] == "q4"
     assert "is scored" in quality(capsys, questions(), "--url", url, "--model=q8", "--against=q8", code=2)["error"]
+
+
+def test_a_rows_system_turn_and_tools_are_sent_and_a_call_is_scored(engine, capsys):
+    row = {"system": "Be brief.", "prompt": "Read a.txt", "tools": [READ_FILE], "expect": r"read_file\(.*a\.txt"}
+    Path("q.jsonl").write_text(json.dumps(row | {"match": "regex"}))
+    engine.script(keeps_bodies=True)
+    assert quality(capsys, "--questions=q.jsonl", "--url", engine.url)["score"] == 1
+    assert [turn["role"] for turn in engine.seen()["bodies"][-1]["messages"]] == ["system", "user"]
 
 
 def test_a_server_that_fails_every_request_gets_no_score(engine, capsys):

@@ -72,6 +72,12 @@ def test_a_bad_file_is_refused_with_its_cause(rows, cause):
         read_replay(written(rows))
 
 
+def test_a_logs_own_fields_are_not_taken_for_an_arrival_or_sent():
+    rows = [{"time": 0.8, "timestamp": f"2026-01-31T09:3{minute}:00", "response": "x", **body()} for minute in (0, 5)]
+    assert (read_replay(written(rows)).arrivals_s, read_replay(written(rows)).requests) == ([0, 300], [body()] * 2)
+    assert read_replay(written([{"body": body(arrival_s=second)} for second in (1, 3)])).arrivals_s == [0, 2]
+
+
 def test_requests_are_sent_as_they_are_and_at_their_times(engine, capsys):
     rows = [body(f"Question {os.urandom(4).hex()}", temperature=0.7, at=number / 10) for number in range(4)]
     engine.script(shares_prefixes=True)

@@ -13,8 +13,12 @@ BULLETS = "Pick one label:\n- card_arrival\n- card_payment\n- lost_card\n\nText:
 LETTERED = "Which is a fish?\nA) cod\nB) cow\nC) hen\nAnswer with the letter."
 
 
+def asked(prompt, expect, match="words"):
+    return Question([{"role": "user", "content": prompt}], [expect], match)
+
+
 def is_right(prompt, expect, reply, match="words"):
-    question = Question.of(prompt, expect, match)
+    question = asked(prompt, expect, match)
     return Scorer([question]).score(question, reply).is_right
 
 
@@ -77,7 +81,29 @@ def is_right(prompt, expect, reply, match="words"):
         ("What is 17 + 25?", "42", ["17 + 25 = 42", "42.0"], ["142", "42 or 43", "-42", "42 is wrong, it is 41"]),
         ("What is 12 + 0?", "12", ["12 + 0 = 12"], ["What is 12 + 0?", "13"]),
         ("Which is larger, 17 or 25?", "25", ["25 is larger than 17."], ["17 is larger than 25.", "17 or 25"]),
-        ("Rate it from 1 to 5.", "5", ["5", "5 out of 5"], ["4 out of 5", "1/5"]),
+        ("Rate it from 1 to 5.", "5", ["5", "5 out of 5"], ["4 out of 5", "1/5", "From 1 to 5, I can't say."]),
+        (
+            "Is 9 prime?",
+            "no",
+            ["No", "no it is not"],
+            ["I have no idea.", "Yes, there is no doubt.", "Yes. No other is."],
+        ),
+        ("Is 7 prime?", "yes", ["7 has no other divisors, so yes."], ["No"]),
+        (LETTERED, "A", ["Option A seems right"], ["A) cod\nB) cow\nC) hen", "A. cod is wrong. The fish is B."]),
+        (f"{LETTERED} D) eel", "D", ["I'd say D."], ["I'd rather not say."]),
+        ("When?", "2024-03-04", ["On 2024-03-04."], ["2024-04-03"]),
+        ("Whose address?", "jo.li@example.org", ["jo.li@example.org"], ["li.jo@example.org"]),
+        ("Is it spam or not spam?", "spam", ["Spam."], ["Non-spam", "No spam", "not spam"]),
+        ("Is it spam or not spam?", "not spam", ["It is not spam."], ["spam"]),
+        ("Say positive or negative.", "positive", ["It is **positive**. Nothing negative."], ["not very positive"]),
+        (INTENT, "refund", [], ["This isn't related to refund.", "I cannot refund that, sorry."]),
+        ("How is it?", "safe", ["It is safe."], ["Not entirely safe"]),
+        ("Which capital?", "Paris", ["Paris, France"], ["London, Paris, Rome or Berlin."]),
+        ("What is the change?", "5", ["$5", "10 - $5 = $5"], ["-$5", "negative 5", ".5"]),
+        ("What is 5 * 5 - 20?", "5", ["5*5 = 25, and 25 - 20 = 5"], ["5*5 = 25"]),
+        ("He has 3 boxes of 4, and eats 8.", "4", ["3*4=12, 12-8=4. He has 4 left."], ["3*4=12"]),
+        ("What is 17 + 25?", "42", ["42\n\nHere is how: 10+20=30, 7+5=12"], ["41\n\nOr else 42"]),
+        ("Invoice 1042: 250 EUR. The total?", "250", ["The total is 250 EUR for invoice 1042."], ["1042"]),
     ],
 )
 def test_a_reply_is_right_only_if_it_commits_to_the_expected_answer(prompt, expect, right, wrong):
@@ -100,7 +126,7 @@ def test_the_other_kinds_of_match(match, expect, right, wrong):
 
 
 def test_labels_that_no_prompt_lists_are_known_from_the_file():
-    questions = [Question.of(f"Message {n}", label) for n in range(4) for label in ("positive", "very positive", "bad")]
+    questions = [asked(f"Message {n}", label) for n in range(4) for label in ("positive", "very positive", "bad")]
     scores = [Scorer(questions).score(questions[0], r) for r in ("Positive!", "very positive", "positive or bad")]
     assert [(score.is_right, score.answer) for score in scores[:2]] == [(True, "positive"), (False, "very positive")]
     assert not scores[2].is_right
@@ -109,9 +135,9 @@ def test_labels_that_no_prompt_lists_are_known_from_the_file():
 @pytest.mark.parametrize("copies", [1, 4])
 def test_a_fact_may_be_quoted_from_the_prompt_but_not_with_the_other_facts(copies):
     log = "The Seal sailed to Hull. The Heron sailed to Cork."
-    asked = [Question.of(f"{log} Where is the {s}?", port) for s, port in (("Seal", "Hull"), ("Heron", "Cork"))]
+    both = [asked(f"{log} Where is the {s}?", port) for s, port in (("Seal", "Hull"), ("Heron", "Cork"))]
     replies = ("The Seal sailed to Hull.", "The Heron sailed to Cork.", log)
-    assert [Scorer(asked * copies).score(asked[0], reply).is_right for reply in replies] == [True, False, False]
+    assert [Scorer(both * copies).score(both[0], reply).is_right for reply in replies] == [True, False, False]
 
 
 def test_a_spreadsheet_and_json_lines_give_the_same_questions(tmp_path):
@@ -137,6 +163,8 @@ def test_a_spreadsheet_and_json_lines_give_the_same_questions(tmp_path):
         ({"prompt": "a", "expect": "(", "match": "regex"}, "not a valid regular expression"),
         ({"prompt": "a", "expect": "b|", "match": "regex"}, "no answer could be wrong"),
         ({"prompt": "a", "expect": ["b", "c"], "match": "exact"}, "takes one value"),
+        ({"question": "a", "choices": ["b"], "answer": 0}, "`choices` would not reach the model"),
+        ({"messages": [{"role": "usr", "content": "a"}], "expect": "b"}, "Did you mean 'user'"),
         ({"messages": "a", "expect": "b"}, "a list of turns"),
         ({"messages": [{"role": "assistant", "content": "b"}], "expect": "b"}, "Move that answer"),
         ({"prompt": "a", "messages": [{"role": "user", "content": "a"}], "expect": "b"}, "Keep one"),

@@ -20,12 +20,12 @@ CHARS_PER_TOKEN = 3
 
 
 def questions_finding(trial: ABTrial, arms: Mapping[str, ArmProgress], arm: str) -> Finding:
-    """Judge an arm's answers. Without `max_quality_loss`, only one that is shown worse fails."""
+    """Judge an arm's answers. Without `max_quality_loss`, it need not be shown equal, but must not look worse."""
     own = score_finding(arms[arm].answers)
     if own.verdict != "pass" or (paired := paired_answers(trial, arms, arm)) is None:
         return own
     detail = f"{own.detail}. Against {trial.incumbent}, {paired}"
-    if trial.settings.max_quality_loss is None:
+    if trial.settings.max_quality_loss is None and (paired.is_shown_worse or paired.difference.mean > -paired.margin):
         return Finding(passes_if(not paired.is_shown_worse), detail, own.figures)
     return Finding(paired.verdict, f"{detail}. {paired.sentence.rstrip('.')}", own.figures)
 

@@ -40,7 +40,7 @@ class ABSteps:
         self.session = session or _session_for(request.trial, yes)
         if session is None:
             self.session.outcome_on_error = self._outcome_on_error
-        self._about = ""
+        self._about, self._down_before_s = "", 0.0
         self._is_decided = False
         self._adoption: Rollout | None = None
 
@@ -53,10 +53,11 @@ class ABSteps:
         session.evidence.attach(ABRecord(trial.rule, trial.work, trial.lane))
         session.evidence.describe(summary)
 
-    def join(self, about: str, past: PastTimings, users: UserTraffic) -> None:
+    def join(self, about: str, past: PastTimings, users: UserTraffic, down_s: float) -> None:
         """Go on from a run that has fetched the arms and taken their lane down. `about` says what the challenger is."""
         trial, session = self.trial, self.session
         self._progress, self._past, self._about = load_progress(trial), past, f" {about}"
+        self._down_before_s = down_s
         stages = {arm: session.stage(release.with_awake([trial.lane])) for arm, release in trial.releases.items()}
         for arm, release in trial.releases.items():
             store_release(release, trial.sources[arm].copied_files)
@@ -159,7 +160,8 @@ class ABSteps:
             if self.session.journal.run.touched:
                 round_s = costs.rounds_s(1, len(arms), sum(not progress.arms[arm].accepted for arm in arms))
                 most_s = max(min(round_s * (trial.rule.rounds - progress.rounds), deadline.left_s), 0)
-                so_far = f"{'running' if self._runner.is_beside else 'down'} for {clock(deadline.spent_s)}"
+                spent_s = self._down_before_s + deadline.spent_s
+                so_far = f"{'running' if self._runner.is_beside else 'down'} for {clock(spent_s)}"
                 self.session.evidence.note(f"{so_far}, and at most {clock(most_s)} of rounds to go")
                 if round_s > deadline.left_s:
                     return False

@@ -90,6 +90,7 @@ class ABTrial:
     max_hours: float
     questions: Sequence[Question] = ()
     traffic: ReplayFile | None = None
+    own_key: str = ""  # of a trial that is part of a larger run
 
     @property
     def incumbent(self) -> str:
@@ -103,8 +104,8 @@ class ABTrial:
     def key(self) -> str:
         """The hash of what is compared. Runs with the same key may share their samples."""
         hashes = [release.hash for release in self.releases.values()]
-        asked = [(question.messages, question.expect, question.match) for question in self.questions]
-        return content_hash([hashes, asdict(self.rule), identity_of(asdict(self.work)), *asked])
+        asked = [(question.messages, question.expect, question.match, question.tools) for question in self.questions]
+        return self.own_key or content_hash([hashes, asdict(self.rule), identity_of(asdict(self.work)), *asked])
 
     def __str__(self) -> str:
         checks = ["its acceptance", "recall at the timed depth", "whole replies", "the shape's limits"]
@@ -114,7 +115,9 @@ class ABTrial:
             checks.append(f"an accuracy shown to be within {self.settings.max_accuracy_loss:.0%} of {self.incumbent}'s")
         loss = self.settings.max_quality_loss
         if self.questions:
-            bound = f"shown to be within {100 * loss:g} points of" if loss else "not shown worse than"
+            bound = (
+                f"shown to be within {100 * loss:g} points of" if loss else "not shown worse than, nor 5 points under,"
+            )
             checks.append(f"a score on {len(self.questions)} questions that is {bound} {self.incumbent}'s")
         lines = [str(self.rule), f"An arm's checks: {', '.join(checks)}.", str(self.work)]
         if loss and len(self.questions) < (least := least_questions(loss)):

@@ -115,7 +115,7 @@ def read_regression(path: Path) -> list[ChatRow]:
 
 
 def read_probes(path: Path) -> list[Probe]:
-    """Read a questions file as each prompt, and the expected words that it does not have itself."""
+    """Read each prompt with the expected words that it lacks. It is kept for programs that call it."""
     return [(question.prompt, earning(question.prompt, question.expect)) for question in read_questions(path)]
 
 

@@ -21,6 +21,8 @@ MAX_MIB = 256
 MAX_EXPECTED_CHARS = 1000
 ASKING_KEYS = ("prompt", "question", "messages")
 EXPECTING_KEYS = ("expect", "answer", "expected", "keywords")
+UNSENT_KEYS = ("choices", "options", "context", "passage", "instruction", "input")  # as public data sets have them
+ROLES = ("system", "developer", "user", "assistant", "tool")
 HEADERS = [(ask, expect) for expect in EXPECTING_KEYS for ask in ASKING_KEYS]
 MATCHES: dict[str, Match] = {match: match for match in get_args(Match)}
 
@@ -31,10 +33,7 @@ class Question:
     expect: list[str]  # a right answer has all of them
     match: Match = "words"
     place: str = ""  # in its file, such as "line 3"
-
-    @classmethod
-    def of(cls, prompt: str, expect: str, match: Match = "words") -> "Question":
-        return cls([{"role": "user", "content": prompt}], [expect], match)
+    tools: list[Any] | None = None
 
     @property
     def prompt(self) -> str:
@@ -58,7 +57,7 @@ def read_questions(path: Path) -> list[Question]:
             question = _question(lowered(row) if isinstance(row, dict) else {}, place.removeprefix(f"{path}: "))
         except ValueError as error:
             raise BadInput(f"{place}: {error}") from None
-        questions.setdefault(json.dumps([question.messages, question.expect, question.match], default=str), question)
+        questions.setdefault(json.dumps(vars(question) | {"place": ""}, sort_keys=True, default=str), question)
     if not questions:
         raise BadInput(f"{path}: it has no questions.")
     return list(questions.values())
@@ -90,7 +89,9 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     if rows.is_json(path):
         return rows.json_rows(path)
     text = read_text(path, MAX_MIB)
-    sheet = sheets.parse_sheet(path, text, sheets.first_header_of(path, text, HEADERS) or HEADERS[0])
+    if (header := sheets.first_header_of(path, text, HEADERS)) is None:
+        raise BadInput(f"{path}: no header row has the columns prompt and expect. Give those names to two columns.")
+    sheet = sheets.parse_sheet(path, text, header)
     return ((f"{path}: line {line}", row) for line, row in sheet.rows.items())
 
 
@@ -98,19 +99,27 @@ def _question(row: dict[str, Any], place: str) -> Question:
     asked, expected = ([key for key in keys if has_value(row.get(key))] for keys in (ASKING_KEYS, EXPECTING_KEYS))
     if not (asked and expected):
         raise ValueError("a question needs `prompt` or `messages`, and `expect`.")
-    if len(asked) > 1 and "messages" in asked:
-        raise ValueError(f"it has both `{asked[0]}` and `messages`. Keep one.")
+    if len(asked) > 1:
+        raise ValueError(f"it has both `{asked[0]}` and `{asked[1]}`. Keep one.")
+    if unsent := next((key for key in UNSENT_KEYS if has_value(row.get(key))), None):
+        raise ValueError(f"`{unsent}` would not reach the model. Write it into `{asked[0]}`.")
     given = row[asked[0]]
     is_text = asked != ["messages"] and not isinstance(given, list | dict | bytes)
     messages = [{"role": "user", "content": encodable(str(given))}] if is_text else unpacked(given)
     if not is_chat(messages):
         raise ValueError("`prompt` is text, and `messages` a list of turns, each with `role` and `content`.")
+    system = [{"role": "system", "content": encodable(str(row["system"]))}] if has_value(row.get("system")) else []
+    messages = system + [turn | {"role": turn["role"].strip().lower()} for turn in messages]
+    if odd := next((turn["role"] for turn in messages if turn["role"] not in ROLES), None):
+        raise ValueError(f"a turn has the role {odd!r:.40}. {suggest(odd, ROLES)}")
+    if not isinstance(tools := unpacked(row.get("tools")) or None, list | None):
+        raise ValueError("`tools` is a list, as in a request.")
     if messages[-1]["role"] == "assistant":
         raise ValueError("its last turn is the assistant's. Move that answer into `expect`.")
     written = str(row.get("match") or "words").strip().lower()
     if (match := MATCHES.get(written)) is None:
         raise ValueError(f"match: {written!r:.40} is not allowed. {suggest(written, MATCHES)}")
-    return Question(messages, _expected(row[expected[0]], match), match, place)
+    return Question(messages, _expected(row[expected[0]], match), match, place, tools)
 
 
 def _expected(value: Any, match: Match) -> list[str]:

@@ -18,7 +18,10 @@ from seatrial.models.questions import is_chat
 MAX_MIB = 256
 MAX_REQUESTS = 1_000_000
 MAX_SPAN_S = 7 * 86_400
-TIME_KEY = re.compile(r"(?:timestamp|arrival(?:_time)?|offset|time|at)(?:_(m?s))?")
+# The first that a row has is its arrival. In a log, `time` may be how long it took.
+TIME_NAMES = ("arrival", "arrival_time", "timestamp", "created", "offset", "at", "time")
+TIME_KEYS = {f"{name}_{unit}".removesuffix("_"): unit for name in TIME_NAMES for unit in ("s", "ms", "")}
+LOG_KEYS = ("id", "response", "usage", "status")
 WRAPPERS = ("body", "request")  # as in OpenAI's batch files, and in request logs
 UNIX_TIME_S, UNIX_TIME_MS = 1e9, 1e12  # a time since 1970 is at least this large
 LEAST_PLAIN_GAP = 20  # whole timestamps that are closer than this on average may be seconds or milliseconds
@@ -52,7 +55,7 @@ def read_replay(path: Path, most: int | None = None) -> ReplayFile:
             raise BadInput(f"{path}: more than the limit of {MAX_REQUESTS:,} requests. Take its start with --requests.")
         try:
             fields = lowered(row) if isinstance(row, dict) else {}
-            times.append(_time(fields))
+            times.append(_time(fields) or _time(_unwrapped(fields)))
             requests.append(_trace_row(fields) if "input_length" in fields else _body(fields))
         except ValueError as error:
             raise BadInput(f"{place}: {error}") from None
@@ -72,9 +75,12 @@ def read_replay(path: Path, most: int | None = None) -> ReplayFile:
     )
 
 
+def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
+    return next((inner for key in WRAPPERS if isinstance(inner := unpacked(fields.get(key)), dict)), fields)
+
+
 def _body(fields: dict[str, Any]) -> dict[str, Any]:
-    wrapped = next((inner for key in WRAPPERS if isinstance(inner := unpacked(fields.get(key)), dict)), None)
-    body = {key: value for key, value in (wrapped or fields).items() if not TIME_KEY.fullmatch(key)}
+    body = {key: value for key, value in _unwrapped(fields).items() if key not in (*TIME_KEYS, *LOG_KEYS)}
     if "messages" not in body and isinstance(body.get("prompt"), str):
         body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
     if not is_chat(body.get("messages")):
@@ -84,6 +90,7 @@ def _body(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _trace_row(fields: dict[str, Any]) -> TraceRow:
     lengths, blocks = [fields["input_length"], fields.get("output_length", "")], fields.get("hash_ids") or []
+    lengths = [int(length) if isinstance(length, float) and length.is_integer() else length for length in lengths]
     if not (all(map(is_count, lengths)) and isinstance(blocks, list) and all(type(block) is int for block in blocks)):
         raise ValueError("`input_length` and `output_length` are counts of tokens, and `hash_ids` a list of integers.")
     return TraceRow(lengths[0], max(lengths[1], 1), blocks)
@@ -91,13 +98,13 @@ def _trace_row(fields: dict[str, Any]) -> TraceRow:
 
 def _time(fields: dict[str, Any]) -> tuple[float, str] | None:
     """Return a row's arrival time with its unit, which is empty if its key does not say."""
-    for key, value in fields.items():
-        if not (named := TIME_KEY.fullmatch(key)) or value is None:
+    for key, unit in TIME_KEYS.items():
+        if (value := fields.get(key)) is None:
             continue
         if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?", value.strip()):
             value = float(value)
         if type(value) in (int, float) and 0 <= value < 1e14:
-            return value, named[1] or ("" if key == "timestamp" or value >= UNIX_TIME_S else "s")
+            return value, unit or ("" if key == "timestamp" or value >= UNIX_TIME_S else "s")
         try:  # Python 3.10 reads neither Z nor every number of decimals
             text = re.sub(r"\.(\d+)", lambda digits: f".{digits[1]:0<6.6}", str(value).strip()).replace("Z", "+00:00")
             moment = datetime.fromisoformat(text)

@@ -33,7 +33,8 @@ def ask_questions(
         for number, question in waiting:
             if failures >= FAILURES_IN_A_ROW:
                 return
-            reply = await _reply(target, stream.encode(options | {"messages": question.messages}))
+            own = {"messages": question.messages} | ({"tools": question.tools} if question.tools else {})
+            reply = await _reply(target, stream.encode(options | own))
             failures = failures + 1 if reply.error and reply.status != 400 else 0
             if reply.error and (failures >= FAILURES_IN_A_ROW or reply.status in (401, 403)):
                 raise Refused(f"{target.model.id} stopped answering: {reply.error}", reply.status or 0)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
-from seatrial.quality.words import WORD, folded, words_of
+from seatrial.quality.words import DENIAL, WORD, folded, words_of
 
 LISTED_WORDS = 4  # the most in one item of a prompt's list
 QUOTED_WORDS = 4  # this many in a row from the question are a quotation
@@ -13,11 +13,14 @@ BETWEEN_ITEMS = re.compile(r",? \b(?:or|and)\b |[,;/|\n]")
 AROUND_A_LIST = re.compile(r"[.:?!=()\[\]](?=\s|$)|[(\[]|\n\n")
 BULLET = re.compile(r"(?m)^\s*(?:[-*\u2022]|\(?\w[.)])\s+")
 LETTERED_OPTION = re.compile(r"(?:^|[\s(])([a-j])[.):](?=\s)")
-ARTICLE = re.compile(r"\b(?:a|i)(?= (?!(?:is|was|and|or|because)\b)\w|['\u2019]\w)")  # no option's letter
-ENUMERATES = re.compile(r"[\s,;/|*'\"`.)\d-]*(?:\b(?:or|and|nor)\b)?[\s/*'\"`]*")
-DENIES = re.compile(
-    r"(?:\b(?:not|never|neither|nor|than|instead of)|n['\u2019]t)(?: (?:about|as|the|an?))?[\s*'\"`]*\Z"
+NO_OPTIONS_LETTER = re.compile(  # an article, or part of "I'd"
+    r"(?<!option )(?<!answer )(?<!choice )\b(?:a|i)(?= (?!(?:is|was|and|or|because)\b)\w|['\u2019]\w)"
+    r"|(?<=\w['\u2019])\w\b"
 )
+NO_ANSWERS_NO = re.compile(r"\bno(?= (?!(?:it|he|she|they|that|this|there|because|or|and)\b)\w)")  # "no idea"
+YES_AND_NO = {"yes", "no"}
+ENUMERATES = re.compile(r"[\s,;/|*'\"`.)\d-]*(?:\b(?:or|and|nor)\b)?[\s/*'\"`]*")
+DENIES = re.compile(rf"(?:{DENIAL}|\b(?:nor|than|instead of) )(?:(?:the|an?) )?[*'\"`]*\Z")
 INTRODUCES = re.compile(r"(?:\b(?:is|about|as)|:)[\s*'\"`]*\Z")
 ANNOUNCES = re.compile(
     r"\b(?:answer|label|category|intent|class|topic|sentiment|choice|option)(?: is| would be|\W{0,2}:)[\s:*'\"`(]*\Z"
@@ -36,8 +39,9 @@ class Mention:
         return bool(words.search(text, max(self.start - 40, 0), self.start))
 
     def opens(self, text: str) -> bool:
-        """Tell whether the text starts with the label, by itself."""
-        return not any(map(str.isalnum, text[: self.start])) and bool(ENDS_A_PHRASE.match(text, self.end))
+        """Tell whether a line starts with the label, by itself."""
+        before = text[max(self.start - 40, 0) : self.start].rpartition("\n")[2]
+        return not any(map(str.isalnum, before)) and bool(ENDS_A_PHRASE.match(text, self.end))
 
 
 def label_of(text: str) -> str:
@@ -72,7 +76,13 @@ def chosen_label(answer: str, labels: Collection[str], listing: str = "") -> str
     `listing` is the question, if that lists the labels. Then one that is only quoted from it is no choice.
     """
     text = folded(answer).replace("_", " ")
-    text = ARTICLE.sub(" ", text) if all(len(label) == 1 for label in labels) else text
+    are_letters = all(len(label) == 1 for label in labels)
+    text = NO_OPTIONS_LETTER.sub(" ", text) if are_letters else text
+    text = (
+        NO_ANSWERS_NO.sub(" ", text)
+        if "no" in labels and not any(label.startswith("no ") for label in labels)
+        else text
+    )
     mentions = _mentions(text, labels, label_of(listing))
     enumerated = {
         mention
@@ -81,7 +91,8 @@ def chosen_label(answer: str, labels: Collection[str], listing: str = "") -> str
         for mention in pair
     }
     mentions = [mention for mention in mentions if mention not in enumerated and not mention.follows(DENIES, text)]
-    singled_out = [mention for mention in mentions if mention.follows(ANNOUNCES, text) or mention.opens(text)]
+    announces = INTRODUCES if are_letters else ANNOUNCES
+    singled_out = [mention for mention in mentions if mention.follows(announces, text) or mention.opens(text)]
     own_words = [mention for mention in mentions if not mention.is_quoted]
     as_in_an_example = [mention for mention in mentions if mention.follows(INTRODUCES, text)]
     chosen = {mention.label for mention in singled_out or own_words or as_in_an_example}

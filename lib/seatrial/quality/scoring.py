@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from seatrial.client.thinking import without_thinking
 from seatrial.models.questions import Question, as_number
-from seatrial.quality.labels import LISTED_WORDS, chosen_label, has_label, label_of, listed_beside
+from seatrial.quality.labels import LISTED_WORDS, YES_AND_NO, chosen_label, has_label, label_of, listed_beside
 from seatrial.quality.words import WORD, asserted, final_number, folded, share_asserted, words_of
 
 MAX_SCORED_CHARS = 32_768
@@ -43,10 +43,16 @@ class Scorer:
             return Score(chosen == label, chosen or label_of(answer))
         if not (words := words_of(" ".join(question.expect).replace("_", " "))):  # only signs
             return Score(all(signs in answer for signs in question.expect), answer)
-        return Score(share_asserted(answer.replace("_", " "), words) == 1, label_of(answer))
+        plain = label_of(answer)
+        are_whole = all(
+            has_label(plain, label_of(part)) for part in " ".join(question.expect).split() if _is_compound(part)
+        )
+        return Score(are_whole and share_asserted(answer.replace("_", " "), words) == 1, plain)
 
     def _rivals(self, label: str, question: Question) -> tuple[set[str], bool]:
         """Return the other labels that a reply could choose, and whether the question lists them."""
+        if label in YES_AND_NO:
+            return YES_AND_NO - {label}, False
         asked = label_of(question.whole_text)
         if not has_label(asked, label):
             return self._labels - {label} if self._is_choice else set(), False
@@ -59,6 +65,11 @@ def _label(question: Question) -> str:
     """Return the expected answer as a label, or nothing if it cannot be one."""
     label = label_of(question.expect[0]) if question.match == "words" and len(question.expect) == 1 else ""
     return label if len(label.split()) <= 2 * LISTED_WORDS else ""
+
+
+def _is_compound(part: str) -> bool:
+    """Tell whether it is a date, an address or the like, whose pieces must keep their order."""
+    return part.isascii() and len(words_of(part)) > 1
 
 
 def _without_echo(answer: str, prompt: str) -> str:

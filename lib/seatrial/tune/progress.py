@@ -45,7 +45,7 @@ class TuneProgress(BaseModel):
     trials: list[TuneTrial] = Field(default_factory=list)
     incumbent: ArmProgress | None = None  # what each trial's answers are compared with
     starts: int = 0  # of the next trial. One that the run did not survive has been started already
-    is_searched: bool = False
+    searched_for: int = 0  # the `max_trials` at which the search ended
 
     @property
     def path(self) -> Path:
@@ -55,6 +55,9 @@ class TuneProgress(BaseModel):
     def boots(self) -> int:
         """Count the trials of the space that were booted."""
         return sum(trial.point is not None and trial.state != "ruled out" for trial in self.trials)
+
+    def is_searched(self, max_trials: int) -> bool:
+        return self.searched_for >= max_trials
 
     def save(self) -> None:
         write_whole(self.path, self.model_dump_json())

@@ -45,7 +45,10 @@ class TuneRequest:
         if fixed := [key for key in tune.space if key.partition(".")[0] in NOT_TUNED]:
             raise BadInput(f"{source.path}: tune.space.{fixed[0]}: it is not a setting that can be tuned. Remove it.")
         extras.require("tune", "optuna")
-        return cls(source, tune.lane or chats[0], Space.of(tune.space), runtime or live_runtime, adopt)
+        request = cls(source, tune.lane or chats[0], Space.of(tune.space), runtime or live_runtime, adopt)
+        if request.space.count == 1 and request.incumbent_point is not None:
+            raise BadInput(f"{source.path}: tune.space: it has only the lane's own values. Add others to try.")
+        return request
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> TuneRequest:
         self.waivers = ABRequest(self.base_trial).waiving(checks, reason, approver).waivers

@@ -12,12 +12,14 @@ from seatrial.ab.request import ABRequest
 from seatrial.ab.steps import ABSteps
 from seatrial.base.console import say
 from seatrial.base.errors import BadInput, Rejected
+from seatrial.base.files import content_hash
 from seatrial.base.stats import LEAST_ROUNDS
 from seatrial.base.tables import clock
 from seatrial.base.verdict import Check, Verdict
 from seatrial.base.waivers import as_flags
 from seatrial.box import preflight
 from seatrial.checks.readiness import Readiness
+from seatrial.quality.answers import compare, least_questions
 from seatrial.render.renderer import render_release
 from seatrial.rollout.detach import Detached, detach
 from seatrial.rollout.fetch import prepare_trial
@@ -55,6 +57,11 @@ class TuneSteps:
             preflight.require_files(render_release(example, request.runtime), example.copied_files)
         if request.adopt:
             plan_edit(request.source, request.lane)
+        if (loss := self._base.settings.max_quality_loss) and len(self._base.questions) < least_questions(loss):
+            raise BadInput(
+                f"{request.source.path}: ab.max_quality_loss: no trial could pass, since it takes "
+                f"{least_questions(loss)} questions to show that. Add questions, or raise it."
+            )
         self._progress, self._past = load_tuning(request.key), PastTimings(self._base, box)
         costs, limit_s = self._past.costs(), request.settings.max_hours * 3600
         if (least_s := trial_s(costs, 1) + costs.rounds_s(LEAST_ROUNDS, 2, 2) + (costs.restore_s or 0)) > limit_s:
@@ -97,16 +104,16 @@ class TuneSteps:
         self._deadline = Deadline(self.request.settings.max_hours * 3600)
         try:
             with self._deadline:
-                while not progress.is_searched and self._has_time_for_a_trial():
+                while not self._is_searched and self._has_time_for_a_trial():
                     if asked := self._next_trial():
                         self._try(asked)
                     else:
-                        progress.is_searched = True
+                        progress.searched_for = self.request.settings.max_trials
         except KeyboardInterrupt:
             if not self._deadline.has_struck:
                 raise
             self.session.go_on_after_interrupt()
-        if not progress.is_searched:
+        if not self._is_searched:
             self.session.evidence.note("The search ends here, to leave time for the A/B and the restore.")
 
     def compare(self) -> None:
@@ -115,15 +122,16 @@ class TuneSteps:
         if best is None or best.number == 0:
             self._keep_without_an_ab()
             return
-        progress.is_searched = True
+        progress.searched_for = self.request.settings.max_trials
         self._save()
         trial = request.trial_against(request.challenger, request.varied(request.challenger, best.settings))
         arms = {request.challenger: as_arm(request.lane, best.settings)}
         hours_left = request.settings.max_hours - self._deadline.spent_s / 3600
-        ab = ABRequest(replace(trial, max_hours=max(hours_left, 0)), request.adopt, request.waivers, arms)
+        trial = replace(trial, max_hours=max(hours_left, 0), own_key=content_hash([request.key, best.point]))
+        ab = ABRequest(trial, request.adopt, request.waivers, arms)
         self._ab = ABSteps(ab, session=self.session)
         about = f"{request.challenger} is trial {best.number}, with {shown_settings(best.settings)}."
-        self._ab.join(about, self._past, self._runner.users)
+        self._ab.join(about, self._past, self._runner.users, self._deadline.spent_s)
         self._ab.measure()
         self._ab.decide()
         if not self._ab.can_resume:
@@ -150,6 +158,10 @@ class TuneSteps:
         compared = vars(self._ab.result())
         keys = ("verdict", "exit_code", "decision", "winner", "challengers", "rounds", "adoption")
         return replace(tuned, **{key: compared[key] for key in keys})
+
+    @property
+    def _is_searched(self) -> bool:
+        return self._progress.is_searched(self.request.settings.max_trials)
 
     def _require_flag(self, key: str) -> None:
         """Refuse a flag with none of whose values the engine would start."""
@@ -185,8 +197,9 @@ class TuneSteps:
 
     def _try(self, asked: TuneTrial) -> None:
         progress, evidence = self._progress, self.session.evidence
+        most = min(self.request.settings.max_trials, self.request.space.count)
         title = f"Trial {asked.number}: {shown_settings(asked.settings)}" if asked.number else "The lane as it is"
-        evidence.note(f"{title}. {progress.boots} of at most {self.request.settings.max_trials} are done.")
+        evidence.note(f"{title}. {progress.boots} of at most {most} are done.")
         if progress.starts >= MAX_STARTS and asked.number:
             trial = replace(asked, state="failed", reason=f"the run died {MAX_STARTS} times while it tried them")
         else:
@@ -199,16 +212,24 @@ class TuneSteps:
                 with suppress(OSError):
                     progress.save()
         evidence.note(f"{title}: {trial_line(trial)}")
-        if not asked.number and trial.state != "passed":
+        if not asked.number and (fault := self._fault_of_incumbent(trial)):
             progress.path.unlink(missing_ok=True)
-            detail = (
-                f"the lane as it is did not pass its own checks, so nothing can be compared with it. {trial.reason}"
-            )
-            evidence.add_check(Check("incumbent", "fail" if trial.state == "failed" else "inconclusive", detail))
-            raise Rejected("incumbent")
+            evidence.add_check(fault)
+            raise Rejected(fault.name)
         progress.trials, progress.starts = [*progress.trials, trial], 0
         self._learn(trial)
         self._save()
+
+    def _fault_of_incumbent(self, trial: TuneTrial) -> Check | None:
+        if trial.state != "passed":
+            detail = (
+                f"the lane as it is did not pass its own checks, so nothing can be compared with it. {trial.reason}"
+            )
+            return Check("incumbent", "fail" if trial.state == "failed" else "inconclusive", detail)
+        if (loss := self._base.settings.max_quality_loss) and (found := self._progress.incumbent):
+            with_itself = compare(found.answers, found.answers, ("a trial", self.request.lane), loss)
+            return None if with_itself.verdict == "pass" else Check("incumbent", "inconclusive", with_itself.sentence)
+        return None
 
     def _is_hopeless(self, point: Point | None, scores: list[float]) -> bool:
         return point is not None and self._search.is_hopeless(point, scores)
@@ -234,17 +255,17 @@ class TuneSteps:
         progress, lane = self._progress, self.request.lane
         states = [trial.state for trial in progress.trials[1:]]
         verdict: Verdict = "inconclusive"
-        if not progress.is_searched:
-            outcome = f"The time ran out after {progress.boots} trials, with none ahead. The same command resumes."
+        if not self._is_searched:
+            outcome = f"The time ran out after {progress.boots} trials, with none ahead. Raise tune.max_hours to go on."
         elif unsure := states.count("inconclusive"):
-            outcome = f"inconclusive. No trial that passed is ahead of {lane}, and {unsure} could not be judged."
+            outcome = f"No trial that passed is ahead of {lane}, and {unsure} could not be judged."
         elif {"passed", "cut short"} & set(states):
             verdict, outcome = "pass", f"keep {lane}. As it is, it was the best of {progress.boots} trials."
         else:
             verdict, outcome = "pass", f"keep {lane}. None of the {len(states)} other combinations passed."
         self.session.conclude(outcome)
         self._save()
-        if progress.is_searched:
+        if self._is_searched:
             progress.path.unlink(missing_ok=True)
         self.session.evidence.add_check(Check("decision", verdict, outcome))
 

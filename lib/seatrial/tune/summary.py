@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from textwrap import shorten
 from typing import Any
 
 from seatrial.ab.downtime import Costs
@@ -40,7 +41,7 @@ class Tuned(Recorded):
 def plan_text(request: TuneRequest, progress: TuneProgress, costs: Costs, *, is_live: bool) -> str:
     ab, limits, space = request.base_trial, request.settings, request.space
     most = min(limits.max_trials, space.count)
-    boots = 0 if progress.is_searched else max(most - progress.boots, 0)
+    boots = 0 if progress.is_searched(limits.max_trials) else max(most - progress.boots, 0)
     boots += not progress.trials and request.incumbent_point is None
     least_s = costs.rounds_s(BALANCED_ROUNDS, 2, 2) + boots * trial_s(costs, 1) + (costs.restore_s or 0)
     most_s = costs.rounds_s(ab.rule.rounds, 2, 2) + boots * trial_s(costs) + (costs.restore_s or 0)
@@ -86,6 +87,6 @@ def trials_table(trials: Sequence[TuneTrial]) -> str:
         for trial in listed
     ]
     faults = [trial for trial in listed if trial.state not in ("passed", "cut short")]
-    lines = [f"Trial {trial.number}: {trial.reason.splitlines()[0]:.200}" for trial in faults]
+    lines = [f"Trial {trial.number}: {shorten(trial.reason, 400)}" for trial in faults]
     lines += [f"{len(trials) - len(listed)} more were ruled out."] if len(listed) < len(trials) else []
     return "\n".join([table(["trial", *keys, "state", *metrics], rows), *lines])
