@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from bench.measure import at_most, cost_of
-from bench.paced_server import TTFT_S
+from bench.paced_server import TOKEN_S, TTFT_S
 from seatrial.models import hub
 from tests.support.servers import fake_engine, serving
 
@@ -106,6 +106,13 @@ def beside_llama_benchy():
         80,
         "{value:.0f} MiB, against llama-benchy's {peer_mib:.0f} (target: at most {target:g})",
         peer_mib=peer.peak_mib,
+    )
+    yield at_most(
+        "load_bench.tpot_error",
+        "Error in time per token",
+        abs(cell["tpot_ms"]["p50"] / (TOKEN_S * 1000) - 1) * 100,
+        1,
+        "{value:.2f}% (target: at most {target:g}%)",
     )
     error = abs(ttft_ms / (TTFT_S * 1000) - 1) * 100
     figures = {"median_ms": ttft_ms, "mean_ms": cell["ttft_ms"]["mean"], "peer_mean_ms": peer_ttft_ms}

@@ -60,8 +60,9 @@ class Paced(asyncio.Protocol):
         if not body.get("stream"):
             choice = {"message": {"content": "word"}, "finish_reason": "length"}
             return self.whole(json.dumps({"choices": [choice], "usage": usage}).encode())
-        head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
-        self.transport.write(head + ROLE)
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n"
+        self.closes = not self.parser.should_keep_alive()
+        self.transport.write(head + b"Connection: close\r\n" * self.closes + b"\r\n" + ROLE)
         return self.schedule(began + TTFT_S, tokens, usage)
 
     def whole(self, body):
@@ -81,6 +82,8 @@ class Paced(asyncio.Protocol):
             self.transport.write(
                 TOKEN + FINISH + chunk({"choices": [], "usage": usage}) + chunk(b"[DONE]") + b"0\r\n\r\n"
             )
+            if self.closes:
+                self.transport.close()
 
 
 async def serve(port):

@@ -112,7 +112,7 @@ def test_a_trial_that_hangs_is_ended_in_time_for_the_ab_and_the_restore(box):
 def test_raised_limits_go_on_with_the_search_and_keep_the_rounds_of_the_ab(box):
     scripts = [SLOW, FAST, {"token_s": 0.003}, {"token_s": 0.004}]
     driver = box.start("tune", "--shape", shape(box, scripts, max_trials=2))
-    wait_until(lambda: (run := load_state().run) and run.step == "round 2 of chat", 120)
+    wait_until(lambda: (run := load_state().run) and run.step == "round 2 of chat-tuned", 120)
     driver.send_signal(signal.SIGINT)
     driver.communicate()
     driver = box.start("tune", "--shape", shape(box, scripts, max_trials=2, max_hours=5))

@@ -4,9 +4,13 @@ import ssl
 import subprocess
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from seatrial.probes import stream
+from seatrial.probes.batched_reads import BatchedReads
+from seatrial.probes.reply import read_reply
 from seatrial.probes.stream import Client
 from seatrial.probes.target import Target
 from tests.support.box import unavailable
@@ -75,3 +79,22 @@ def test_https_is_verified_and_carries_the_key(monkeypatch):
         assert Target.at(f"{url}/v1").client.chat(BODY).text == "17 + 25"
         server.shutdown()
     assert seen[-1] == ("/behind/a/proxy/v1/chat/completions", "Bearer sesame")
+
+
+def test_only_the_middle_of_a_stream_is_read_in_batches():
+    marks, event = [], b'data: {"delta":{"%s":"%s"}}\n\n'
+    reads = BatchedReads(SimpleNamespace(setsockopt=lambda *option: marks.append(option[-1])), 100)
+    for data in (event % (b"content", b""), event % (b"reasoning", b"hm")):
+        assert (reads.saw(data), marks) == (True, [])
+    token = event % (b"content", b"a")
+    assert [reads.saw(token * 8) for _ in range(10)] == [True] * 9 + [False]
+    assert marks == [8 * len(token), 1]
+
+
+@pytest.mark.parametrize("script", [{}, {"tokens_a_chunk": 5}, {"stops_after": 10}])
+def test_a_stream_that_is_read_in_batches_ends_whole_even_if_it_ends_early(engine, script):
+    engine.script(token_s=0.001, **script)
+    target = Target.at(engine.url, silence_s=20)
+    payload = stream.encode(target.request("Hi", 100, 100))
+    reply = read_reply(stream.run(target.client.exchange(payload, forced_tokens=100))[0])
+    assert (reply.error, len(reply.text.split())) == (None, script.get("stops_after", 100))

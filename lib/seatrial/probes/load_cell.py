@@ -166,8 +166,6 @@ def send_bodies(
     work: LoadWork,
     bodies: Iterator[dict[str, Any]],
     arrivals_s: Sequence[float] | None = None,
-    *,
-    is_forced: bool = True,
 ) -> Traffic:
     """Send the bodies as the work says. One with neither users nor a rate sends them at `arrivals_s`."""
     with Elapsed(work.name) as progress:
@@ -176,7 +174,7 @@ def send_bodies(
             progress.label = f"{work.name}, {len(sender.traffic.replies)} of {work.requests} done"
             return stream.encode(next(bodies))
 
-        sender = Sender(target.client, payload, work.requests, is_forced=is_forced)
+        sender = Sender(target.client, payload, work.requests, work.gen_tokens)
         if work.rate:
             return stream.run(sender.poisson(work.rate, random.Random()))
         if arrivals_s and not work.concurrency:

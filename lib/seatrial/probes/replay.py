@@ -48,7 +48,7 @@ class Replay:
         template_tokens = self.target.count("Hi") - 1 if is_trace else 0
         laps = itertools.chain.from_iterable(self._lap(template_tokens, fresh or lap > 0) for lap in itertools.count())
         cell, replies = measure_traffic(
-            self.target, work, lambda: send_bodies(self.target, work, laps, self.arrivals_s, is_forced=False), slo, wait
+            self.target, work, lambda: send_bodies(self.target, work, laps, self.arrivals_s), slo, wait
         )
         cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
         cell.replayed, cell.cold = True, min(cached) <= TEMPLATE_TOKENS if cached else None

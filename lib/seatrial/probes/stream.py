@@ -22,6 +22,7 @@ import uvloop
 from seatrial.base.files import MIB
 from seatrial.client.access import key_for
 from seatrial.client.api import BYTES_PER_TIMEOUT, CONNECT_TIMEOUT_S, TOKENS_PER_TIMEOUT, no_answer
+from seatrial.probes.batched_reads import BatchedReads
 from seatrial.probes.reply import Reply, Response, read_reply
 
 DEFAULT_SILENCE_S = 4 * 3600
@@ -83,10 +84,13 @@ class Client:
         unseen_tokens = 0 if body.get("stream") else body.get("max_tokens") or 0
         return read_reply(run(self.exchange(encode(body), unseen_tokens))[0])
 
-    async def exchange(self, payload: bytes, unseen_tokens: int = 0) -> tuple[Response, float]:
-        """Send a request. Return the response, which holds any failure, and the `perf_counter` at which it was sent."""
+    async def exchange(self, payload: bytes, unseen_tokens: int = 0, forced_tokens: int = 0) -> tuple[Response, float]:
+        """Send a request. Return the response, which holds any failure, and the `perf_counter` at which it was sent.
+
+        With `forced_tokens`, the reply's length, its middle is read in batches.
+        """
         loop = asyncio.get_running_loop()
-        exchange = _Exchange(b"%s\r\nContent-Length: %d\r\n\r\n" % (self._head, len(payload)), payload)
+        exchange = _Exchange(b"%s\r\nContent-Length: %d\r\n\r\n" % (self._head, len(payload)), payload, forced_tokens)
         try:
             connecting = loop.create_connection(lambda: exchange, *self._address, ssl=self._tls)
             transport, _ = await asyncio.wait_for(connecting, 6 * CONNECT_TIMEOUT_S)
@@ -119,7 +123,9 @@ def encode(body: dict[str, Any]) -> bytes:
 class _Exchange(asyncio.Protocol):
     """One request and its response. The `on_` methods are called by httptools."""
 
-    def __init__(self, head: bytes, payload: bytes) -> None:
+    def __init__(self, head: bytes, payload: bytes, forced_tokens: int = 0) -> None:
+        self._forced_tokens, self._will_close = forced_tokens, False
+        self._batches: BatchedReads | None = None
         self.response = Response()
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.sent_at = self.heard_at = self.data_at = perf_counter()
@@ -132,6 +138,8 @@ class _Exchange(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self.sent_at = self.heard_at = self.data_at = perf_counter()
+        if self._forced_tokens:
+            self._batches = BatchedReads(transport.get_extra_info("socket"), self._forced_tokens)
         transport.writelines(self._request)
         self._request = []
 
@@ -140,6 +148,8 @@ class _Exchange(asyncio.Protocol):
         self._unparsed.append(data)
         if not (self._is_chunked and data.endswith(EVENT_END) and len(self._unparsed) < MAX_UNPARSED):
             self.parse()
+        if self._batches and self._will_close and not self._batches.saw(data):
+            self._batches = None
 
     def parse(self) -> None:
         """Parse the reads that have waited. That is much cheaper in a batch than after each token."""
@@ -165,6 +175,8 @@ class _Exchange(asyncio.Protocol):
         name = name.lower()
         if name in (b"content-length", b"transfer-encoding"):
             self._is_framed, self._is_chunked = True, b"chunked" in value.lower()
+        elif name == b"connection":
+            self._will_close = value.strip().lower() == b"close"
         elif name == b"content-type":
             self.response.is_stream = b"event-stream" in value.lower()
 

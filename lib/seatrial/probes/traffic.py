@@ -11,6 +11,7 @@ from seatrial.probes.reply import Reply, Response, read_reply
 from seatrial.probes.stream import Client
 
 MAX_IN_FLIGHT = 10_000
+MANY_STREAMS = 8  # with fewer, the client has time to read each token as it comes
 TICK_S = 0.02
 SAMPLE_CHARS = 200
 
@@ -28,8 +29,11 @@ class Traffic:
 
 
 class Sender:
-    def __init__(self, client: Client, payload: Callable[[], bytes], requests: int, *, is_forced: bool = True) -> None:
-        self.client, self.payload, self.requests, self.is_forced = client, payload, requests, is_forced
+    def __init__(
+        self, client: Client, payload: Callable[[], bytes], requests: int, forced_tokens: int | None = None
+    ) -> None:
+        """`forced_tokens` is each reply's length. It is 0 if they end by themselves, and None if it is not known."""
+        self.client, self.payload, self.requests, self.forced_tokens = client, payload, requests, forced_tokens
         self.traffic = Traffic()
         self._unread: asyncio.Queue[Response] = asyncio.Queue()
         self._in_flight = self._begun = 0
@@ -74,7 +78,8 @@ class Sender:
         self._begun += 1
         self._in_flight += 1
         self.traffic.most_in_flight = max(self.traffic.most_in_flight, self._in_flight)
-        response, sent_at = await self.client.exchange(payload)
+        forced_tokens = (self.forced_tokens or 0) if self._in_flight >= MANY_STREAMS else 0
+        response, sent_at = await self.client.exchange(payload, forced_tokens=forced_tokens)
         self._in_flight -= 1
         self._unread.put_nowait(response)
         self.traffic.send_lags_s.append(max(sent_at - due, 0))
@@ -95,7 +100,7 @@ class Sender:
         for _ in range(self.requests):
             reply = read_reply(await self._unread.get())
             text = reply.reasoning + reply.text
-            is_junk = not reply.error and is_garbled(text, is_forced=self.is_forced)
+            is_junk = not reply.error and is_garbled(text, is_forced=self.forced_tokens != 0)
             self.traffic.garbled += is_junk
             self.traffic.sample = text[:SAMPLE_CHARS] if is_junk or not self.traffic.replies else self.traffic.sample
             reply.text = reply.reasoning = ""  # only the figures are kept, so that memory does not grow with the text
