@@ -165,13 +165,17 @@ def oldest_triton(session: nox.Session) -> None:
     session.run(python, "-m", "pytest", "tests/kernel", *ON_TWO_CORES, *session.posargs, env=env)
 
 
+def download_wheel(session: nox.Session, requirement: str, folder: Path) -> Path:
+    wheel_only = ("--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder)
+    session.run(sys.executable, "-m", "pip", "download", *wheel_only, requirement, external=True)
+    return next(folder.glob("*.whl"))
+
+
 def vllms_rust_client(session: nox.Session) -> Path:
     """Take that one program out of vLLM's wheel, once."""
     folder = Path(".nox", "vllm-rs").absolute()
     if not (program := folder / "vllm" / "vllm-rs").exists():
-        wheel_only = ("--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder)
-        session.run(sys.executable, "-m", "pip", "download", *wheel_only, "vllm==0.35.0", external=True)
-        with zipfile.ZipFile(wheel := next(folder.glob("vllm-*.whl"))) as archive:
+        with zipfile.ZipFile(wheel := download_wheel(session, "vllm==0.35.0", folder)) as archive:
             archive.extract("vllm/vllm-rs", folder)
         wheel.unlink()
         program.chmod(0o755)
@@ -189,7 +193,9 @@ def bench(session: nox.Session) -> None:
 @nox.session(default=False, python=False)
 def ml_bench(session: nox.Session) -> None:
     """Measure calibration on real models, and record the figures in evidence/."""
-    session.run(python_with_torch(session, "train"), "-m", "bench", *(session.posargs or ["calibration"]))
+    texts = {"GENSIM_WHEEL": str(download_wheel(session, "gensim==4.4.0", Path(".nox", "gensim").absolute()))}
+    suites = session.posargs or ["calibration", "cache_quality"]
+    session.run(python_with_torch(session, "train"), "-m", "bench", *suites, env=texts)
 
 
 @nox.session(default=False, python=False)

@@ -8,23 +8,8 @@ from pathlib import Path
 
 from bench.measure import at_most, cost_of
 from seatrial.base import paths
-from seatrial.scripts.kv_calibrate import kv_calibrate
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
-
-
-def compared(ratio):
-    return f"{abs(1 - ratio):.0%} {'less' if ratio < 1 else 'more'}"
-
-
-def e2m3_against_plain_amax():
-    """The error is the KL from the unquantized model, on the held-out quarter of the default text, at 2,048 tokens."""
-    for size, model in MODELS.items():
-        with tempfile.TemporaryDirectory(dir=paths.cache()) as out:
-            kl = {name: each["kl"] for name, each in kv_calibrate(model, Path(out)).formats.items()}
-        of_amax, of_fp8 = kl["e2m3"] / kl["e2m3-amax"], kl["e2m3"] / kl["fp8"]
-        sentence = f"{compared(of_amax)} error than amax scaling (target: 20% less), and {compared(of_fp8)} than fp8"
-        yield at_most(f"e2m3.{size}", f"6-bit cache on SmolLM2-{size}", of_amax, 0.8, sentence, of_fp8=of_fp8)
 
 
 def memory_with_ten_times_the_text():
@@ -50,4 +35,4 @@ def memory_with_ten_times_the_text():
     )
 
 
-BENCHMARKS = [e2m3_against_plain_amax, memory_with_ten_times_the_text]
+BENCHMARKS = [memory_with_ten_times_the_text]

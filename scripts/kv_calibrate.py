@@ -45,6 +45,7 @@ class CalibrateOptions:
     imported: Path | None = None
     device: str = ""
     trust_remote_code: bool = False
+    compare: bool = False
 
 
 @dataclass
@@ -91,7 +92,7 @@ def kv_calibrate(
     _require_usable(out, measured, served, given)
     context, fingerprint = _context(measured, options.context), served.fingerprint
 
-    from seatrial.kv import calibration, corpus, formats, scoring
+    from seatrial.kv import calibration, corpus, formats, peer_formats, scoring
     from seatrial.models import causal_lm
 
     device, trust = causal_lm.choose_device(options.device), {"trust_remote_code": options.trust_remote_code}
@@ -132,7 +133,9 @@ def kv_calibrate(
         with evidence.step("score"), Elapsed("scoring") as progress:
             windows = _counted(corpus.reaching(texts.heldout, context, HELD_OUT_PLACES), progress)
             values = sum(heads * channels for heads, channels in shapes.values())
-            scores = scoring.score(network, windows, formats.formats(scales, device), values)
+            own = formats.formats(scales, device, with_unrotated=options.compare)
+            peers = peer_formats.peer_formats({dim for _, dim in shapes.values()}) if options.compare else {}
+            scores = scoring.score(network, windows, {**own, **peers}, values)
             scales.kl = {name: score["kl"] for name, score in scores.items()}
             evidence.note(scores_table(scores), quiet=True)
             for name in WRITTEN:
@@ -238,6 +241,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--served-model", default="", help="Write the scales for this quantized copy of --model.")
     parser.add_argument("--import", dest="imported", type=Path, metavar="FILE", help="Score these scales instead.")
+    parser.add_argument("--compare", action="store_true", help="Score int8 and llama.cpp's cache types too.")
     return parser
 
 

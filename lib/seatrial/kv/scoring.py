@@ -11,7 +11,7 @@ import torch
 
 from seatrial.kv import tap
 from seatrial.kv.corpus import Window
-from seatrial.kv.formats import Format
+from seatrial.kv.formats import CacheFormat
 
 SCORED = 1024  # positions of a window. All logits of a long one would not fit in memory
 SLICE = 128
@@ -25,9 +25,8 @@ class Tally:
     agreed: int = 0
     values: dict[tap.Place, torch.Tensor] = field(default_factory=lambda: defaultdict(lambda: torch.zeros(4).double()))
 
-    def round_trip(self, form: Format, place: tap.Place, values: torch.Tensor) -> torch.Tensor:
-        cached = form.round_trip(place, values)
-        clipped = (form.scaled(place, values).abs() > form.largest).sum()
+    def round_trip(self, form: CacheFormat, place: tap.Place, values: torch.Tensor) -> torch.Tensor:
+        cached, clipped = form.round_trip(place, values), form.count_saturated(place, values)
         spread = (values - values.mean(1, keepdim=True)).square().sum()  # attention cannot tell tokens apart by a mean
         self.values[place] += torch.tensor([values.numel(), clipped, (cached - values).square().sum(), spread])
         return cached
@@ -35,9 +34,7 @@ class Tally:
     def compare(self, reference: torch.Tensor, logits: torch.Tensor) -> None:
         self.positions += len(logits)
         self.agreed += int((reference.argmax(-1) == logits.argmax(-1)).sum())
-        for pair in zip(reference.split(SLICE), logits.split(SLICE), strict=True):
-            true, given = (side.float().log_softmax(-1) for side in pair)
-            self.kl += float((true.exp() * (true - given)).nan_to_num(0).sum(dtype=torch.float64))  # 0 x -inf is 0
+        self.kl += float(kl_by_position(reference, logits).sum())
 
     def figures(self, bytes_per_token: int) -> dict[str, Any]:
         places = {place: totals.tolist() for place, totals in self.values.items()}
@@ -54,12 +51,20 @@ class Tally:
         }
 
 
+def kl_by_position(reference: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    parts = []
+    for pair in zip(reference.split(SLICE), logits.split(SLICE), strict=True):
+        true, given = (side.float().log_softmax(-1) for side in pair)
+        parts.append((true.exp() * (true - given)).nan_to_num(0).sum(-1, dtype=torch.float64))  # 0 x -inf is 0
+    return torch.cat(parts)
+
+
 def score(
-    model: Any, windows: Iterable[Window], formats: Mapping[str, Format], values_per_token: int
+    model: Any, windows: Iterable[Window], formats: Mapping[str, CacheFormat], values_per_token: int
 ) -> dict[str, dict[str, Any]]:
     tallies = {name: Tally() for name in formats}
     for window in windows:
         reference = tap.run(model, window, lambda _, values: values, SCORED)
         for name, tally in tallies.items():
             tally.compare(reference, tap.run(model, window, partial(tally.round_trip, formats[name]), SCORED))
-    return {name: tally.figures(values_per_token * formats[name].bits // 8) for name, tally in tallies.items()}
+    return {name: tally.figures(int(values_per_token * formats[name].bits / 8)) for name, tally in tallies.items()}

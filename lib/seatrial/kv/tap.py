@@ -32,16 +32,32 @@ class TappedCache(DynamicCache):  # type: ignore[misc]
         return super().update(*cached, layer_idx, *args, **kwargs)
 
 
+class QueryTap(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """While it is entered, `seen` gets Q of each call of PyTorch's attention, by head, token and channel."""
+
+    def __init__(self, seen: Callable[[torch.Tensor], None]) -> None:
+        super().__init__()
+        self._seen = seen
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.scaled_dot_product_attention and args:
+            self._seen(args[0][0].float())
+        return function(*args, **kwargs or {})
+
+
 @torch.inference_mode()  # type: ignore[untyped-decorator]
-def run(model: Any, window: Window, tap: Tap, scored: int = 1) -> torch.Tensor:
-    """Return the logits at `scored` positions, evenly spread and ending with the last."""
+def run(model: Any, window: Window, tap: Tap, scored: int | list[int] = 1) -> torch.Tensor:
+    """Return the logits at the `scored` positions, or at that many, evenly spread and ending with the last."""
     parameters = inspect.signature(model.forward).parameters
     no_attention = BadInput("This model keeps no attention cache, so there is nothing to calibrate.")
     # transformers is renaming this argument.
     if not (name := next((candidate for candidate in ("cache", "past_key_values") if candidate in parameters), None)):
         raise no_attention
     count, cache = len(window.tokens), TappedCache(model.config, tap)
-    kept = torch.linspace(count - 1, 0, min(scored, count), dtype=torch.float64).round().long().flip(0)
+    if isinstance(scored, list):
+        kept = torch.tensor(scored)
+    else:
+        kept = torch.linspace(count - 1, 0, min(scored, count), dtype=torch.float64).round().long().flip(0)
     if cache.layers and not any(isinstance(layer, CacheLayerMixin) for layer in cache.layers):
         raise no_attention
     logits = model(

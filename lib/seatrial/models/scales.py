@@ -37,12 +37,21 @@ class Finite(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
+class Rotated(Finite):
+    """How a head is stored in e2m3: `(values * balance) @ hadamard` is `centre + scale * code`."""
+
+    balance: Steps
+    centre: Grid
+    scale: Steps
+
+
 class Side(Finite):
     """K after RoPE, or V, of one layer."""
 
     amax: Magnitudes
-    centre: Grid  # with `scale`, Seatrial's e2m3
+    centre: Grid  # with `scale`, e2m3 without the rotation. It is served only where there is no `rotated`
     scale: Steps
+    rotated: Rotated | None = None
 
     @classmethod
     def by_amax(cls, amax: list[list[float]]) -> Side:
@@ -59,8 +68,9 @@ class Side(Finite):
 
     @model_validator(mode="after")
     def _is_one_shape(self) -> Side:
-        if any((len(grid), len(grid[0])) != self.shape for grid in (self.centre, self.scale)):
-            raise ValueError("amax, centre and scale differ in shape")
+        grids = [self.centre, self.scale, *(dict(self.rotated).values() if self.rotated else ())]
+        if any((len(grid), len(grid[0])) != self.shape for grid in grids):
+            raise ValueError("amax, balance, centre and scale differ in shape")
         return self
 
 
@@ -83,6 +93,16 @@ class Scales(Finite):
 
     def sides(self) -> dict[tuple[int, str], Side]:
         return {(number, side): getattr(layer, side) for number, layer in self.layers.items() for side in SIDES}
+
+    @property
+    def is_rotated(self) -> bool:
+        return all(side.rotated for side in self.sides().values())
+
+    @model_validator(mode="after")
+    def _is_one_scheme(self) -> Scales:
+        if not self.is_rotated and any(side.rotated for side in self.sides().values()):
+            raise ValueError("only some of its layers have `rotated`")
+        return self
 
 
 class Amax(Finite):
@@ -129,5 +149,5 @@ def _validated(model: type[Stored], data: dict[str, Any], path: Path) -> Stored:
         return model.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
+        key = ".".join(map(str, first["loc"])) or "layers"
         raise BadInput(f"{path}: {key}: {first['msg']}. It is not a scales file that this Seatrial reads.") from None

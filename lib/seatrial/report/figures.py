@@ -42,7 +42,10 @@ def rewritten(text: str, records: Iterable[Record], where: str) -> str:
 
 
 def _bench(record: Record, only: list[str]) -> Rows:
-    """Tabulate a benchmark. With checks named, give only those, without the method."""
+    """Tabulate a benchmark. With checks named, give only those, without the method. With `rows`, give its own table."""
+    if only == ["rows"]:
+        own = [row for check in record["checks"] for row in check["figures"].get("rows", [])]
+        return [list(own[0]), *(list(row.values()) for row in own)] if own else []
     rows = [
         [
             check["figures"].get("label", check["name"]),
