@@ -1,40 +1,27 @@
 """The decode kernel against its targets. It needs a GPU."""
 
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean
 
-from bench.measure import at_least
-from seatrial.scripts.ncu_sweep import ncu_sweep
-
-LONG = 65536
+from seatrial.base.errors import CouldNotRun
+from seatrial.scripts.ncu_sweep import import_results
+from seatrial.sweep.results import read_results
 
 
 def decode_kernel():
-    """research/sweep.toml, at L of 64K and more: geomeans of the medians of one interleaved run."""
-    swept = ncu_sweep(Path(__file__).parents[1] / "research" / "sweep.toml")
-    print(swept.text())
-    yield from swept.checks
-    ours, fp8 = (
-        [cell for at, cell in swept.timings.by_length(name).items() if at >= LONG] for name in ("candidate", "fp8")
-    )
-    over_fp8 = geometric_mean(a.ratio / b.ratio for a, b in zip(ours, fp8, strict=True))
-    yield at_least(
-        "e2m3.bandwidth",
-        "Bandwidth",
-        100 * geometric_mean(cell.of_copy for cell in ours),
-        85,
-        "{value:.0f}% of a copy's (target: at least {target:g})",
-    )
-    yield at_least(
-        "e2m3.against_fp8", "Against fp8", over_fp8, 1.25, "{value:.2f} times as fast (target: at least {target:g})"
-    )
-    yield at_least(
-        "e2m3.against_sdpa",
-        "Against SDPA",
-        geometric_mean(cell.ratio for cell in ours),
-        2,
-        "{value:.2f} times as fast (target: at least {target:g})",
-    )
+    """research/measure_gpu.py, at L of 64K and more: geomeans of the medians of one interleaved run."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "gpu.json")
+        subprocess.run([sys.executable, Path(__file__).parents[1] / "research" / "measure_gpu.py", "--out", out])
+        if not out.exists():
+            raise CouldNotRun("Nothing was measured.")
+        runs, imported = read_results(out).runs, import_results(out)
+    print(imported.text())
+    for run, swept in zip(runs, imported.sweeps, strict=True):
+        yield from (replace(check, name=f"{run.variant or 'plain'}.{check.name}") for check in swept.checks)
 
 
 BENCHMARKS = [decode_kernel]

@@ -10,18 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
+from .bits import e2m3_planes
+from .pages import HEAD_DIMS as HEAD_DIMS
+from .pages import Pages as Pages
+from .pages import e2m3_grids
+from .rotation import rotate
+
 BITS = {"bf16": 16, "fp8": 8, "e2m3": 6}
-HEAD_DIMS = (64, 128, 256)
 PAGE_SIZES = (16, 32, 64, 128)
-
-
-@dataclass(frozen=True)
-class Pages:
-    """K or V. A channel's value is `centre + scale * code`."""
-
-    data: torch.Tensor  # by page, KV head, token and channel: bf16, or else the codes' bytes
-    scale: torch.Tensor  # float32, by KV head and channel
-    centre: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -29,6 +25,12 @@ class Cache:
     format: str
     k: Pages
     v: Pages
+
+    def __post_init__(self) -> None:
+        if not (self.k.data[:1].is_contiguous() and self.k.data.stride() == self.v.data.stride()):
+            raise ValueError("each page must be contiguous, and K's pages as far apart as V's")
+        if self.format != "e2m3" and not (self.k.balance is None and self.v.balance is None):
+            raise ValueError("only e2m3 is rotated")
 
     @classmethod
     def empty(
@@ -46,16 +48,15 @@ class Cache:
             raise ValueError(f"the formats are {list(BITS)}, the dims {HEAD_DIMS} and the page sizes {PAGE_SIZES}")
 
         def side(name: str) -> Pages:
-            scale, centre = torch.ones(heads, dim), torch.zeros(heads, dim)
+            grids = {"scale": torch.ones(heads, dim, device=device), "centre": torch.zeros(heads, dim, device=device)}
             if layer and format == "fp8":
-                scale *= max(*map(max, layer[name]["amax"]), 1e-6) / 448
+                grids["scale"] *= max(*map(max, layer[name]["amax"]), 1e-6) / 448
             elif layer and format == "e2m3":
-                scale, centre = (torch.tensor(layer[name][key], dtype=torch.float32) for key in ("scale", "centre"))
-            if not scale.shape == centre.shape == (heads, dim):
+                grids = e2m3_grids(layer[name], device)
+            if any(grid.shape != (heads, dim) for grid in grids.values()):
                 raise ValueError(f"the scales are not for {heads} KV heads of {dim} channels")
             width, dtype = (dim, torch.bfloat16) if format == "bf16" else (dim * BITS[format] // 8, torch.uint8)
-            data = torch.empty(pages, heads, page_size, width, dtype=dtype, device=device)
-            return Pages(data, scale.to(device), centre.to(device))
+            return Pages(torch.empty(pages, heads, page_size, width, dtype=dtype, device=device), **grids)
 
         return cls(format, side("k"), side("v"))
 
@@ -77,37 +78,47 @@ class Cache:
             raise ValueError(f"k and v must be {len(slots)} x {self.heads} x {self.dim}")
         for pages, new in ((self.k, k), (self.v, v)) if len(slots) else ():
             new = (new.bfloat16() if self.format == "bf16" else new).contiguous()
+            data = pages.data.view(torch.int16) if self.format == "e2m3" else pages.data
             _append[len(slots), self.heads](
-                new, slots.long().contiguous(), pages.data, pages.scale, pages.centre, self.page_size,
-                BITS=BITS[self.format], DIM=self.dim, num_warps=1,
+                new, slots.long().contiguous(), data, pages.scale, pages.centre, pages.balance,
+                self.page_size, data.stride(0), BITS=BITS[self.format], DIM=self.dim, num_warps=max(self.dim // 128, 1),
             )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["page_size"])
 def _append(
-    new: tl.tensor, slots: tl.tensor, data: tl.tensor, scale: tl.tensor, centre: tl.tensor, page_size: tl.tensor,
-    BITS: tl.constexpr, DIM: tl.constexpr,
+    new: tl.tensor, slots: tl.tensor, data: tl.tensor, scale: tl.tensor, centre: tl.tensor, balance: tl.tensor,
+    page_size: tl.tensor, page_stride: tl.tensor, BITS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     token, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     slot = tl.load(slots + token)
     if slot >= 0:
-        row = (slot // page_size * heads + head) * page_size + slot % page_size
+        ROW: tl.constexpr = 3 * DIM // 8 if BITS == 6 else DIM
+        data += slot // page_size * page_stride + (head * page_size + slot % page_size) * ROW
         channels = tl.arange(0, DIM)
         values = tl.load(new + (token * heads + head) * DIM + channels)
         if BITS == 16:
-            tl.store(data + row * DIM + channels, values)
+            tl.store(data + channels, values)
         else:
-            at = head * DIM + channels
-            scaled = tl.div_rn(values.to(tl.float32) - tl.load(centre + at), tl.load(scale + at))
+            at, values = head * DIM + channels, values.to(tl.float32)
+            if balance is not None:
+                values = rotate(values * tl.load(balance + at), DIM)
+            scaled = tl.div_rn(values - tl.load(centre + at), tl.load(scale + at))
             sign = scaled.to(tl.int32, bitcast=True) >> 31 & 1
             if BITS == 8:
-                tl.store(data + row * DIM + channels, (sign << 7 | _fp8_code(tl.abs(scaled))).to(tl.uint8))
+                tl.store(data + channels, (sign << 7 | _fp8_code(tl.abs(scaled))).to(tl.uint8))
             else:
-                codes = tl.reshape(sign << 5 | _e2m3_code(tl.abs(scaled)), (DIM // 4, 4))
-                part = tl.arange(0, 4)[None, :]
-                words = tl.sum(codes << part * 6, axis=1)[:, None]
-                bytes_at = row * (DIM * 3 // 4) + tl.arange(0, DIM // 4)[:, None] * 3 + part
-                tl.store(data + bytes_at, (words >> part * 8 & 255).to(tl.uint8), mask=part < 3)
+                _store_planes(data, sign << 5 | _e2m3_code(tl.abs(scaled)), DIM // 8)
+
+
+@triton.jit
+def _store_planes(data: tl.tensor, codes: tl.tensor, WIDTH: tl.constexpr) -> None:
+    by_piece, pieces = tl.reshape(codes, (8, WIDTH)), ()
+    for piece in tl.static_range(8):
+        pieces += (tl.sum(tl.where(tl.arange(0, 8)[:, None] == piece, by_piece, 0), axis=0),)
+    planes = e2m3_planes(pieces)
+    for plane in tl.static_range(3):
+        tl.store(data + plane * WIDTH + tl.arange(0, WIDTH), planes[plane])
 
 
 @triton.jit

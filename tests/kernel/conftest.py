@@ -15,9 +15,7 @@ def choose_device():
         os.environ.pop("TRITON_INTERPRET", None)
         return "cuda"
     if read_machine().gpus or shutil.which("tegrastats") or Path("/dev/nvidia0").exists():
-        raise pytest.UsageError(
-            f"This machine has a GPU, and torch {torch.__version__} cannot use it. Mend that first."
-        )
+        raise pytest.UsageError(f"This machine has a GPU, and torch {torch.__version__} cannot use it. Fix that first.")
     os.environ["TRITON_INTERPRET"] = "1"
     return "cpu"
 

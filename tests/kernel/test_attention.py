@@ -4,7 +4,7 @@ import torch
 from research.kernel.attention import decode_attention
 from research.kernel.cache import BITS, HEAD_DIMS, PAGE_SIZES, Cache
 from tests.kernel.conftest import DEVICE
-from tests.kernel.reference import assert_close, attention, expected_codes, paged, stored
+from tests.kernel.reference import assert_close, attention, expected_codes, paged, scales, stored
 
 TOLERANCE = {"bf16": 1e-2, "fp8": 3e-3, "e2m3": 3e-3}  # of the products' own types: bf16, and else float16
 each_format = pytest.mark.parametrize("format", BITS)
@@ -15,22 +15,12 @@ def seeded():
     torch.manual_seed(0)
 
 
-def scales(heads, dim, size=1):
-    def side(size):
-        scale = size * (0.1 + torch.rand(heads, dim))
-        return {
-            "scale": scale.tolist(),
-            "centre": (size * torch.randn(heads, dim)).tolist(),
-            "amax": (9 * scale).tolist(),
-        }
-
-    return {"k": side(size), "v": side(1 / size)}
-
-
-def check(format, lengths, tokens=1, group=3, heads=2, dim=64, page_size=16, splits=None, size=1, scale=None):
+def check(
+    format, lengths, tokens=1, group=3, heads=2, dim=64, page_size=16, splits=None, size=1, scale=None, is_rotated=True
+):
     ks, vs = ([factor * torch.randn(length, heads, dim) for length in lengths] for factor in (size, 1 / size))
     q = (2 * torch.randn(len(lengths), tokens, heads * group, dim) / size).bfloat16().float()
-    cache, table, counts = paged(format, ks, vs, page_size, scales(heads, dim, size))
+    cache, table, counts = paged(format, ks, vs, page_size, scales(heads, dim, size, is_rotated))
     out = decode_attention(q.to(DEVICE), cache, table, counts, scale, splits)
     for got, query, k, v in zip(out, q, ks, vs, strict=True):
         assert_close(
@@ -45,6 +35,11 @@ def test_a_ragged_batch_around_page_edges(format, dim, page_size):
     tokens = 1 + (PAGE_SIZES.index(page_size) + HEAD_DIMS.index(dim)) % 4
     lengths = [page_size - 1, page_size, page_size + 1, 2 * page_size + 2]
     check(format, lengths, tokens, dim=dim, page_size=page_size, splits=2)
+
+
+@pytest.mark.parametrize("dim", HEAD_DIMS)
+def test_scales_without_a_rotation(dim):
+    check("e2m3", [5, 70], tokens=2, dim=dim, splits=2, is_rotated=False)
 
 
 @each_format
@@ -99,6 +94,15 @@ def test_appending_writes_the_reference_codecs_bytes_and_no_others(format, dim, 
         expected = torch.full_like(pages.data, 77, device="cpu")
         expected[slots[:-1] // 16, :, slots[:-1] % 16] = expected_codes(format, values[:-1], pages)
         assert torch.equal(pages.data.cpu(), expected)
+
+
+@pytest.mark.parametrize("dim", HEAD_DIMS)
+def test_appending_rotates_first(dim):
+    cache, new = Cache.empty("e2m3", 1, 16, 2, dim, DEVICE, scales(2, dim, is_rotated=True)), torch.randn(2, 16, 2, dim)
+    cache.append(*new.to(DEVICE), torch.arange(16, device=DEVICE))
+    for pages, values in zip((cache.k, cache.v), new, strict=True):
+        differing = pages.data[0].transpose(0, 1).cpu() != expected_codes("e2m3", values, pages)
+        assert differing.sum() <= 2  # a value near a tie may round either way
 
 
 @pytest.mark.parametrize("shape", [(1, 5, 2, 64), (1, 1, 3, 64), (1, 1, 2, 128), (2, 1, 2, 64)])

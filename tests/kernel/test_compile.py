@@ -1,24 +1,17 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Each chip gets each dim and both ways of finding a page. `bench/kernel_cost.py` compiles every variant."""
 
 import pytest
 
 from research.kernel.cache import BITS, HEAD_DIMS
-
-SHARED_KIB = {87: 163, 90: 227, 110: 227, 121: 99}  # the most for one block, from the CUDA programming guide
+from tests.kernel.compiled import CHIPS, MOST_PER_BYTE, compiled
 
 
 @pytest.mark.parametrize("format", BITS)
-@pytest.mark.parametrize("arch", SHARED_KIB)
-def test_each_variant_compiles_to_matrix_instructions_within_the_chips_shared_memory(arch, format):
-    argv = [sys.executable, "-m", "tests.kernel.compile_for", str(arch), format]
-    printed = subprocess.check_output(argv, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=Path(__file__).parents[2])
-    kernels = json.loads(printed)
-    attending = [each for each in kernels if each["name"] == "_attend"]
-    assert {each["variant"]["DIM"] for each in attending} == set(HEAD_DIMS)
-    assert [each for each in attending if not each["matrix"]] == []
-    assert [each for each in kernels if each["fp8"] or not each["binary"]] == []
-    assert [each for each in kernels if each["shared"] > SHARED_KIB[arch] * 1024] == []
+@pytest.mark.parametrize("arch", CHIPS)
+def test_the_kernels_fit_each_chip_and_the_main_loop_is_cheap(arch, format):
+    kernels = compiled(arch, format, "256:128", "128:16", "64:128" if arch in (87, 110) else "64:16")
+    assert [each for each in kernels if each["fp8"] or each["spilled"] or each["shared"] > CHIPS[arch] * 1024] == []
+    loops = {each["variant"]["DIM"]: each for each in kernels if each["name"] == "_attend"}
+    assert set(loops) == set(HEAD_DIMS)
+    assert [loop for loop in loops.values() if loop["wide_share"] < 1 or loop["buffers"] < 2] == []
+    assert 0.02 < loops[256]["per_byte"] <= MOST_PER_BYTE

@@ -47,11 +47,11 @@ def test_a_real_layer_goes_through_calibration_packing_and_the_kernel():
         assert 0.001 < relative_error(out, attention(q[-4:], k, v)) < 0.15  # what the format itself costs
 
 
-@pytest.mark.parametrize("tokens", [1, 4])
-def test_the_sweeps_cases_agree_with_their_reference(tokens):
+@pytest.mark.parametrize(("tokens", "batch"), [(1, 1), (4, 2)])
+def test_the_sweeps_cases_agree_with_their_reference(tokens, batch):
     cases, shape = Path(__file__).parents[2] / "research" / "cases.py", {"query_heads": 4, "kv_heads": 2, "dim": 64}
     made = {
-        name: load(f"{cases}:{name}")(40, query_tokens=tokens, page_size=16, device=DEVICE, **shape)
+        name: load(f"{cases}:{name}")(40, query_tokens=tokens, batch=batch, page_size=16, device=DEVICE, **shape)
         for name in ("sdpa", "bf16", "fp8", "e2m3")
     }
     assert all(relative_error(call(), made["sdpa"][0]()) < 0.02 for call, _ in made.values())

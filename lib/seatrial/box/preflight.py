@@ -73,7 +73,8 @@ def require_files(release: Release, copied_files: dict[str, bytes]) -> None:
             for mount, copy in zip(lane.mounts, mounts, strict=True)
             if mount.source not in copied_files and not Path(copy.source).exists()
         ]
-        if lane.kv_scales and lane.kv_scales not in copied_files and not Path(release.overlays[name].scales).exists():
+        scaled = release.overlays.get(name) or release.plugins.get(name)
+        if scaled and lane.kv_scales not in copied_files and not Path(scaled.scales).exists():
             raise BadInput(f"{release.source}: lanes.{name}.kv_scales: {lane.kv_scales} does not exist. Fix the path.")
         asked = lane.accept.questions
         if asked and asked not in copied_files and not Path(release.questions[name]).exists():

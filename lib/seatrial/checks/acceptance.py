@@ -9,7 +9,7 @@ from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.verdict import Check, Finding
 from seatrial.box.sampler import Sampler
-from seatrial.checks import box_checks, lane_checks, scales_checks
+from seatrial.checks import box_checks, lane_checks, scales_checks, six_bit_checks
 from seatrial.checks.adapter_checks import checks_of_adapters
 from seatrial.client.api import BadReply, Refused, ServedModel, Server, Silent
 from seatrial.evidence.writer import Evidence
@@ -78,6 +78,10 @@ def first_checks(release: Release, before: dict[str, Observed]) -> CheckList:
     scales: CheckList = {
         f"{name}.kv_scales": partial(scales_checks.scales_in_use, release, name, before.get(name))
         for name in release.overlays
+    }
+    scales |= {
+        f"{name}.kv_cache": partial(six_bit_checks.cache_in_use, release, name, before.get(name))
+        for name in release.plugins
     }
     return serving_checks(release, before) | scales | checks_of_adapters(release)
 

@@ -1,4 +1,4 @@
-"""Asking a lane's engine about its flags, its files and the GPU, without starting a server."""
+"""Asking a lane's engine about its flags, its files, its plug-ins and the GPU, without starting a server."""
 
 import json
 import re
@@ -19,6 +19,7 @@ from seatrial.engines.common import diagnose, known_image
 from seatrial.engines.flag_list import flag_problem, read_flag_list
 from seatrial.runtimes import RUNTIMES
 from seatrial.spec.release import Release, Service
+from seatrial.vllm_plugin import CAN_SERVE, CANNOT_SERVE, PROBE_VARIABLE
 
 TIMEOUT_S = 180  # importing vLLM from a cold disk is slow
 DOCKER_FAILED = (125, 126, 127)
@@ -88,6 +89,22 @@ def gpu(release: Release, name: str) -> Finding | None:
         fix = f"Check `nvidia-smi`, and that lanes.{name}.image is built for this board and its driver."
         return Finding("fail", f"{service.image} cannot use the GPU: {cause:.400}\n{fix}")
     raise NotJudged("its image starts with the GPU, and its engine does not say whether it can use it")
+
+
+def plugin(release: Release, name: str) -> Finding:
+    """Have the lane's own engine find and load the plug-in of the 6-bit cache."""
+    service = release.services[name]
+    probed = service.model_copy(update={"env": service.env | {PROBE_VARIABLE: "1"}})
+    done = _ask(release, name, [*service.command, "--help=all"], probed)
+    if line := _line_with(f"{CAN_SERVE} by", done.stdout):
+        return Finding("pass", f"{line.partition(f'{CAN_SERVE} by ')[2]:.100} loads the 6-bit cache")
+    if line := _line_with(f"{CANNOT_SERVE}: ", done.stdout):
+        return Finding(
+            "fail", f"{line[line.index(CANNOT_SERVE) :]:.400}\nUse vLLM 0.32, or remove lanes.{name}.kv_cache."
+        )
+    if done.returncode:
+        raise NotJudged(f"its engine did not get as far as its plug-ins: {diagnose(done.stdout, [])[0]:.300}")
+    return Finding("fail", f"the engine did not load the plug-in. Check that lanes.{name}.command keeps PYTHONPATH.")
 
 
 def _flag_problems(release: Release, name: str, listed: dict[str, str]) -> list[str]:

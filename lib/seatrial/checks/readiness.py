@@ -6,7 +6,7 @@ from functools import cache, partial
 from seatrial.base.errors import BadInput, NotJudged
 from seatrial.base.verdict import Check, Finding
 from seatrial.box.budget_demands import summarize_lane
-from seatrial.checks import board_checks, engine_checks
+from seatrial.checks import board_checks, engine_checks, six_bit_checks
 from seatrial.engines import ENGINES
 from seatrial.models.hub_lookup import HubRefused
 from seatrial.spec.release import Release
@@ -37,6 +37,9 @@ class Readiness:
             checks[f"{name}.model"] = partial(_model, release, name)
             for lane_check in (engine_checks.gpu, engine_checks.image_files, engine_checks.flags):
                 checks[f"{name}.{lane_check.__name__}"] = partial(lane_check, release, name)
+            if name in release.plugins:
+                checks[f"{name}.kv_scales"] = partial(six_bit_checks.calibration, release, name)
+                checks[f"{name}.plugin"] = partial(engine_checks.plugin, release, name)
         return cls(checks)
 
     @classmethod
@@ -77,7 +80,8 @@ def _model(release: Release, name: str) -> Finding | None:
 
 def _model_mistake(release: Release, name: str) -> Finding | None:
     error = summarize_lane(release, name).error
-    return Finding("fail", str(error)) if isinstance(error, BadInput) else None
+    mistake = str(error) if isinstance(error, BadInput) else six_bit_checks.model_mistake(release, name)
+    return Finding("fail", mistake) if mistake else None
 
 
 def _as_advice(check: ReadinessCheck) -> Finding | None:

@@ -43,16 +43,16 @@ def scales_in_use(release: Release, name: str, seen: Observed | None) -> Finding
     log = RUNTIMES[release.runtime].logs(name, LOG_LINES, seen.slot)
     if warning := ENGINES[release.shape.lanes[name].engine].scales_warning(log):
         return Finding("fail", f"the engine did not load the scales. Its log says: {warning}")
-    finding = _calibration_finding(scales)
+    finding = calibration_finding(scales, "fp8-calibrated", "started on scales for")
     if finding.verdict == "pass" and (unknown := doubt(Checkpoint(name, Path(overlay.folder)))):
         return Finding("inconclusive", unknown)
     return finding
 
 
-def _calibration_finding(scales: Scales) -> Finding:
-    if (kl := scales.kl.get("fp8-calibrated")) is None or kl > scales.max_kl:
+def calibration_finding(scales: Scales, cache_format: str, opening: str) -> Finding:
+    if (kl := scales.kl.get(cache_format)) is None or kl > scales.max_kl:
         return Finding("fail", f"these scales failed their calibration: KL {kl}, and the limit is {scales.max_kl:g}")
-    detail = f"started on scales for {len(scales.layers)} layers of weights {scales.fingerprint}, with KL {kl:.4f}"
+    detail = f"{opening} {len(scales.layers)} layers of weights {scales.fingerprint}, with KL {kl:.4f}"
     detail += f" as measured on {scales.measured_on}" + (
         f" up to position {scales.context:,}" if scales.context else ""
     )

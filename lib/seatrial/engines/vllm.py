@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seatrial.base.errors import BadKey, raise_together
+from seatrial.engines import vllm_six_bit
 from seatrial.engines.common import (
     Failure,
     KnownImage,
@@ -26,6 +27,7 @@ from seatrial.engines.vllm_models import model_path as model_path
 from seatrial.engines.vllm_models import named_files as named_files
 from seatrial.engines.vllm_models import summarize_model as summarize_model
 from seatrial.engines.vllm_models import unusable_model as unusable_model
+from seatrial.vllm_plugin import CANNOT_SERVE
 
 if TYPE_CHECKING:
     from seatrial.spec.release import Adapter
@@ -108,6 +110,7 @@ SCALED_CACHES = ("fp8", "fp8_e4m3")
 SCALES_NOT_LOADED = re.compile(r"Using KV cache scaling factor 1\.0|[kv]_scale is not loaded")
 
 FAILURES = [
+    Failure(f"{CANNOT_SERVE}: ", "Remove the lane's kv_cache, and it serves an fp8 cache on the same scales."),
     Failure(
         r"Free memory on device .* is less than (desired|the engine's budget)",
         "Boot this lane earlier, lower its memory_fraction, or free memory on the box.",
@@ -146,12 +149,13 @@ def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
     yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS | (ADAPTER_FLAGS if lane.adapter else {}))
     for key in [key for key in ("quantization", "gguf_file", "mmproj") if getattr(lane, key)]:
         yield BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
-    if lane.kv_scales and kv_cache_type(lane) not in SCALED_CACHES:
+    yield from vllm_six_bit.mistakes(lane)
+    if lane.kv_scales and not lane.kv_cache and kv_cache_type(lane) not in SCALED_CACHES:
         yield BadKey("args.kv-cache-dtype", 'kv_scales are for an "fp8" cache. Set that, or leave it out.')
     if lane.kv_scales and (
         lane.arg("hf-config-path") or lane.arg("load-format", "config-format") in ("dummy", "mistral")
     ):
-        yield BadKey("kv_scales", "hf-config-path, or this load or config format, would bypass the overlay. Remove it.")
+        yield BadKey("kv_scales", "hf-config-path, or this load or config format, would bypass the scales. Remove it.")
     if lane.kv_scales and re.search("rope|rotary|quantization", str(lane.arg("hf-overrides"))):
         yield BadKey("args.hf-overrides", "the scales were measured without it. Put it in the model's config.json.")
     if lane.arg("enable-auto-tool-choice") is True and not lane.arg("tool-call-parser", "config"):
@@ -192,6 +196,7 @@ def arguments(name: str, lane: LaneSpec, model: str, host: str, port: int, adapt
         "max-model-len": lane.context,
         "gpu-memory-utilization": memory_fraction(lane),
         "kv-cache-dtype": kv_cache_type(lane) if lane.kv_scales and lane.arg("kv-cache-dtype") is None else None,
+        **vllm_six_bit.managed_flags(lane),
         **{flag: value for flag, value in lane.kind.flags.get("vllm", {}).items() if lane.arg(flag) is None},
         # Each reply then proves by itself that it was cold, even while other clients use the lane.
         DETAILS_FLAG: True if lane.kind.is_chat and lane.arg(DETAILS_FLAG) is None else None,

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from seatrial.base.files import GIB
 from seatrial.engines.common import BootFacts, CacheSettings, count_of, last_numbers
+from seatrial.engines.vllm_six_bit import VALUE_BYTES as SIX_BIT_BYTES
 from seatrial.spec.flags import flag_name
+from seatrial.vllm_plugin import PAGE_TOKENS
 
 if TYPE_CHECKING:
     from seatrial.spec.shape import LaneSpec
@@ -29,7 +31,7 @@ def memory_fraction(lane: LaneSpec) -> float:
 
 
 def kv_cache_type(lane: LaneSpec) -> str:
-    return str(lane.arg("kv-cache-dtype") or ("fp8" if lane.kv_scales else "auto"))
+    return str(lane.kv_cache or lane.arg("kv-cache-dtype") or ("fp8" if lane.kv_scales else "auto"))
 
 
 def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
@@ -39,7 +41,7 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
     kv_type, model_type = kv_cache_type(lane), str(lane.arg("dtype") or "auto")
     chosen = model_type if kv_type == "auto" else kv_type
     is_quantized = re.match("fp8|int[48]|nvfp4|turboquant|ultraquant", chosen)  # those of four bits take less still
-    value_bytes = 1 if is_quantized else 4 if chosen in ("float32", "float") else 2
+    value_bytes = SIX_BIT_BYTES if lane.kv_cache else 1 if is_quantized else 4 if chosen in ("float32", "float") else 2
     names = [flag_name(key) for key in lane.args]
     unfollowed = [f"the flag {name}" for name in names if CHANGES_CACHE.match(name)]
     unfollowed += [f"the cache type {chosen}"] if is_quantized and not re.fullmatch(r"fp8(_e\dm\d)?", chosen) else []
@@ -53,7 +55,8 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
         value_bytes=value_bytes,
         is_type_set=kv_type in ("bfloat16", "float16") or value_bytes != 2,  # a checkpoint may ask for fp8 by itself
         smaller_type=('kv-cache-dtype = "fp8"', 1) if value_bytes > 1 else None,
-        block_tokens=int(parse_size(lane.arg("block-size"))) or (16 if on_gpu else 128),
+        block_tokens=int(parse_size(lane.arg("block-size")))
+        or (PAGE_TOKENS if lane.kv_cache else 16 if on_gpu else 128),
         batch_tokens=int(parse_size(lane.arg("max-num-batched-tokens"))) or 2048,
         why_estimated=f"Seatrial does not follow {unfollowed[0]}" if unfollowed else "",
         tensor_parallel=tensor,

@@ -41,8 +41,8 @@ def made_for(release: Release) -> Iterator[Path]:
     yield paths.gateway_folder(content_hash(release.gateway_files))
     yield from (Path(adapter.folder) for adapter in release.adapters.values())
     yield from map(Path, release.questions.values())
-    for overlay in release.overlays.values():
-        yield from (Path(overlay.folder), Path(overlay.scales))
+    yield from (Path(path) for overlay in release.overlays.values() for path in (overlay.folder, overlay.scales))
+    yield from (Path(path) for plugin in release.plugins.values() for path in (plugin.folder, plugin.scales))
     for name, lane in release.shape.lanes.items():
         own = {lane.model, lane.mmproj, *(mount.source for mount in lane.mounts)}  # the user's, wherever they lie
         own |= {str(value) for value in lane.args.values()}

@@ -8,11 +8,12 @@ from seatrial.base import paths
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import content_hash
 from seatrial.engines import ENGINES
+from seatrial.engines.vllm_six_bit import plugin_files
 from seatrial.render.shapefile import ShapeFile
 from seatrial.runtimes import RUNTIMES, Runtime
 from seatrial.runtimes.common import LaneInputs
 from seatrial.spec.board import RuntimeName
-from seatrial.spec.release import Adapter, Overlay, Release, Service
+from seatrial.spec.release import Adapter, Overlay, Plugin, Release, Service
 from seatrial.spec.shape import GATEWAY, GatewaySpec, LaneSpec
 
 GATEWAY_LAUNCHER = "from seatrial_gateway.main import main\n\nraise SystemExit(main())\n"
@@ -42,6 +43,8 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
         gateway_files=files,
         overlays={name: lane.overlay for name, lane in inputs.items() if lane.overlay},
         adapters={name: lane.adapter for name, lane in inputs.items() if lane.adapter},
+        plugins={name: lane.plugin for name, lane in inputs.items() if lane.plugin},
+        plugin_files=plugin_files() if any(lane.plugin for lane in inputs.values()) else {},
         questions={
             name: str(copy_path(file, source.copied_files.get(file, b"")))
             for name, lane in source.shape.lanes.items()
@@ -97,9 +100,10 @@ def _gateway(spec: GatewaySpec, runtime: Runtime) -> tuple[Service, dict[str, st
 def _lane_inputs(source: ShapeFile, name: str) -> LaneInputs:
     lane = source.shape.lanes[name]
     model = ENGINES[lane.engine].model_path(lane, source.file_fingerprints.get(lane.model, ""))
-    overlay = _overlay(source, lane) if lane.kv_scales else None
+    overlay = _overlay(source, lane) if lane.kv_scales and not lane.kv_cache else None
+    plugin = _plugin(source, lane) if lane.kv_cache else None
     adapter = _adapter(source, lane, model) if lane.adapter else None
-    return LaneInputs(name, lane, source.board, source.path, model, overlay, adapter, lane.mounts)
+    return LaneInputs(name, lane, source.board, source.path, model, overlay, adapter, lane.mounts, plugin)
 
 
 def _lane_service(source: ShapeFile, inputs: LaneInputs, runtime: Runtime, own_copies: bool) -> Service:
@@ -115,8 +119,17 @@ def _lane_service(source: ShapeFile, inputs: LaneInputs, runtime: Runtime, own_c
     return hashed if own_copies else runtime.lane_service(inputs).model_copy(update={"hash": hashed.hash})
 
 
+def _scales_copy(source: ShapeFile, lane: LaneSpec) -> Path:
+    return copy_path(lane.kv_scales, source.copied_files.get(lane.kv_scales, b""))
+
+
+def _plugin(source: ShapeFile, lane: LaneSpec) -> Plugin:
+    folder = paths.home() / "files" / content_hash(plugin_files())
+    return Plugin(folder=str(folder), scales=str(_scales_copy(source, lane)))
+
+
 def _overlay(source: ShapeFile, lane: LaneSpec) -> Overlay:
-    scales = copy_path(lane.kv_scales, source.copied_files.get(lane.kv_scales, b""))
+    scales = _scales_copy(source, lane)
     fingerprint = source.file_fingerprints.get(lane.model)
     variant = content_hash([lane.model, lane.revision, fingerprint, scales.parent.name, str(paths.hub())])
     return Overlay(folder=str(paths.cache() / "overlays" / variant), scales=str(scales))

@@ -10,6 +10,7 @@ from seatrial.base import paths
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import MIB, content_hash
 from seatrial.base.tomlfile import read_toml
+from seatrial.engines.vllm_six_bit import context_mistake
 from seatrial.models import scales as kv_scales
 from seatrial.models.adapter_folder import AdapterFolder
 from seatrial.models.questions import read_questions
@@ -72,7 +73,7 @@ def vary_shape(source: ShapeFile, name: str, arm: dict[str, Any]) -> ShapeFile:
 def _with_files(shape: Shape, path: Path, arm: str) -> ShapeFile:
     board = load_board(shape.board, path.parent)
     lanes = {name: _with_absolute_paths(lane, path.parent) for name, lane in shape.lanes.items()}
-    copied_files, file_fingerprints = _read_inputs(list(lanes.values()))
+    copied_files, file_fingerprints = _read_inputs(lanes, path)
     folders = [Path(lane.adapter) for lane in lanes.values() if lane.adapter]
     adapters = {str(folder): AdapterFolder.read(folder) for folder in folders if folder.exists()}
     identity = [
@@ -121,15 +122,16 @@ def _with_absolute_paths(lane: LaneSpec, folder: Path) -> LaneSpec:
     return lane.model_copy(update=files | {"accept": accept})
 
 
-def _read_inputs(lanes: list[LaneSpec]) -> tuple[dict[str, bytes], dict[str, str]]:
+def _read_inputs(lanes: dict[str, LaneSpec], path: Path) -> tuple[dict[str, bytes], dict[str, str]]:
     copied_files, file_fingerprints = {}, {}
-    for lane in lanes:
+    for name, lane in lanes.items():
         if lane.is_local:
             file_fingerprints[lane.model] = file_fingerprint(Path(lane.model))
         if lane.local_mmproj:
             file_fingerprints[lane.mmproj] = file_fingerprint(Path(lane.mmproj))
         if lane.kv_scales and Path(lane.kv_scales).is_file():
-            kv_scales.read_scales(Path(lane.kv_scales))
+            if mistake := context_mistake(lane, kv_scales.read_scales(Path(lane.kv_scales))):
+                raise BadInput(f"{path}: lanes.{name}.context: {mistake}")
             copied_files[lane.kv_scales] = Path(lane.kv_scales).read_bytes()
         if (questions := Path(lane.accept.questions)).is_file():
             read_questions(questions)

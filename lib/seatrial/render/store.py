@@ -11,6 +11,7 @@ from seatrial.base.files import make_private, write_if_different, write_whole
 from seatrial.base.paths import home, homes_folder, project, release_folder
 from seatrial.render.renderer import copy_path
 from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.common import write_plugin_files
 from seatrial.spec.release import Release
 
 
@@ -20,6 +21,7 @@ def store_release(release: Release, copied_files: dict[str, bytes]) -> None:
     for source, content in copied_files.items():
         write_if_different(copy_path(source, content), content)
         shutil.copymode(source, copy_path(source, content))
+    write_plugin_files(release)
     release_folder(release.hash).mkdir(parents=True, exist_ok=True)
     make_private(release_folder(release.hash))  # a proxy's URL may hold its password
     RUNTIMES[release.runtime].store(release)

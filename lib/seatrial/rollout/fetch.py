@@ -14,7 +14,7 @@ from seatrial.box import preflight
 from seatrial.box.budget_demands import model_on_box
 from seatrial.box.journal import Journal
 from seatrial.box.live import Box
-from seatrial.checks import adapter_checks
+from seatrial.checks import adapter_checks, six_bit_checks
 from seatrial.checks.readiness import Readiness
 from seatrial.cli import command
 from seatrial.engines import ENGINES
@@ -27,6 +27,7 @@ from seatrial.render.store import store_release
 from seatrial.rollout.plan import Plan, plan_release
 from seatrial.rollout.request import RESTORABLE
 from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.common import write_plugin_files
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 from seatrial.spec.shape import GATEWAY
@@ -51,6 +52,10 @@ def fetch_release(release: Release, observed: list[Observed]) -> Fetched:
         models = {name: ENGINES[lane.engine].fetch_model(lane, release.models[name]) for name, lane in lanes.items()}
         for name in release.overlays:
             models[name].append(prepare_overlay(release, name))
+        for name in release.plugins:
+            if mistake := six_bit_checks.model_mistake(release, name):
+                raise BadInput(f"{release.source}: {mistake}")
+        write_plugin_files(release)
         for name in release.adapters:
             models[name].append(prepare_adapter(release, name))
     return Fetched(programs, models)

@@ -10,7 +10,7 @@ from seatrial.base.files import content_hash, write_if_different
 from seatrial.base.secrets import API_KEY, api_key
 from seatrial.gateway.routes import LaneRoute, RouteState, RouteTable
 from seatrial.spec.board import Board
-from seatrial.spec.release import ROUTES_FLAG, Adapter, Overlay, Release, Service
+from seatrial.spec.release import ROUTES_FLAG, Adapter, Overlay, Plugin, Release, Service
 from seatrial.spec.shape import GATEWAY, GatewaySpec, LaneSpec, Mount
 
 
@@ -24,6 +24,7 @@ class LaneInputs:
     overlay: Overlay | None
     adapter: Adapter | None
     mounts: list[Mount]
+    plugin: Plugin | None = None
 
 
 @dataclass(frozen=True)
@@ -71,3 +72,9 @@ def write_gateway_files(release: Release, folder: Path | None = None) -> Path:
         write_if_different(folder / name, text.encode())
     paths.routing_folder().mkdir(parents=True, exist_ok=True)  # a container mounts it
     return folder
+
+
+def write_plugin_files(release: Release) -> None:
+    for plugin in release.plugins.values():
+        for name, text in release.plugin_files.items():
+            write_if_different(Path(plugin.folder, name), text.encode())

@@ -16,6 +16,7 @@ from seatrial.base.paths import release_folder
 from seatrial.base.secrets import secret
 from seatrial.engines import ENGINES
 from seatrial.engines.common import CONTAINER_HUB, known_image, python_health_command
+from seatrial.engines.vllm_six_bit import with_plugin
 from seatrial.runtimes.common import LaneInputs, render_gateway, write_gateway_files
 from seatrial.runtimes.compose_file import HASH_LABEL, STOP_GRACE_S, instance_yaml, write_compose_folder
 from seatrial.runtimes.compose_file import lane_url as lane_url
@@ -57,6 +58,7 @@ def lane_service(inputs: LaneInputs) -> Service:
         raise BadInput(f"{inputs.shape_path}: lanes.{name}.image: missing, and the board has none. Name an image.")
     model, needed = engine.model_mounts(lane, inputs.model, inputs.overlay)
     needed += [(adapter.folder, adapter.folder)] if adapter else []
+    needed += [(path, path) for path in (inputs.plugin.folder, inputs.plugin.scales)] if inputs.plugin else []
     health_url = f"http://127.0.0.1:{port}/health"
     return Service(
         name=name,
@@ -64,7 +66,7 @@ def lane_service(inputs: LaneInputs) -> Service:
         command=lane.command or known_image(image, engine.KNOWN_IMAGES).command or engine.CONTAINER_COMMAND,
         arguments=engine.arguments(name, lane, model, "0.0.0.0", port, adapter),
         port=port,
-        env=engine.environment(CONTAINER_HUB) | lane.env,
+        env=with_plugin(engine.environment(CONTAINER_HUB) | lane.env, inputs.plugin),
         secrets=dict.fromkeys(lane.secrets, True),
         # Read-only, so that no container leaves root-owned lock files for a later download to trip on.
         mounts=[*(Mount(source=source, target=target) for source, target in needed), *inputs.mounts],

@@ -17,6 +17,7 @@ from seatrial.base.secrets import secret
 from seatrial.client.local import is_healthy
 from seatrial.engines import ENGINES, llamacpp_programs
 from seatrial.engines.common import KnownImage
+from seatrial.engines.vllm_six_bit import with_plugin
 from seatrial.runtimes import process_logs, process_programs
 from seatrial.runtimes.common import ImageNeeds, LaneInputs, render_gateway, write_gateway_files
 from seatrial.runtimes.compose_file import STOP_GRACE_S
@@ -65,7 +66,7 @@ def lane_service(inputs: LaneInputs) -> Service:
         command=[on_box(word) for word in (program, *leading)],
         arguments=[on_box(word) for word in engine.arguments(name, lane, model, "127.0.0.1", port, inputs.adapter)],
         port=port,
-        env=env,
+        env=with_plugin(env, inputs.plugin),
         secrets=dict.fromkeys(lane.secrets, True),
         mounts=inputs.mounts,
         health_url=f"http://127.0.0.1:{port}/health",

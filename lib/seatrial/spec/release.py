@@ -54,9 +54,16 @@ class Service(BaseModel):
 
 
 class Overlay(BaseModel):
-    """What a lane with `kv_scales` is started on. It is made when the lane is fetched."""
+    """What a lane with `kv_scales` and an fp8 cache is started on. It is made when the lane is fetched."""
 
     folder: str
+    scales: str  # the box's copy of the lane's file
+
+
+class Plugin(BaseModel):
+    """What a lane with `kv_cache` is started with."""
+
+    folder: str  # holds the release's `plugin_files`
     scales: str  # the box's copy of the lane's file
 
 
@@ -88,6 +95,8 @@ class Release(BaseModel):
     overlays: dict[str, Overlay] = Field(default_factory=dict)  # by lane
     adapters: dict[str, Adapter] = Field(default_factory=dict)  # by lane
     questions: dict[str, str] = Field(default_factory=dict)  # by lane: the box's copy of its `accept.questions`
+    plugins: dict[str, Plugin] = Field(default_factory=dict)  # by lane
+    plugin_files: dict[str, str] = Field(default_factory=dict)  # their source, so that a rollback runs the same code
 
     @property
     def lanes(self) -> list[str]:
@@ -129,6 +138,7 @@ class Release(BaseModel):
             "shape": self.shape.model_copy(update={"lanes": shape_lanes}),
             "services": {name: service for name, service in self.services.items() if name in (*lanes, GATEWAY)},
             "overlays": {name: overlay for name, overlay in self.overlays.items() if name in lanes},
+            "plugins": {name: plugin for name, plugin in self.plugins.items() if name in lanes},
             "adapters": {name: adapter for name, adapter in self.adapters.items() if name in lanes},
         }
         return self.model_copy(update=part)

@@ -164,6 +164,7 @@ class LaneSpec(Table):
     gguf_file: Annotated[str, _matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
     mmproj: str = ""  # a file of the model's repository, or a path
     kv_scales: str = ""  # an arm sets it to "" to go without
+    kv_cache: Literal["", "e2m3"] = ""  # the same
     adapter: str = ""  # the same
     context: Count
     memory_fraction: float | None = Field(default=None, gt=0, le=1)

@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -97,20 +97,26 @@ def measure(sweep: Sweep, folder: Path, servers: Sequence[str] = ()) -> Timings:
         if not (is_spoiled := any(window.clean is False for window in windows)):
             break
         say(f"That sweep was discarded: {reasons[0]}.")
+    clean = False if is_spoiled else True if windows and not reasons else None
+    return replace(timings_of(found, sweep.timer), servers=len(servers), clean=clean, unclean_because=reasons)
+
+
+def timings_of(found: dict[str, Any], timer: str) -> Timings:
+    """Sum up what the worker found, with no server watched."""
     cells = summed_up(found)
     ratios = defaultdict(list)
     for cell in cells:
         ratios[cell.kernel].append(cell.ratio)
     return Timings(
-        timer=sweep.timer,
+        timer=timer,
         copy_gb_s=found["copy_gb_s"],
         cells=cells,
         geomean={name: statistics.geometric_mean(values) for name, values in ratios.items() if name != "reference"},
         skipped=found["skipped"],
         versions=found["versions"],
-        servers=len(servers),
-        clean=False if is_spoiled else True if windows and not reasons else None,
-        unclean_because=reasons,
+        servers=0,
+        clean=None,
+        unclean_because=[],
     )
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field, JsonValue, model_validator
 
 from seatrial.base import paths
-from seatrial.base.errors import BadInput, BadKey
+from seatrial.base.errors import BadInput, BadKey, suggest
 from seatrial.base.tomlfile import Table, read_toml, validate
 from seatrial.spec.shape import Name
 
@@ -25,6 +25,7 @@ class Sweep(Table):
     reference: str
     others: dict[Name, str] = Field(default_factory=dict, max_length=20)
     params: dict[str, JsonValue] = Field(default_factory=dict)
+    variants: dict[Name, dict[str, JsonValue]] = Field(default_factory=dict, max_length=20)  # laid over `params`
     repeats: int = Field(default=30, ge=3, le=10_000)
     tolerance: float | None = Field(default=None, ge=0)
     timeout_s: float = Field(default=3600, gt=0)
@@ -35,6 +36,11 @@ class Sweep(Table):
     @property
     def kernels(self) -> dict[str, str]:
         return {"reference": self.reference, "candidate": self.candidate, **self.others}
+
+    def varied(self, variant: str) -> Sweep:
+        if variant and variant not in self.variants:
+            raise BadInput(f"--variant: the sweep has no variant {variant!r}. {suggest(variant, self.variants)}")
+        return self.model_copy(update={"params": self.params | self.variants.get(variant, {})})
 
     def worker_argv(self, folder: Path, out: Path) -> list[str]:
         python = self.python or sys.executable

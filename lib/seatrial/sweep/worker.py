@@ -51,7 +51,7 @@ class Wall:
 class CudaEvents(Wall):
     def __init__(self) -> None:
         if importlib.util.find_spec("torch") is None:
-            _refuse("This timer needs torch. Set the sweep's `python` to one that has it.")
+            _refuse("This timer needs torch. Use a Python that has it: in a sweep file, that is the key `python`.")
         import torch
 
         if not torch.cuda.is_available():
@@ -104,7 +104,7 @@ def relative_error(result: Any, reference: Any) -> float | None:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    _refuse_interpreter()
+    refuse_interpreter()
     timer, kernels = TIMERS[args.timer](), dict(kernel.split("=", 1) for kernel in args.kernels)
     copy = timer.copier()
     copy_us = min(timer.time_us(copy) for _ in range(10))
@@ -124,7 +124,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             error = max(errors) if len(errors) == 2 else None
             found["cells"].append({"L": length, "kernel": name, "bytes": size and int(size), "error": error})
         calls.clear()
-    _refuse_interpreter()  # a kernel's own file may have set it
+    refuse_interpreter()  # a kernel's own file may have set it
     loaded = [name for name in ("torch", "triton", "flashinfer", "numpy") if name in sys.modules]
     return found | {
         "versions": {"device": timer.device()} | {name: str(sys.modules[name].__version__) for name in loaded}
@@ -156,7 +156,7 @@ def _errors(calls: dict[str, Call]) -> dict[str, float | None]:
     return {name: relative_error(result, reference) for name, result in results.items()}
 
 
-def _refuse_interpreter() -> None:
+def refuse_interpreter() -> None:
     if os.environ.get("TRITON_INTERPRET", "0").lower() not in ("", "0", "false", "off"):
         _refuse("TRITON_INTERPRET is set, and an interpreter's time is not a kernel's. Unset it.")
 

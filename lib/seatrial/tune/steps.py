@@ -33,7 +33,18 @@ from seatrial.tune.space import Point, shown_settings
 from seatrial.tune.summary import Tuned, plan_text, trial_line, trial_s
 from seatrial.tune.trial_runner import TrialRunner
 
-FETCHED_KEYS = ("engine", "model", "revision", "quantization", "gguf_file", "mmproj", "image", "kv_scales", "adapter")
+FETCHED_KEYS = (
+    "engine",
+    "model",
+    "revision",
+    "quantization",
+    "gguf_file",
+    "mmproj",
+    "image",
+    "kv_scales",
+    "kv_cache",
+    "adapter",
+)
 MAX_RULED_OUT = 1000
 MAX_STARTS = 2  # of one trial. If the run died in each, its settings may be what takes the box down
 
