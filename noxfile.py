@@ -30,14 +30,18 @@ AT_HAND = [version for version in PYTHONS if is_at_hand(version)] or PYTHONS
 OLDEST, NEWEST = AT_HAND[0], AT_HAND[-1]
 
 
+def has_gpu() -> bool:
+    return bool(shutil.which("nvidia-smi") or shutil.which("tegrastats"))
+
+
 def python_with_torch(session: nox.Session, extras: str) -> str:
     """One venv for every session that needs torch. A GPU board's is its maker's build. Elsewhere it is pinned."""
     folder = Path(".nox", "torch")
-    python, has_gpu = str(folder / "bin" / "python"), shutil.which("nvidia-smi") or shutil.which("tegrastats")
+    python = str(folder / "bin" / "python")
     install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
     if not folder.exists():
-        session.run(sys.executable, "-m", "venv", *(["--system-site-packages"] if has_gpu else []), folder)
-    if not has_gpu:  # uv is quicker, but would not see the system's torch
+        session.run(sys.executable, "-m", "venv", *(["--system-site-packages"] if has_gpu() else []), folder)
+    if not has_gpu():  # uv is quicker, but would not see the system's torch
         session.run(*install, "torch==2.13.0")
         install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
     session.run(*install, "--editable", f".[{extras}]")
@@ -141,7 +145,7 @@ def environment_with_vllm(session: nox.Session) -> dict[str, str]:
 @nox.session(default=False, python=False)
 def vllm(session: nox.Session) -> None:
     """Roll out on real vLLM for the CPU, and put every built-in lane's flags to it."""
-    python, env = python_with_torch(session, "test,train"), environment_with_vllm(session)
+    python, env = python_with_torch(session, "test,train,kernels"), environment_with_vllm(session)
     session.run(python, "-m", "pytest", "tests/vllm", *session.posargs, env=env)
 
 
@@ -149,7 +153,7 @@ def vllm(session: nox.Session) -> None:
 def vllm_bench(session: nox.Session) -> None:
     """Measure what needs real vLLM, and record the figures in evidence/."""
     python, env = python_with_torch(session, "test,train"), environment_with_vllm(session)
-    suites = session.posargs or ["flags", "geometry", "overlay", "acceptance_vllm"]
+    suites = session.posargs or ["flags", "geometry", "overlay", "six_bit", "acceptance_vllm"]
     session.run(python, "-m", "bench", *suites, env=env)
 
 
@@ -200,5 +204,6 @@ def ml_bench(session: nox.Session) -> None:
 
 @nox.session(default=False, python=False)
 def kernel_bench(session: nox.Session) -> None:
-    """On a GPU: time the decode kernel against its targets, and record the sweep in evidence/."""
-    session.run(python_with_torch(session, "kernels"), "-m", "bench", "kernel")
+    """Count the compiled kernel's instructions, and on a GPU time it against its targets. Both go to evidence/."""
+    suites = session.posargs or ["kernel_cost", *(["kernel"] if has_gpu() else [])]
+    session.run(python_with_torch(session, "kernels"), "-m", "bench", *suites)

@@ -73,6 +73,39 @@ def test_the_torch_rounding_is_the_reference_codec():
     assert (round_e2m3(values).numpy() == e2m3.decode(e2m3.encode(values.numpy()))).all()
 
 
+def test_the_six_bit_cache_is_not_hurt_by_a_huge_channel_of_k_that_q_makes_up_for(tmp_path):
+    def stretch(factor):
+        def edit(model):
+            for attention in (layer.self_attn for layer in model.model.layers):
+                attention.k_proj.weight[::8] *= factor  # both channels of one RoPE pair in each head
+                attention.q_proj.weight[::8] /= factor
+
+        return tiny.save(tmp_path / str(factor), edit=edit, initializer_range=0.2)
+
+    plain, stretched = (kv_calibrate(stretch(factor), OUT, options=SHORT).formats["e2m3"]["kl"] for factor in (1, 16))
+    assert stretched == pytest.approx(plain, rel=0.25)
+
+
+def test_the_formats_that_a_user_could_pick_instead_are_scored_on_request(tmp_path):
+    model = tiny.save(tmp_path / "m", head_dim=64, initializer_range=0.1)
+    formats = kv_calibrate(model, OUT, options=CalibrateOptions(128, 256, compare=True)).formats
+    peers = [formats[name] for name in ("q8_0", "e2m3", "q5_1", "q4_0")]
+    assert [8 * peer["bytes_per_token"] / 512 for peer in (formats["int8"], *peers)] == [8.5, 8.5, 6, 6, 4.5]
+    assert 0 < formats["int8"]["kl"] < formats["q5_1"]["kl"] < formats["q4_0"]["kl"]
+    assert formats["q8_0"]["kl"] < formats["e2m3"]["kl"] < formats["q4_0"]["kl"]
+
+
+def test_scales_from_before_the_rotation_mean_what_they_meant(llama):
+    first = kv_calibrate(llama, OUT, options=CalibrateOptions(128, 256, compare=True))
+    older = json.loads(first.scales.read_text())
+    for side in (side for layer in older["layers"].values() for side in layer.values()):
+        del side["rotated"]
+    again = kv_calibrate(
+        llama, Path("again"), options=CalibrateOptions(128, 256, imported=written("old.json", json.dumps(older)))
+    )
+    assert again.formats["e2m3"] == first.formats["e2m3-unrotated"] != first.formats["e2m3"]
+
+
 def test_scale_one_is_shown_to_saturate_on_the_layer_that_is_too_large(tmp_path, capsys):
     def enlarge(model):
         model.model.layers[1].self_attn.v_proj.weight *= 10_000

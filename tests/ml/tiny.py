@@ -23,6 +23,9 @@ CONFIGS = {
     "qwen3_next": lambda: tf.Qwen3NextConfig(
         **HEADS, **LINEAR, num_hidden_layers=2, full_attention_interval=2, mlp_only_layers=[0, 1]
     ),
+    "lfm2": lambda: tf.Lfm2Config(
+        **SIZES, num_attention_heads=2, num_key_value_heads=2, num_hidden_layers=3, full_attn_idxs=[1]
+    ),
     "mamba": lambda: tf.MambaConfig(vocab_size=512, hidden_size=32, num_hidden_layers=1),
     "hybrid_without_attention": lambda: tf.NemotronHConfig(**HEADS, **MAMBA, hybrid_override_pattern="M-"),
 }
@@ -36,9 +39,10 @@ def tokenizer(template=CHATML):
     return tf.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|im_end|>", chat_template=template)
 
 
-def save(folder, kind="llama", seed=0, edit=None, template=CHATML):
+def save(folder, kind="llama", seed=0, edit=None, template=CHATML, **changes):
     torch.manual_seed(seed)
-    model = tf.AutoModelForCausalLM.from_config(CONFIGS[kind]())
+    (config := CONFIGS[kind]()).update(changes)
+    model = tf.AutoModelForCausalLM.from_config(config)
     if edit:
         with torch.no_grad():
             edit(model)

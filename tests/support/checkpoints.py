@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from seatrial.models.checkpoint import Checkpoint
-from seatrial.models.scales import Layer, Scales, Side
+from seatrial.models.scales import Layer, Rotated, Scales, Side
 
 
 def checkpoint(folder, seed=0, extra=None, module="model.layers.{}.self_attn", **config):
@@ -31,3 +31,15 @@ def scales_for(model, amax=44.8, kl=0.005):
         kl={"fp8-calibrated": kl},
         layers={0: layer, 1: layer},
     )
+
+
+def six_bit_scales_for(model, context=1024, dim=64, kl=0.005):
+    ones = [[1.0] * dim]
+    side = Side.by_amax(ones).model_copy(update={"rotated": Rotated(balance=ones, centre=ones, scale=ones)})
+    layers = dict.fromkeys([0, 1], Layer(k=side, v=side))
+    return scales_for(model).model_copy(update={"context": context, "kl": {"e2m3": kl}, "layers": layers})
+
+
+def six_bit_model(folder, **config):
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 128}
+    return checkpoint(folder, **sizes | {"max_position_embeddings": 8192} | config)

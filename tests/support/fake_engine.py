@@ -5,6 +5,7 @@ The script is JSON, in the variable FAKE or posted to /script. A token is a word
 
 import asyncio
 import contextlib
+import importlib.metadata
 import itertools
 import json
 import math
@@ -24,6 +25,7 @@ from aiohttp import web
 SCRIPT = {
     "boot_s": 0,
     "devices": "Available devices:\n  CUDA0: a stand-in",  # its answer to --list-devices
+    "probed": None,  # what the plug-in that it finds says to a probe
     "log": None,  # a line to log in boot
     "log_env": None,  # a variable to log in boot
     "die_in_boot": None,  # a line to log before exiting
@@ -346,6 +348,9 @@ async def health(request):
 
 def main():
     SCRIPT.update(json.loads(os.environ.get("FAKE", "{}")))
+    if SCRIPT["probed"] and os.environ.get("SEATRIAL_KV_PROBE"):
+        for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
+            sys.exit(print(SCRIPT["probed"], plugin.load().__name__, Path(os.environ["SEATRIAL_KV_SCALES"]).stat()[6]))
     if sys.argv[-1].startswith(("--help", "--list-devices")):  # it lists no flags, so they are not judged
         sys.exit(print(SCRIPT["devices"] if sys.argv[-1] == "--list-devices" else "A scripted engine."))
     if SCRIPT["die_once"] and not Path(SCRIPT["die_once"]).exists():

@@ -142,7 +142,7 @@ def test_scales_need_an_fp8_cache_on_vllm_and_move_the_lanes_hash(box):
     with pytest.raises(BadInput, match="kv-cache-dtype"):
         lane(box, kv_scales=".", args={"kv-cache-dtype": "bfloat16"})
     for args in ({"hf-config-path": "x"}, {"load-format": "dummy"}, {"hf-overrides": {"rope_theta": 1}}):
-        with pytest.raises(BadInput, match=r"bypass the overlay|measured without it"):
+        with pytest.raises(BadInput, match=r"bypass the scales|measured without it"):
             lane(box, kv_scales=".", args=args)
     with pytest.raises(BadInput, match="for vllm lanes"):
         load_shape(box.shape({"chat": box.fake_lane(kv_scales=".")}))

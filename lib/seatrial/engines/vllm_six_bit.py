@@ -90,8 +90,8 @@ def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
 def _unsupported(flag: str, value: Any) -> str | None:
     if flag == "block-size" and (count_of(value) or 1) % PAGE_TOKENS:
         return f"blocks that are not a multiple of {PAGE_TOKENS} tokens"
-    if re.match(r"(speculative-config|sc)($|\.method$|\.model$)", flag):
-        config = {flag.rpartition(".")[2]: value} if "." in flag else value
+    if match := re.fullmatch(r"speculative-config|sc|(?:speculative-config\.|sc\.|spec-)(method|model)", flag):
+        config = {match[1]: value} if match[1] else value
         try:
             config = json.loads(config) if isinstance(config, str) else config
             named = {config.get(key) for key in ("method", "model")} - {None}
