@@ -126,7 +126,7 @@ def _attend(
         weighted += (tl.zeros((ROWS, WIDTH), tl.float32),)
     for start in range(begin, end, TILE):
         at = start + tl.arange(0, TILE)
-        first_word = page.to(tl.int64) * page_stride + (head * PAGE + (start & (PAGE - 1))) * (DIM * BITS // 16)
+        first_word = page.to(tl.int64) * page_stride + (head * PAGE + start % PAGE) * (DIM * BITS // 16)
         words = first_word + (tl.arange(0, TILE) % PAGE)[:, None] * (DIM * BITS // 16)
         ahead = start + TILE + within  # its page is looked up now, so that no load waits for another
         page = tl.load(table + ahead // PAGE, mask=ahead < end, other=0)

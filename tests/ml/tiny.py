@@ -23,9 +23,6 @@ CONFIGS = {
     "qwen3_next": lambda: tf.Qwen3NextConfig(
         **HEADS, **LINEAR, num_hidden_layers=2, full_attention_interval=2, mlp_only_layers=[0, 1]
     ),
-    "lfm2": lambda: tf.Lfm2Config(
-        **SIZES, num_attention_heads=2, num_key_value_heads=2, num_hidden_layers=3, full_attn_idxs=[1]
-    ),
     "mamba": lambda: tf.MambaConfig(vocab_size=512, hidden_size=32, num_hidden_layers=1),
     "hybrid_without_attention": lambda: tf.NemotronHConfig(**HEADS, **MAMBA, hybrid_override_pattern="M-"),
 }

@@ -45,9 +45,11 @@ def calibrated(folder, kind="llama", **changes):
 
 
 def assert_matches(model, scales, done):
-    assert done.returncode == 0, done.stdout[-6000:]
+    print(done.stdout)
+    assert done.returncode == 0
     found = json.loads(Path("out.json").read_text())
     simulated, unquantized = distances(model, scales, found["replies"])
+    print(f"From the simulation: {simulated}. From the unquantized model: {unquantized}")
     assert simulated < unquantized / 10
     pool = vllm_six_bit.read_pool_report(done.stdout)
     assert 8 * pool.size_bytes == 6 * pool.values
@@ -67,9 +69,10 @@ def test_tensor_parallel(tmp_path):
     assert vllm_six_bit.read_pool_report(done.stdout).values == 2 * 2 * 64  # one head of each layer
 
 
-def test_a_hybrid(tmp_path):
-    model, made = calibrated(tmp_path, "lfm2")
-    assert_matches(model, made.scales, run_engine(model, made.scales))
+def test_a_hybrid_whose_state_needs_blocks_of_several_pages(tmp_path):
+    model, made = calibrated(tmp_path, "nemotron_h", mamba_head_dim=64, ssm_state_size=64)
+    assert_matches(model, made.scales, done := run_engine(model, made.scales))
+    assert "attention block size to 384" in done.stdout
 
 
 def test_the_route_of_a_gpu_in_tritons_interpreter(tmp_path):

@@ -15,7 +15,8 @@ from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, MultipleOf
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
@@ -63,8 +64,9 @@ class SixBitBackend(AttentionBackend):
         return StepBuilder
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [PAGE_TOKENS]
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        """A hybrid's blocks are large. On a GPU vLLM splits them into pages. On a CPU it would then zero the wrong ones."""
+        return [MultipleOf(PAGE_TOKENS) if current_platform.is_cpu() else PAGE_TOKENS]
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
@@ -166,7 +168,7 @@ class SixBitAttention(AttentionImpl):
             size = torch_path.scratch_bytes(self.context, cache.heads, cache.dim)
             torch.empty(size, dtype=torch.uint8, device=query.device)
             return output.zero_()
-        if kv_cache.dtype != torch.uint8 or kv_cache.shape[1:] != cache.page_shape(PAGE_TOKENS):
+        if kv_cache.dtype != torch.uint8 or kv_cache.shape[1:] != cache.page_shape(kv_cache.shape[2]):
             raise CannotServe(f"vLLM made a pool of {kv_cache.dtype} in the shape {list(kv_cache.shape)}.")
         cache.append(kv_cache, attn_metadata, key, value)
         cache.attend(kv_cache, attn_metadata, query, self.scale, output)
@@ -183,7 +185,7 @@ class PoolLog:
 
     def add(self, name: str, pool: torch.Tensor, values: int) -> None:
         if name not in self.layers:
-            self.layers[name] = values, pool[0].nbytes // PAGE_TOKENS
+            self.layers[name] = values, pool[0].nbytes // pool.shape[2]
         if len(self.layers) == len(scales()["layers"]) and time.monotonic() >= self.due:
             self.due = time.monotonic() + REPORT_EVERY_S
             values, size = map(sum, zip(*self.layers.values(), strict=True))
