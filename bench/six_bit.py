@@ -23,7 +23,7 @@ LANE = {"engine": "vllm", "model": MODEL, "context": CONTEXT, "memory_fraction":
 
 
 def pool_tokens(rollout):
-    return json.loads(Path(rollout["record"]).read_text())["lanes"]["chat"]["memory"]["measured"]["kv_tokens"]
+    return json.loads(Path(rollout["record"]).read_text())["services"]["chat"]["memory"]["measured"]["kv_tokens"]
 
 
 def scored(box, prompt):
