@@ -9,7 +9,7 @@ from bench.handover import scratch_box
 from bench.measure import at_least, at_most
 from seatrial.base import paths
 from seatrial.scripts.kv_calibrate import CalibrateOptions, kv_calibrate
-from tests.vllm.simulation import distances
+from tests.vllm.simulation import distances, means, medians_at_the_start
 
 MODEL, CONTEXT, NEEDLES = "HuggingFaceTB/SmolLM2-135M-Instruct", 4096, [400, 1000, 3000]
 ENV = {
@@ -42,7 +42,8 @@ def scored(box, prompt):
 def served():
     """SmolLM2-135M is rolled out with 1 GiB of cache, first in bf16 and then in e2m3 with float32 weights. The
     log-probabilities are those of each token of eight prompts and of their replies, against `kv_calibrate`'s own
-    simulation of the same tokens."""
+    simulation of the same tokens. Over 30 layers, one value that rounds to the other code makes many more do so. So the
+    yardstick for a whole text is the simulation itself, with its K and V nudged by one part in a million."""
     with scratch_box("process") as box:
         scales = kv_calibrate(MODEL, box.folder / "scales", options=CalibrateOptions(CONTEXT)).scales
         plain = LANE | {"args": {"dtype": "bfloat16", "enforce-eager": True}, "accept": {"needle_tokens": []}}
@@ -61,17 +62,20 @@ def served():
 
         paragraphs = paths.packaged("sample_text.txt").read_text().split("\n\n")[3::4]  # those that were held out
         replies = [scored(box, prompt) for prompt in (*paragraphs[:7], "\n\n".join(paragraphs))]
-        simulated, unquantized = distances(MODEL, scales, replies)
-        yield at_most(
-            "logprobs",
-            "Log-probabilities",
-            simulated / unquantized,
-            0.5,
-            "{simulated:.4f} from the simulation's on average, and {unquantized:.4f} from the unquantized model's"
-            " (target: at most {target:g} times that)",
-            simulated=simulated,
-            unquantized=unquantized,
+        found = distances(MODEL, scales, replies)
+        first, mean = medians_at_the_start(found, 4), means(found)
+        sentence = (
+            "A median of {engine:.5f} from the simulation's, where the unquantized model is {unquantized:.3f} from them"
+            " (target: at most {target:g} times that)"
         )
+        title = "Log-probabilities of each prompt's first four tokens"
+        yield at_most("logprobs.first", title, first["engine"] / first["unquantized"], 0.1, sentence, **first)
+        sentence = (
+            "A mean of {engine:.3f} from the simulation's. The nudged simulation is {nudged:.3f} from them (target: at"
+            " most {target:g} times that), and the unquantized model {unquantized:.3f}"
+        )
+        title = "Log-probabilities of all tokens"
+        yield at_most("logprobs.all", title, mean["engine"] / mean["nudged"], 1.2, sentence, **mean)
 
 
 BENCHMARKS = [served]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from seatrial.engines import vllm_six_bit
 from tests.support.box import unavailable
 
 CHECKOUT = Path(__file__).parents[2]
@@ -45,3 +46,7 @@ def test_the_installed_command_rolls_out_the_cpu_board(origin, real_model, box, 
     template = next(line for line in rendered.splitlines() if "source" in line and ".jinja" in line).split('"')[1]
     assert Path(template).is_relative_to(venv)
     assert Path(template).is_file()
+
+    listing = "import json, seatrial.engines.vllm_six_bit as six_bit; print(json.dumps(six_bit.plugin_files()))"
+    installed = subprocess.check_output([venv / "bin" / "python", "-c", listing], cwd=box.folder)
+    assert json.loads(installed) == vllm_six_bit.plugin_files()  # the kernel is linked from outside the package

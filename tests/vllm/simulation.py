@@ -10,19 +10,38 @@ from seatrial.models.checkpoint import Checkpoint
 from seatrial.models.scales import read_scales
 
 CPU = torch.device("cpu")
+NUDGE = 1e-6  # about what float32 loses when a sum is taken in another order
 
 
 def distances(model, scales, replies):
-    """Return the mean distance of the replies' log-probabilities from the simulation's, and from the unquantized's.
+    """Return how far each log-probability lies from the simulation's, as one tensor for each reply.
 
+    They are given for the `engine`, for the `unquantized` model, and for the simulation itself with its values `nudged`.
     A reply has its `tokens`, and the `logprobs` of the last ones.
     """
-    network, found = causal_lm.load_model(Checkpoint.find(model), CPU), ([], [])
-    taps = formats(read_scales(scales), CPU)["e2m3"].round_trip, lambda _, values: values
-    for reply in replies:
+    network, chance = causal_lm.load_model(Checkpoint.find(model), CPU), torch.Generator().manual_seed(0)
+    round_trip = formats(read_scales(scales), CPU)["e2m3"].round_trip
+
+    def nudged(side, values):
+        return round_trip(side, values * (1 + NUDGE * torch.randn(values.shape, generator=chance)))
+
+    def logprobs(reply, cache):
         tokens, count = reply["tokens"], len(reply["logprobs"])
         scored = list(range(len(tokens) - count - 1, len(tokens) - 1))
-        for differences, own in zip(found, taps, strict=True):
-            expected = tap.run(network, Window(tokens), own, scored).log_softmax(-1)[range(count), tokens[-count:]]
-            differences.append((expected - torch.tensor(reply["logprobs"])).abs())
-    return tuple(float(torch.cat(differences).mean()) for differences in found)
+        return tap.run(network, Window(tokens), cache, scored).log_softmax(-1)[range(count), tokens[-count:]]
+
+    found = {"engine": [], "unquantized": [], "nudged": []}
+    for reply in replies:
+        simulated = logprobs(reply, round_trip)
+        found["engine"].append((torch.tensor(reply["logprobs"]) - simulated).abs())
+        found["unquantized"].append((logprobs(reply, lambda _, values: values) - simulated).abs())
+        found["nudged"].append((logprobs(reply, nudged) - simulated).abs())
+    return found
+
+
+def means(found):
+    return {name: float(torch.cat(by_reply).mean()) for name, by_reply in found.items()}
+
+
+def medians_at_the_start(found, tokens):
+    return {name: float(torch.cat([one[:tokens] for one in by_reply]).median()) for name, by_reply in found.items()}

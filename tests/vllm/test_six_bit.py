@@ -12,7 +12,7 @@ from seatrial.engines import vllm_six_bit
 from seatrial.scripts.kv_calibrate import CalibrateOptions, kv_calibrate
 from seatrial.spec.release import Plugin
 from tests.ml import tiny
-from tests.vllm.simulation import distances
+from tests.vllm.simulation import distances, means
 
 SIZES = {"head_dim": 64, "hidden_size": 128, "initializer_range": 0.1}
 PROMPT = [3 + at * at % 97 for at in range(300)]
@@ -22,7 +22,7 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1,
 
 def test_smollm2_is_rolled_out_with_a_larger_pool_and_matches_the_simulation():
     checks = list(six_bit.served())
-    assert [check.name for check in checks if check.verdict == "pass"] == ["pool", "needles", "logprobs"], checks
+    assert [check.verdict for check in checks] == ["pass"] * 4, checks
 
 
 def run_engine(model, scales, batches=BATCHES, env=None, **options):
@@ -48,9 +48,8 @@ def assert_matches(model, scales, done):
     print(done.stdout)
     assert done.returncode == 0
     found = json.loads(Path("out.json").read_text())
-    simulated, unquantized = distances(model, scales, found["replies"])
-    print(f"From the simulation: {simulated}. From the unquantized model: {unquantized}")
-    assert simulated < unquantized / 10
+    print("Distances from the simulation:", mean := means(distances(model, scales, found["replies"])))
+    assert mean["engine"] < mean["unquantized"] / 10
     pool = vllm_six_bit.read_pool_report(done.stdout)
     assert 8 * pool.size_bytes == 6 * pool.values
     return found
