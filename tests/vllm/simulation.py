@@ -16,7 +16,7 @@ NUDGE = 1e-6  # about what float32 loses when a sum is taken in another order
 def distances(model, scales, replies):
     """Return how far each log-probability lies from the simulation's, as one tensor for each reply.
 
-    They are given for the `engine`, for the `unquantized` model, and for the simulation itself with its values `nudged`.
+    They are given for the `engine`, the `unquantized` model, and the simulation itself with its values `nudged`.
     A reply has its `tokens`, and the `logprobs` of the last ones.
     """
     network, chance = causal_lm.load_model(Checkpoint.find(model), CPU), torch.Generator().manual_seed(0)

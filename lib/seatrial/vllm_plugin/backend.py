@@ -65,7 +65,7 @@ class SixBitBackend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        """A hybrid's blocks are large. On a GPU vLLM splits them into pages. On a CPU it would then zero the wrong ones."""
+        """On a GPU vLLM splits a hybrid's large blocks into pages. On a CPU it would then zero the wrong ones."""
         return [MultipleOf(PAGE_TOKENS) if current_platform.is_cpu() else PAGE_TOKENS]
 
     @classmethod
