@@ -4,7 +4,8 @@
     python -m seatrial.scripts.ncu_sweep --import gpu.json    # anywhere, to record it as evidence
 
 It needs this clone, torch and Triton 3.6 or newer, and neither Seatrial's own dependencies nor a network.
-It exits 0 if every check passes and every target is met, 1 if not, and 75 if there is no GPU to measure.
+It exits 0 if every check passes and every target is met, 1 if one fails, 3 if one could not be judged, and 75 if there
+is no GPU to measure.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import json
 import runpy
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -42,8 +44,13 @@ LONG = 65536  # the targets are for this L and more
 TARGETS = {"bandwidth": 0.85, "against_fp8": 1.25, "against_sdpa": 2.0}
 CHECKED_LENGTHS = (1, 127, 129, 1000, 20_000)
 MOST_ERROR = 0.01  # of one head's result. That is returned in bf16, which alone costs up to 0.004
+MAX_SPREAD = 1.0  # as in ncu_sweep: the interquartile range over the median
 
-Check = dict[str, Any]
+Check = dict[str, str]
+
+
+def _check(name: str, verdict: str, detail: str) -> Check:
+    return {"name": name, "verdict": verdict, "detail": detail}
 
 
 def check_kernels(device: str, lengths: tuple[int, ...], shapes: list[tuple[int, int, int]]) -> Iterator[Check]:
@@ -53,7 +60,7 @@ def check_kernels(device: str, lengths: tuple[int, ...], shapes: list[tuple[int,
         (dim, page_size, tokens), error = max(errors.items(), key=lambda item: item[1])
         where = f"dim {dim}, pages of {page_size}, query tokens {tokens}"
         detail = f"the worst head of {len(shapes)} shapes is {error:.2%} from float64 ({where})"
-        yield {"name": f"float64.{format}", "is_met": error <= MOST_ERROR, "detail": detail}
+        yield _check(f"float64.{format}", "pass" if error <= MOST_ERROR else "fail", detail)
 
 
 def _worst_error(format: str, device: str, lengths: tuple[int, ...], dim: int, page_size: int, tokens: int) -> float:
@@ -104,15 +111,22 @@ def time_variant(worker: dict[str, Any], sweep: dict[str, Any], params: dict[str
     return found
 
 
-def judge_targets(found: dict[str, Any], tolerance: float) -> Iterator[Check]:
-    """Judge the geomeans, over the long lengths, of the medians of one interleaved run."""
-    cells = {(cell["L"], cell["kernel"]): cell for cell in found["cells"]}
+def judge_variant(found: dict[str, Any], tolerance: float) -> Iterator[Check]:
+    """Judge one interleaved run. A target is for the geomean of the medians, over the long lengths."""
+    cells, samples = {(cell["L"], cell["kernel"]): cell for cell in found["cells"]}, defaultdict(list)
+    for length, kernel, time_us in found["samples"]:
+        samples[length, kernel].append(time_us)
+    quartiles = {key: statistics.quantiles(times, method="inclusive") for key, times in samples.items()}
     lengths = sorted({length for length, _ in cells if length >= LONG})
-    errors = {(name, cell["error"]) for (_, name), cell in cells.items() if name in ("candidate", "fp8")}
-    wrong = sorted({name for name, error in errors if error is None or error > tolerance})
+
+    spread = statistics.median((high - low) / median for low, median, high in quartiles.values())
+    yield _check("steady", "pass" if spread <= MAX_SPREAD else "inconclusive", f"the typical spread is {spread:.1%}")
+    wrong = {name for (_, name), cell in cells.items() if cell["error"] is None or cell["error"] > tolerance}
+    detail = f"{', '.join(sorted(wrong)) or 'none'} is more than {tolerance:g} from the reference's"
+    yield _check("results", "fail" if wrong else "pass", detail)
 
     def median_us(length: int, kernel: str) -> float:
-        return float(statistics.median(us for at, name, us in found["samples"] if (at, name) == (length, kernel)))
+        return float(quartiles[length, kernel][1])
 
     def figure(target: str, length: int) -> float:
         ours = median_us(length, "candidate")
@@ -121,20 +135,20 @@ def judge_targets(found: dict[str, Any], tolerance: float) -> Iterator[Check]:
         return median_us(length, "fp8" if target == "against_fp8" else "reference") / ours
 
     for target, least in TARGETS.items():
-        if wrong or (target == "against_fp8" and "fp8" in found["skipped"]):
-            cause = f"the results of {', '.join(wrong)} are wrong" if wrong else "fp8 did not run"
-            yield {"name": f"target.{target}", "is_met": False, "detail": f"not judged, since {cause}"}
+        timed = {"candidate", "fp8"} if target == "against_fp8" else {"candidate"}
+        if unusable := sorted(timed & {*wrong, *found["skipped"]}):
+            yield _check(f"target.{target}", "inconclusive", f"not judged, since {unusable[0]} gave no right result")
             continue
         value = statistics.geometric_mean(figure(target, length) for length in lengths)
         shown = "{:.0%} of a copy's" if target == "bandwidth" else "{:.2f} times as fast"
         detail = f"{shown.format(value)} (target: {shown.format(least)})"
-        yield {"name": f"target.{target}", "is_met": value >= least, "detail": detail}
+        yield _check(f"target.{target}", "pass" if value >= least else "fail", detail)
 
 
 def _reported(checks: Iterator[Check]) -> list[Check]:
     kept = []
     for check in checks:
-        print(f"  {'PASS' if check['is_met'] else 'FAIL'}  {check['name']}: {check['detail']}", flush=True)
+        print(f"  {check['verdict'].upper()}  {check['name']}: {check['detail']}", flush=True)
         kept.append(check)
     return kept
 
@@ -161,14 +175,16 @@ def main() -> int:
         "checks": _reported(check_kernels("cuda", CHECKED_LENGTHS, shapes)),
         "runs": [],
     }
+    args.out.write_text(json.dumps(results))  # and after each variant, so that a later failure loses nothing
     for variant, params in {"": {}, **SWEEP["variants"]}.items():
         print(f"Timing {SWEEP['params'] | params}", flush=True)
         found = time_variant(worker, SWEEP, params, args.repeats)
-        targets = _reported(judge_targets(found, SWEEP["tolerance"]))
-        results["runs"].append({"variant": variant, "found": found, "checks": targets})
-        args.out.write_text(json.dumps(results))  # after each, so that a later failure loses nothing
+        checks = _reported(judge_variant(found, SWEEP["tolerance"]))
+        results["runs"].append({"variant": variant, "found": found, "checks": checks})
+        args.out.write_text(json.dumps(results))
     print(f"Wrote {args.out}. `python -m seatrial.scripts.ncu_sweep --import {args.out}` shows and records it all.")
-    return int(not all(check["is_met"] for part in (results, *results["runs"]) for check in part["checks"]))
+    verdicts = {check["verdict"] for part in (results, *results["runs"]) for check in part["checks"]}
+    return 1 if "fail" in verdicts else 3 if "inconclusive" in verdicts else 0
 
 
 if __name__ == "__main__":

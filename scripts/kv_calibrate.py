@@ -90,7 +90,8 @@ def kv_calibrate(
     measured = Checkpoint.find(model, options.revision)
     served = Checkpoint.find(options.served_model) if options.served_model else measured
     _require_usable(out, measured, served, given)
-    context, fingerprint = _context(measured, options.context), served.fingerprint
+    calibrated_to = imported.context if isinstance(imported, Scales) else None
+    context, fingerprint = _context(measured, options.context, calibrated_to or DEFAULT_CONTEXT), served.fingerprint
 
     from seatrial.kv import calibration, corpus, formats, peer_formats, scoring
     from seatrial.models import causal_lm
@@ -125,7 +126,7 @@ def kv_calibrate(
             fingerprint=fingerprint,
             measured_on=measured.name,
             tokens=tokens,
-            context=getattr(imported, "context", None) if imported else context,
+            context=calibrated_to and min(calibrated_to, context) if imported else context,  # reached, and scored
             max_kl=options.max_kl,
             kl={},
             layers=layers,
@@ -183,14 +184,14 @@ def _require_usable(out: Path, measured: Checkpoint, served: Checkpoint, importe
         raise BadInput(f"--served-model: its {differs} differs, so it is not a quantized copy of {measured.name}.")
 
 
-def _context(checkpoint: Checkpoint, asked: int) -> int:
+def _context(checkpoint: Checkpoint, asked: int, usual: int) -> int:
     config = checkpoint.text_config
-    window = config.get("max_position_embeddings") or config.get("n_positions") or asked or DEFAULT_CONTEXT
+    window = config.get("max_position_embeddings") or config.get("n_positions") or asked or usual
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     window = max(window, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)))
     if asked > window:
         raise BadInput(f"--context: {checkpoint.name} has a window of {window:,} tokens. Ask for that or less.")
-    return asked or min(DEFAULT_CONTEXT, int(window))
+    return asked or min(usual, int(window))
 
 
 def _fitting(layers: dict[int, Layer], shapes: dict[tuple[int, str], tuple[int, int]], path: Path) -> dict[int, Layer]:
@@ -229,7 +230,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--text", type=Path, help="Plain text, or JSON Lines of text or messages. Default: a sample.")
     parser.add_argument("--heldout", type=Path, help="Text to score on. Default: each fourth passage of --text.")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The folder for the scales.")
-    parser.add_argument("--context", type=number(int, 16, 2**24), default=0, help=f"Default: {DEFAULT_CONTEXT}.")
+    parser.add_argument(
+        "--context", type=number(int, 16, 2**24), default=0, help=f"Default: {DEFAULT_CONTEXT}, or that of --import."
+    )
     parser.add_argument(
         "--max-tokens", type=number(int, 64), default=usual.max_tokens, help="Of the text. Default: %(default)s."
     )

@@ -22,6 +22,8 @@ from seatrial.sweep.ncu import read_launches
 from seatrial.sweep.plan import Sweep, Timer, load_sweep
 from seatrial.sweep.results import read_results
 
+JUDGED_AGAIN = ("steady", "results")  # of an imported file's checks, since every sweep gets these
+
 
 @dataclass
 class SweepRecord:
@@ -82,7 +84,8 @@ def import_results(path: Path) -> ImportedSweeps:
     origin = {"measured_at": results.measured_at.isoformat(), "kernel_source": results.source_hash}
     for run in results.runs:
         found = run.found.model_dump() | {"versions": run.found.versions | origin}
-        checks = [check.as_check() for check in (*results.checks, *run.checks)]
+        reported = [check.as_check() for check in (*results.checks, *run.checks) if check.name not in JUDGED_AGAIN]
+        checks = [*reported, results.finished_check()]
         sweep = results.sweep.varied(run.variant)
         sweeps.append(_record(results.name, run.variant, sweep, timings_of(found, sweep.timer), checks))
     return ImportedSweeps(overall([check for swept in sweeps for check in swept.checks]), sweeps)
@@ -127,6 +130,8 @@ def main(argv: list[str] | None = None) -> int:
             raise BadInput("Give either a sweep file or --import.")
         if args.sweep:
             return ncu_sweep(args.sweep, args.timer, args.url, args.variant)
+        if args.variant:
+            raise BadInput("--variant is for a sweep file. --import records all that its file holds.")
         return import_results(args.profile) if args.profile.suffix.lower() == ".json" else import_profile(args.profile)
 
     return command.run(job, args.json)

@@ -19,6 +19,8 @@ from .cache import BITS, Cache
 from .rotation import rotate, rotate_pieces
 
 MAX_QUERY_TOKENS = 4
+REGISTERS = 255  # for each thread. Left to itself, ptxas spills a few to fit more programs than are launched
+WARPS_PER_SM = 8  # as many as those registers allow
 MERGED_CHANNELS = 32  # by one program, unless it must rotate the whole head
 MERGED_VALUES = 1024  # at a time, by each warp
 
@@ -34,9 +36,8 @@ class Tiling(NamedTuple):
 def tiling(bits: int, dim: int) -> Tiling:
     """Choose how to split the work. With more than 16 rows, Triton's warps would each unpack the same codes."""
     warps = 1 if bits == 6 and dim < 256 else 4
-    return Tiling(
-        16, 32 if bits == 16 and dim == 256 else max(16 * warps, 32), warps, 3, 8 // warps
-    )  # what the registers allow
+    tile = 32 if bits == 16 and dim == 256 else max(16 * warps, 32)
+    return Tiling(rows=16, tile=tile, warps=warps, stages=3, programs_per_sm=WARPS_PER_SM // warps)
 
 
 def decode_attention(
@@ -73,7 +74,7 @@ def decode_attention(
         parts, sums, float(dim**-0.5 if softmax_scale is None else softmax_scale),
         tokens, group, cache.heads, page_table.shape[1], k.stride(0),
         BITS=bits, DIM=dim, PAGE=cache.page_size, ROWS=plan.rows, TILE=plan.tile, OVERLAPS=overlaps,
-        num_warps=plan.warps, num_stages=plan.stages,
+        num_warps=plan.warps, num_stages=plan.stages, maxnreg=REGISTERS,
     )  # fmt: skip
     channels, warps = (MERGED_CHANNELS, 4) if cache.v.balance is None else (dim, 8)
     _merge[batch * tokens, heads, dim // channels](

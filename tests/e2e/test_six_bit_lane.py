@@ -48,3 +48,11 @@ def test_what_cannot_serve_stops_nothing_and_a_rollback_has_its_own_plugin(box):
     (box.folder / "kv_scales.json").unlink()
     shutil.rmtree(next(paths.home().glob("files/*/seatrial_kv")))
     assert box.run("rollback")["live"] == first["release"]
+
+
+def test_doctor_judges_a_lane_that_was_never_rolled_out(either_box):
+    box = either_box
+    shape = box.shape(lanes(box, six_bit_scales_for(six_bit_model(box.folder / "model")), SERVES))
+    assert "chat.plugin" in {check["name"] for check in box.run("doctor", "--shape", shape)["checks"]}
+    (box.folder / "kv_scales.json").unlink()
+    assert failed(box.run("doctor", "--shape", shape, code=1)).keys() == {"files", "chat.kv_scales"}

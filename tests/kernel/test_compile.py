@@ -15,3 +15,7 @@ def test_the_kernels_fit_each_chip_and_the_main_loop_is_cheap(arch, format):
     assert set(loops) == set(HEAD_DIMS)
     assert [loop for loop in loops.values() if loop["wide_share"] < 1 or loop["buffers"] < 2] == []
     assert 0.02 < loops[256]["per_byte"] <= MOST_PER_BYTE
+
+
+def test_a_variant_near_a_step_in_occupancy_does_not_spill_to_reach_it():
+    assert [each for each in compiled(110, "fp8", "128:128") if each["spilled"]] == []

@@ -30,12 +30,12 @@ def test_its_sweep_is_the_one_in_sweep_toml():
 
 def test_its_check_against_float64_passes_the_kernels_and_not_one_that_loses_a_token(monkeypatch):
     def verdicts():
-        return [check["is_met"] for check in measure_gpu.check_kernels(DEVICE, (1, 18), [(64, 16, 4)])]
+        return [check["verdict"] for check in measure_gpu.check_kernels(DEVICE, (1, 18), [(64, 16, 4)])]
 
-    assert verdicts() == [True] * 3
+    assert verdicts() == ["pass"] * 3
     sound = (module := sys.modules["kernel.attention"]).decode_attention
     monkeypatch.setattr(module, "decode_attention", lambda *given: sound(*given[:3], given[3].clamp(max=17)))
-    assert verdicts() == [False] * 3
+    assert verdicts() == ["fail"] * 3
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="it would measure")
@@ -61,7 +61,8 @@ def test_its_file_becomes_a_record_for_each_variant(monkeypatch, capsys):
     monkeypatch.setattr(worker, "WARM_UPS", 0)
     monkeypatch.setitem(worker.TIMERS, "cuda-events", ScriptedTimer)
     monkeypatch.setattr(runpy, "run_path", lambda _: vars(worker) | {"CudaEvents": ScriptedTimer})
-    monkeypatch.setattr(measure_gpu, "check_kernels", lambda *_: [{"name": "float64", "is_met": True, "detail": ""}])
+    right = [{"name": f"float64.{format}", "verdict": "pass", "detail": ""} for format in ("bf16", "fp8", "e2m3")]
+    monkeypatch.setattr(measure_gpu, "check_kernels", lambda *_: right)
     variants = {"batch8-tokens4": {"batch": 2, "query_tokens": 4}}
     monkeypatch.setattr(
         measure_gpu, "SWEEP", measure_gpu.SWEEP | {"lengths": [20], "params": SMALL, "variants": variants}
@@ -85,3 +86,20 @@ def test_its_file_becomes_a_record_for_each_variant(monkeypatch, capsys):
     Path("gpu.json").write_text(json.dumps(results))
     assert main(["--import", "gpu.json"]) == 2
     assert "not those that its sweep asks for" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("times", "wrong", "not_passed"),
+    [
+        ((1, 1, 1), "", {}),
+        ((0.1, 1, 9), "", {"steady": "inconclusive"}),
+        ((1, 1, 1), "bf16", {"results": "fail"}),
+        ((1, 1, 1), "fp8", {"results": "fail", "target.against_fp8": "inconclusive"}),
+    ],
+)
+def test_met_targets_do_not_hide_noise_or_a_wrong_result(times, wrong, not_passed):
+    slower, length = {"candidate": 1, "reference": 3, "fp8": 2, "bf16": 3}, measure_gpu.LONG
+    cells = [{"L": length, "kernel": name, "bytes": 900, "error": float(name == wrong)} for name in slower]
+    samples = [(length, name, time * factor) for name, factor in slower.items() for time in times]
+    checks = measure_gpu.judge_variant({"cells": cells, "samples": samples, "skipped": {}, "copy_gb_s": 1}, 0.02)
+    assert {check["name"]: check["verdict"] for check in checks if check["verdict"] != "pass"} == not_passed

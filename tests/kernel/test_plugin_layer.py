@@ -41,6 +41,7 @@ def test_the_torch_path_writes_the_reference_codecs_bytes(dim):
 @pytest.mark.parametrize(("is_rotated", "dim"), [(True, 64), (True, 128), (False, 64)])
 def test_steps_of_chunked_prefill_speculation_and_decode(monkeypatch, use_kernels, is_rotated, dim):
     monkeypatch.setattr(torch_path, "MOST_VALUES", 40 * dim)  # so that the longer requests go head by head
+    monkeypatch.setattr(torch_path, "MOST_QUERY_TOKENS", 15)  # and the longest in two parts
     layer, steps = make_layer(dim=dim, is_rotated=is_rotated), [(20, 3, 0), (15, 1, 6), (4, 1, 4), (1, 1, 1)]
     padded = torch.full((6, 6, PAGE, dim * 3 // 4), 255, dtype=torch.uint8, device=DEVICE)  # as a hybrid's may be
     pool, table = padded[:, :4], torch.tensor([[4, 1], [5, 0], [2, 3]], dtype=torch.int32, device=DEVICE)
@@ -52,7 +53,7 @@ def test_steps_of_chunked_prefill_speculation_and_decode(monkeypatch, use_kernel
         seen, starts = [*map(sum, zip(seen, counts, strict=True))], [0, *accumulate(counts)]
         slots = (table.cpu()[rows, at // PAGE] * PAGE + at % PAGE).long().to(DEVICE)
         step = EngineStep.of(starts, torch.tensor(seen, device=DEVICE), table, slots, use_kernels)
-        assert len(step.by_torch) == sum(count > (4 if use_kernels else 0) for count in counts)
+        assert len(step.by_torch) == sum(-(-count // 15) for count in counts if count > 4 or not use_kernels)
         q, new_k, new_v = (each[[*rows, 0], [*at, 0]].to(DEVICE) for each in (queries, keys, values))  # and padding
         layer.append(pool, step, new_k, new_v)
         layer.attend(pool, step, q, 0.1, out := torch.zeros_like(q))
@@ -61,6 +62,19 @@ def test_steps_of_chunked_prefill_speculation_and_decode(monkeypatch, use_kernel
             expected = attention(queries[row, length - count : length], *held, 0.1)
             assert_close(out[starts[row] : starts[row + 1]], expected, 5e-3)
     assert (padded[:, 4:] == 255).all()
+
+
+def test_a_long_prompts_mask_takes_no_memory(monkeypatch):
+    masks, layer = [], make_layer(dim=64, is_rotated=True)
+    monkeypatch.setattr(
+        torch_path, "scaled_dot_product_attention", lambda q, k, v, mask, scale: masks.append(mask) or q
+    )
+    sides = layer.sides(torch.zeros(1, *layer.page_shape(PAGE), dtype=torch.uint8, device=DEVICE))
+    torch_path.attend(torch.zeros(100, 6, 64, device=DEVICE), *sides, torch.zeros(32, device=DEVICE), 32 * PAGE, 1)
+    (mask,) = masks
+    assert (mask.seq_len_q, mask.seq_len_kv) == (100, 32 * PAGE)
+    with torch._C.DisableTorchFunctionSubclass():
+        assert mask.numel() <= 2
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,13 @@ def test_scale_one_is_shown_to_saturate_on_the_layer_that_is_too_large(tmp_path,
     assert "e2m3-amax" in render_report().page.read_text()
 
 
+@pytest.mark.parametrize(("asked", "scored", "stored"), [(0, 128, 128), (32, 32, 32), (256, 256, 128)])
+def test_imported_scales_hold_only_as_far_as_they_were_both_calibrated_and_scored(llama, asked, scored, stored):
+    first = kv_calibrate(llama, OUT, options=SHORT)
+    again = kv_calibrate(llama, Path("again"), options=CalibrateOptions(asked, 256, imported=first.scales))
+    assert (again.context, read_scales(again.scales).context) == (scored, stored)
+
+
 def test_scales_are_imported_from_mjolnirs_form_and_bound_to_a_quantized_copy(llama, tmp_path):
     first = kv_calibrate(llama, OUT, options=SHORT)
     with pytest.raises(BadInput, match="not a quantized copy"):

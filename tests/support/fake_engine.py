@@ -350,7 +350,8 @@ def main():
     SCRIPT.update(json.loads(os.environ.get("FAKE", "{}")))
     if SCRIPT["probed"] and os.environ.get("SEATRIAL_KV_PROBE"):
         for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
-            sys.exit(print(SCRIPT["probed"], plugin.load().__name__, Path(os.environ["SEATRIAL_KV_SCALES"]).stat()[6]))
+            scales = Path(os.environ["SEATRIAL_KV_SCALES"])
+            sys.exit(print(SCRIPT["probed"], plugin.load().__name__, scales.exists() and scales.stat().st_size))
     if sys.argv[-1].startswith(("--help", "--list-devices")):  # it lists no flags, so they are not judged
         sys.exit(print(SCRIPT["devices"] if sys.argv[-1] == "--list-devices" else "A scripted engine."))
     if SCRIPT["die_once"] and not Path(SCRIPT["die_once"]).exists():

@@ -52,7 +52,7 @@ def test_the_budget_counts_six_bits_a_value(box, ranks, token_bytes):
         ({"kv_scales": ""}, "kv_cache: it needs kv_scales"),
         ({"engine": "llamacpp", "kv_scales": ""}, "kv_cache: this key is for vllm lanes"),
         ({"task": "embed"}, "kv_cache: the 6-bit cache is for chat lanes"),
-        ({"context": 1025}, r"context: .* calibrated up to 1,024\. Run `seatrial calibrate --context 1025`"),
+        ({"context": 1025}, r"context: .* calibrated up to 1,024\. Run `seatrial calibrate --model .* --context 1025 "),
         ({"scales": {"context": None}}, "calibrated at an unknown context"),
         ({"env": {"VLLM_PLUGINS": ""}}, "Add seatrial_kv"),
         ({"args": {"kv_cache_dtype": "fp8"}}, "Seatrial sets this flag from `kv_cache`"),
@@ -63,6 +63,10 @@ def test_the_budget_counts_six_bits_a_value(box, ranks, token_bytes):
         ({"args": {"speculative-config": '{"model": "org/draft"}'}}, "a drafter"),
         ({"args": {"sc.method": "eagle3"}}, "a drafter"),
         ({"args": {"spec-method": "eagle3"}}, "a drafter"),
+        ({"args": {"compilation-config": {"cudagraph_mode": "FULL"}}}, "a CUDA graph of the whole model"),
+        ({"args": {"cc.cudagraph_mode": "full"}}, "a CUDA graph of the whole model"),
+        ({"env": {"VLLM_BATCH_INVARIANT": "1"}}, "not batch invariant"),
+        ({"kv_cache": "fp8"}, 'Choose from: "", e2m3'),
         ({"args": {"pp": "2"}}, "pipeline parallel"),
         ({"args": {"decode-context-parallel-size": 2}}, "decode context parallel"),
         ({"args": {"kv-offloading-size": 4}}, "moved or shared"),
@@ -78,6 +82,7 @@ def test_what_cannot_work_is_refused_by_name(box, keys, cause):
     [
         {"speculative-config": {"method": "ngram", "num_speculative_tokens": 5}, "block-size": 256, "tp": 2, "pp": 1},
         {"sc.method": "suffix", "sc.num_speculative_tokens": 2, "enable-prefix-caching": True},
+        {"compilation-config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}},
     ],
 )
 def test_what_works_is_planned(box, args):
@@ -91,12 +96,20 @@ def test_what_works_is_planned(box, args):
         ({"config": {"model_type": "mistral", "sliding_window": 128}}, "has sliding-window attention"),
         ({"config": {"kv_lora_rank": 32, "qk_rope_head_dim": 16}}, "has a latent (MLA) cache"),
         ({"config": {"attn_logit_softcapping": 50.0}}, "has a soft cap"),
+        ({"config": {"model_type": "molmo2"}}, "has pictures that attend to later tokens"),
         ({"scales": {"dim": 96}}, "has heads of 96 channels"),
+        ({"scales": {"kl": 0.5}}, "failed their calibration"),
     ],
 )
 def test_plan_names_what_the_model_has_that_the_cache_lacks(box, keys, cause):
     plan = plan_rollout(source(box, **keys, memory_fraction=0.2))
     assert (plan.verdict, cause in plan.text()) == ("fail", True)
+
+
+@pytest.mark.parametrize(("tag", "count"), [("v0.27.1", 1), ("v0.9.2", 1), ("v0.29.0-aarch64", 0), ("v0.100.0", 0)])
+def test_an_image_that_is_too_old_is_named_before_it_is_pulled(box, tag, count):
+    release = render_release(source(box, image=f"vllm/vllm-openai:{tag}"), "compose")
+    assert len(list(six_bit_checks.six_bit_warnings(release))) == count
 
 
 def test_scales_from_before_the_rotation_are_served_with_a_warning_and_a_mixture_is_refused(box):

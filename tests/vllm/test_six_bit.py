@@ -62,6 +62,12 @@ def test_chunked_prefill_a_prefix_hit_and_speculation_on_a_checkpoint_that_asks_
     assert (found["replies"][-1]["cached"], found["drafted"] > 0) == (256, True)
 
 
+def test_a_compiled_model_with_a_quiet_log(tmp_path):
+    model, made = calibrated(tmp_path)
+    env = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_CACHE_ROOT": str(tmp_path / "compiled")}
+    assert_matches(model, made.scales, run_engine(model, made.scales, env=env, enforce_eager=False))
+
+
 def test_tensor_parallel(tmp_path):
     model, made = calibrated(tmp_path)
     assert_matches(model, made.scales, done := run_engine(model, made.scales, tensor_parallel_size=2))

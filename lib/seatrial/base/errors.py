@@ -65,4 +65,5 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     """Return a sentence that offers the nearest choice, or else all of them."""
     if near := closest(wrong, choices := list(dict.fromkeys(choices))):
         return f"Did you mean {near!r}?"
-    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+    listed = ", ".join(choice or '""' for choice in choices)
+    return f"Choose from: {listed}." if choices else "There are none to choose from."

@@ -18,6 +18,7 @@ from seatrial.engines import ENGINES
 from seatrial.engines.common import diagnose, known_image
 from seatrial.engines.flag_list import flag_problem, read_flag_list
 from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.common import write_plugin_files
 from seatrial.spec.release import Release, Service
 from seatrial.vllm_plugin import CAN_SERVE, CANNOT_SERVE, PROBE_VARIABLE
 
@@ -94,13 +95,17 @@ def gpu(release: Release, name: str) -> Finding | None:
 def plugin(release: Release, name: str) -> Finding:
     """Have the lane's own engine find and load the plug-in of the 6-bit cache."""
     service = release.services[name]
+    try:
+        write_plugin_files(release)  # `doctor` stores no release
+    except (OSError, CouldNotRun) as error:
+        raise NotJudged(f"the plug-in could not be written: {error}") from None
     probed = service.model_copy(update={"env": service.env | {PROBE_VARIABLE: "1"}})
     done = _ask(release, name, [*service.command, "--help=all"], probed)
     if line := _line_with(f"{CAN_SERVE} by", done.stdout):
         return Finding("pass", f"{line.partition(f'{CAN_SERVE} by ')[2]:.100} loads the 6-bit cache")
     if line := _line_with(f"{CANNOT_SERVE}: ", done.stdout):
         return Finding(
-            "fail", f"{line[line.index(CANNOT_SERVE) :]:.400}\nUse vLLM 0.32, or remove lanes.{name}.kv_cache."
+            "fail", f"{line[line.index(CANNOT_SERVE) :]:.400}\nUse vLLM 0.29 to 0.32, or remove lanes.{name}.kv_cache."
         )
     if done.returncode:
         raise NotJudged(f"its engine did not get as far as its plug-ins: {diagnose(done.stdout, [])[0]:.300}")

@@ -50,6 +50,8 @@ class Readiness:
         checks: dict[str, ReadinessCheck] = {}
         for name in starting:
             checks[f"{name}.model"] = partial(_model_mistake, release, name)
+            if name in release.plugins and has_its_files:
+                checks[f"{name}.kv_scales"] = partial(six_bit_checks.calibration, release, name)
             if is_on_the_board:
                 parse = has_its_files and ENGINES[release.shape.lanes[name].engine].COMMAND_LINE.is_quick
                 checks[f"{name}.flags"] = partial(engine_checks.flags, release, name, parse=parse)

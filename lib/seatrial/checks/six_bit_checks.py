@@ -28,8 +28,10 @@ def lane_scales(release: Release, name: str) -> Scales:
     return read_scales(copy if copy.exists() else Path(release.shape.lanes[name].kv_scales))
 
 
-def unrotated_scales(release: Release) -> Iterator[str]:
+def six_bit_warnings(release: Release) -> Iterator[str]:
     for name in release.plugins:
+        if (image := release.services[name].image) and vllm_six_bit.IMAGE_WITHOUT_THE_HOOK.match(image):
+            yield f"{image} is too old for {name}'s 6-bit cache. Set lanes.{name}.image to vLLM 0.29 or newer."
         with suppress(BadInput):
             if not lane_scales(release, name).is_rotated:
                 yield f"{name}'s scales have no rotation, so its 6-bit cache may be worse than fp8. Calibrate again."
@@ -52,7 +54,10 @@ def model_mistake(release: Release, name: str) -> str | None:
 
 
 def calibration(release: Release, name: str) -> Finding:
-    return calibration_finding(lane_scales(release, name), "e2m3", "calibrated for")
+    try:
+        return calibration_finding(lane_scales(release, name), "e2m3", "calibrated for")
+    except BadInput as error:
+        return Finding("fail", str(error))
 
 
 def cache_in_use(release: Release, name: str, seen: Observed | None) -> Finding:

@@ -151,7 +151,9 @@ def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
         yield BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
     yield from vllm_six_bit.mistakes(lane)
     if lane.kv_scales and not lane.kv_cache and kv_cache_type(lane) not in SCALED_CACHES:
-        yield BadKey("args.kv-cache-dtype", 'kv_scales are for an "fp8" cache. Set that, or leave it out.')
+        yield BadKey(
+            "args.kv-cache-dtype", 'with kv_scales, set "fp8" or nothing. For six bits, set kv_cache = "e2m3".'
+        )
     if lane.kv_scales and (
         lane.arg("hf-config-path") or lane.arg("load-format", "config-format") in ("dummy", "mistral")
     ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,8 @@ HEAD_DIMS = (64, 128, 256)
 # A stated cache type keeps a checkpoint from asking for fp8. The plug-in then replaces it.
 FLAGS = {"attention-backend": "CUSTOM", "kv-cache-dtype": "bfloat16"}
 SPECULATION_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")
+PREFIX_LM_TYPES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma")
+IMAGE_WITHOUT_THE_HOOK = re.compile(r"vllm/vllm-openai[\w-]*:v0\.(1?\d|2[0-7])\.")
 UNSUPPORTED_FLAGS = {
     r"attention-config|ac\b|kv-cache-dtype-skip": "another backend or cache type",
     r"kv-transfer-config|kv-offloading|kv-sharing": "a cache that is moved or shared",
@@ -77,11 +80,13 @@ def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
         return
     yield from managed_flag_mistakes(lane.args, dict.fromkeys(FLAGS, "`kv_cache`"))
     if not lane.kv_scales:
-        yield BadKey("kv_cache", f"it needs kv_scales. Run `seatrial calibrate --context {lane.context}` to make them.")
+        yield BadKey("kv_cache", f'it needs kv_scales. Run {_calibrate_command(lane)}, or set kv_cache = "".')
     if not lane.kind.is_chat:
         yield BadKey("kv_cache", f"the 6-bit cache is for chat lanes, and this task is {lane.task!r}.")
     if PACKAGE not in lane.env.get("VLLM_PLUGINS", PACKAGE).split(","):
         yield BadKey("env.VLLM_PLUGINS", f"it would keep the 6-bit cache from loading. Add {PACKAGE} to it.")
+    if lane.env.get("VLLM_BATCH_INVARIANT", "0") != "0":
+        yield BadKey("env.VLLM_BATCH_INVARIANT", "the 6-bit cache is not batch invariant. Remove this, or kv_cache.")
     for key, value in lane.args.items():
         if feature := _unsupported(flag_name(key), value):
             yield BadKey(f"args.{key}", f"the 6-bit cache does not work with {feature}. Remove this, or kv_cache.")
@@ -90,6 +95,8 @@ def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
 def _unsupported(flag: str, value: Any) -> str | None:
     if flag == "block-size" and (count_of(value) or 1) % PAGE_TOKENS:
         return f"blocks that are not a multiple of {PAGE_TOKENS} tokens"
+    if re.match(r"compilation-config|cc\b", flag) and re.search(r"(?i)cudagraph.mode\W+full\b", f"{flag} {value}"):
+        return "a CUDA graph of the whole model. PIECEWISE works"
     if match := re.fullmatch(r"speculative-config|sc|(?:speculative-config\.|sc\.|spec-)(method|model)", flag):
         config = {match[1]: value} if match[1] else value
         try:
@@ -111,8 +118,12 @@ def context_mistake(lane: LaneSpec, scales: Scales) -> str | None:
     reached = f"up to {scales.context:,}" if scales.context else "at an unknown context"
     return (
         f"the 6-bit cache cannot serve {lane.context:,} tokens with scales that were calibrated {reached}. "
-        f"Run `seatrial calibrate --context {lane.context}`."
+        f"Run {_calibrate_command(lane)}."
     )
+
+
+def _calibrate_command(lane: LaneSpec) -> str:
+    return f"`seatrial calibrate --model {shlex.quote(lane.model)} --context {lane.context} --out scales`"
 
 
 def unsupported_model(checkpoint: Checkpoint, scales: Scales) -> str | None:
@@ -123,6 +134,9 @@ def unsupported_model(checkpoint: Checkpoint, scales: Scales) -> str | None:
         "a latent (MLA) cache": geometry and geometry.is_latent,
         "sliding-window attention": geometry and geometry.sliding_values,
         "an encoder": checkpoint.config.get("is_encoder_decoder"),
+        "pictures that attend to later tokens": checkpoint.config.get(
+            "is_mm_prefix_lm", checkpoint.config.get("model_type") in PREFIX_LM_TYPES
+        ),
         "a soft cap on its scores": config.get("attn_logit_softcapping"),
         "layers that share a cache": config.get("num_kv_shared_layers"),
         "ALiBi": config.get("alibi") or config.get("model_type") in ("bloom", "mpt"),

@@ -15,7 +15,7 @@ from seatrial.box.live import Box
 from seatrial.box.lock import lock_holder
 from seatrial.box.notify import missing_notify_command
 from seatrial.checks.scales_checks import unscaled_caches
-from seatrial.checks.six_bit_checks import unrotated_scales
+from seatrial.checks.six_bit_checks import six_bit_warnings
 from seatrial.cli import command
 from seatrial.render.shapefile import known_shapes
 from seatrial.rollout.downtime import Downtime, expected_downtime
@@ -123,7 +123,7 @@ def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan
             for name in release.lanes
             if name in starting
         },
-        warnings=[*unscaled_caches(release), *unrotated_scales(release), *missing_notify_command(release)],
+        warnings=[*unscaled_caches(release), *six_bit_warnings(release), *missing_notify_command(release)],
         replaces=_replacement(box.live, release),
     )
 

@@ -8,11 +8,15 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_json
-from seatrial.base.verdict import Check, passes_if
+from seatrial.base.verdict import Check, Verdict
 from seatrial.spec.shape import Name
 from seatrial.sweep.plan import Sweep
 
 MAX_MIB = 64
+REQUIRED_CHECKS = (
+    *(f"float64.{format}" for format in ("bf16", "fp8", "e2m3")),
+    *(f"target.{target}" for target in ("bandwidth", "against_fp8", "against_sdpa")),
+)
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -22,11 +26,11 @@ class StrictNumbers(BaseModel):
 
 class ReportedCheck(BaseModel):
     name: str
-    is_met: bool
+    verdict: Verdict
     detail: str
 
     def as_check(self) -> Check:
-        return Check(self.name, passes_if(self.is_met), self.detail)
+        return Check(self.name, self.verdict, self.detail)
 
 
 class ReportedCell(StrictNumbers):
@@ -58,12 +62,15 @@ class SweepResults(BaseModel):
     source_hash: str  # of the kernels that were timed
     sweep: Sweep
     checks: list[ReportedCheck]  # they hold for every run
-    runs: list[VariantResults] = Field(min_length=1, max_length=100)
+    runs: list[VariantResults] = Field(max_length=100)
 
     @model_validator(mode="after")
     def _is_whole(self) -> "SweepResults":
-        needed = {(length, kernel) for length in self.sweep.lengths for kernel in ("reference", "candidate")}
+        if not self.runs:
+            raise ValueError("it stopped before any timing had finished")
         for run in self.runs:
+            kernels = {"reference", "candidate", *(set(self.sweep.others) - set(run.found.skipped))}
+            needed = {(length, kernel) for length in self.sweep.lengths for kernel in kernels}
             cells = {(cell.L, cell.kernel) for cell in run.found.cells}
             counts = Counter((length, kernel) for length, kernel, _ in run.found.samples)
             is_sampled = counts == dict.fromkeys(cells, self.sweep.repeats)
@@ -72,7 +79,16 @@ class SweepResults(BaseModel):
                 raise ValueError("its samples are not those that its sweep asks for")
             if run.variant and run.variant not in self.sweep.variants:
                 raise ValueError(f"its sweep has no variant {run.variant!r}")
+            if missing := set(REQUIRED_CHECKS) - {check.name for check in (*self.checks, *run.checks)}:
+                raise ValueError(f"it lacks the check {min(missing)}")
         return self
+
+    def finished_check(self) -> Check:
+        """The file is written after each variant, so one that crashed still leaves the easier ones."""
+        timed = {run.variant for run in self.runs}
+        if missing := [variant or "the default" for variant in ("", *self.sweep.variants) if variant not in timed]:
+            return Check("finished", "inconclusive", f"it stopped before it had timed {', '.join(missing)}")
+        return Check("finished", "pass", f"all {len(timed)} variants were timed")
 
 
 def read_results(path: Path) -> SweepResults:
@@ -82,4 +98,5 @@ def read_results(path: Path) -> SweepResults:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"])) or "runs"
-        raise BadInput(f"{path}: {key}: {first['msg']}. It is not a whole file of measure_gpu.py.") from None
+        cause = first["msg"].removeprefix("Value error, ")
+        raise BadInput(f"{path}: {key}: {cause}. It is not a whole file of measure_gpu.py.") from None

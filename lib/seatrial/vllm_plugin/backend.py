@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import sys
 import time
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import Any, ClassVar
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
-from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, MultipleOf
@@ -27,7 +27,6 @@ from .self_check import compare_kernels
 
 REPORT_EVERY_S = 60  # so that a check finds the line, however much of the log has been trimmed
 LEAST_TRITON = (3, 6)
-log = init_logger("vllm.seatrial")  # vLLM shows only its own loggers
 
 
 def register() -> None:
@@ -71,6 +70,11 @@ class SixBitBackend(AttentionBackend):
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
         return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        """A checkpoint may have such scales for an fp8 cache. They go unused."""
+        return True
 
     @classmethod
     def supports_kv_connector(cls) -> bool:
@@ -165,7 +169,7 @@ class SixBitAttention(AttentionImpl):
     ) -> torch.Tensor:
         cache = self.cache
         if attn_metadata is None:  # vLLM is measuring its peak memory, in which a long prefill's must count
-            size = torch_path.scratch_bytes(self.context, cache.heads, cache.dim)
+            size = torch_path.scratch_bytes(query, self.context, cache.heads)
             torch.empty(size, dtype=torch.uint8, device=query.device)
             return output.zero_()
         if kv_cache.dtype != torch.uint8 or kv_cache.shape[1:] != cache.page_shape(kv_cache.shape[2]):
@@ -190,7 +194,8 @@ class PoolLog:
             self.due = time.monotonic() + REPORT_EVERY_S
             values, size = map(sum, zip(*self.layers.values(), strict=True))
             path = "the Triton kernels, which matched the torch path" if SixBitAttention.compared else "the torch path"
-            log.info("%s: a token's %d values take %d bytes of the pool, on %s", IN_USE, values, size, path)
+            line = f"{IN_USE}: a token's {values} values take {size} bytes of the pool, on {path}\n"
+            sys.stderr.write(line)  # a logger's level could hide it from the check
 
 
 pool_log = PoolLog()

@@ -62,7 +62,11 @@ class EngineStep:
                 by_kernel.append(KernelRequests(torch.tensor(tokens, device=table.device), table[rows], lengths[rows]))
         rest = [row for row, count in enumerate(counts) if count and count not in taken]
         known = lengths.tolist() if rest else []
-        by_torch = [TorchRequest(slice(starts[row], starts[row + 1]), table[row], known[row]) for row in rest]
+        by_torch = []
+        for row in rest:  # a long prefill goes in parts, each as if the request ended there
+            end = starts[row + 1]
+            for first, last in pairwise([*range(starts[row], end, torch_path.MOST_QUERY_TOKENS), end]):
+                by_torch.append(TorchRequest(slice(first, last), table[row], known[row] - (end - last)))
         return cls(slots[: starts[-1]], use_kernels, by_kernel, by_torch)
 
 

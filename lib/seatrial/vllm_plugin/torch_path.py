@@ -15,6 +15,8 @@ from .kernel.pages import Pages
 
 MOST_VALUES = 2**24  # of K to unpack at a time, unless one head has more
 SCRATCH_BYTES = 8  # at the peak, for each of those values
+MOST_QUERY_TOKENS = 2048  # of one request at a time
+QUERY_SCRATCH_BYTES = 24  # at the peak, for each value of their queries
 SIGN = -0x8000
 
 
@@ -34,7 +36,9 @@ def attend(q: torch.Tensor, k: Pages, v: Pages, table: torch.Tensor, length: int
     if k.balance is not None:
         queries = _rotate(queries / k.balance[:, None])
     queries = (queries * (k.scale[:, None] * softmax_scale)).permute(1, 2, 0, 3).to(dtype).contiguous()
-    used, mask = table[: -(-length // k.data.shape[2])].long(), causal_lower_right(tokens, length)
+    used = table[: -(-length // k.data.shape[2])].long()
+    mask = causal_lower_right(1, 1)  # its constructor allocates 8 bytes for each pair of tokens, and never uses them
+    mask.seq_len_q, mask.seq_len_kv = tokens, length
 
     def codes(pages: Pages, heads: slice) -> torch.Tensor:
         packed = pages.data[:, heads][used].transpose(0, 1).flatten(1, 2)[:, :length]
@@ -52,9 +56,11 @@ def restore(pages: Pages, codes: torch.Tensor) -> torch.Tensor:
     return values if pages.balance is None else _rotate(values) / pages.balance
 
 
-def scratch_bytes(context: int, kv_heads: int, dim: int) -> int:
-    """Return about the most that `attend` holds for the unpacked codes."""
-    return SCRATCH_BYTES * max(min(MOST_VALUES, context * kv_heads * dim), context * dim)
+def scratch_bytes(q: torch.Tensor, context: int, kv_heads: int) -> int:
+    """Return about the most that `attend` holds in a step with these queries."""
+    dim = q.shape[-1]
+    unpacked = max(min(MOST_VALUES, context * kv_heads * dim), context * dim)
+    return SCRATCH_BYTES * unpacked + QUERY_SCRATCH_BYTES * q[:MOST_QUERY_TOKENS].numel()
 
 
 def unpack(packed: torch.Tensor) -> torch.Tensor:
