@@ -60,7 +60,7 @@ def scratch_bytes(q: torch.Tensor, context: int, kv_heads: int) -> int:
     """Return about the most that `attend` holds in a step with these queries."""
     dim = q.shape[-1]
     unpacked = max(min(MOST_VALUES, context * kv_heads * dim), context * dim)
-    return SCRATCH_BYTES * unpacked + QUERY_SCRATCH_BYTES * q[:MOST_QUERY_TOKENS].numel()
+    return SCRATCH_BYTES * unpacked + QUERY_SCRATCH_BYTES * int(q[:MOST_QUERY_TOKENS].numel())
 
 
 def unpack(packed: torch.Tensor) -> torch.Tensor:
