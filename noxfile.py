@@ -159,13 +159,14 @@ def vllm_bench(session: nox.Session) -> None:
 
 @nox.session(default=False, python=False)
 def oldest_triton(session: nox.Session) -> None:
-    """Run `kernel_tests` on Triton 3.6, with the newer Triton's ptxas, which knows sm_110."""
+    """Run `kernel_tests` on Triton 3.6, with the newer Triton's CUDA tools, which know sm_110."""
     python, folder = python_with_torch(session, "test,train,kernels"), Path(".nox", "oldest_triton").absolute()
     pins = ("triton==3.6.0", "numpy<2.4")
     session.run(python, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target", folder, *pins)
-    ask = "import triton; print(triton.knobs.nvidia.ptxas_blackwell.path)"
-    ptxas = subprocess.check_output([python, "-c", ask], text=True).strip()
-    env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(folder), "TRITON_PTXAS_BLACKWELL_PATH": ptxas}
+    env = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(folder)}
+    for tool in ("ptxas_blackwell", "cuobjdump", "nvdisasm"):
+        ask = f"import triton; print(triton.knobs.nvidia.{tool}.path)"
+        env[f"TRITON_{tool.upper()}_PATH"] = subprocess.check_output([python, "-c", ask], text=True).strip()
     session.run(python, "-m", "pytest", "tests/kernel", *ON_TWO_CORES, *session.posargs, env=env)
 
 
