@@ -22,8 +22,6 @@ from seatrial.sweep.ncu import read_launches
 from seatrial.sweep.plan import Sweep, Timer, load_sweep
 from seatrial.sweep.results import read_results
 
-JUDGED_AGAIN = ("steady", "results")  # of an imported file's checks, since every sweep gets these
-
 
 @dataclass
 class SweepRecord:
@@ -84,7 +82,7 @@ def import_results(path: Path) -> ImportedSweeps:
     origin = {"measured_at": results.measured_at.isoformat(), "kernel_source": results.source_hash}
     for run in results.runs:
         found = run.found.model_dump() | {"versions": run.found.versions | origin}
-        reported = [check.as_check() for check in (*results.checks, *run.checks) if check.name not in JUDGED_AGAIN]
+        reported = [check.as_check() for check in (*results.checks, *run.checks)]
         checks = [*reported, results.finished_check()]
         sweep = results.sweep.varied(run.variant)
         sweeps.append(_record(results.name, run.variant, sweep, timings_of(found, sweep.timer), checks))
@@ -98,7 +96,8 @@ def _record(name: str, variant: str, sweep: Sweep, timings: Timings, more_checks
             evidence.note(f"Imported. It was measured on {timings.versions['device']} at {measured_at}.")
         evidence.attach(SweepRecord(sweep.model_dump(by_alias=True), timings))
         evidence.describe(timings_table(timings))
-        for check in (*timings.checks(sweep.tolerance), *more_checks):
+        own = {check.name: check for check in timings.checks(sweep.tolerance)}
+        for check in (*own.values(), *(check for check in more_checks if check.name not in own)):
             evidence.add_check(check)
         outcome = f"The candidate is {timings.geomean['candidate']:.3f} times as fast as the reference."
         compared = "" if sweep.tolerance is not None else " Their results were not compared."
