@@ -13,10 +13,10 @@ SERVES = {
 }
 
 
-def lanes(box, scales, script):
+def lanes(box, scales, script, image_path="/site"):
     (box.folder / "kv_scales.json").write_text(scales.model_dump_json())
     keys = {"engine": "vllm", "model": "./model", "kv_cache": "e2m3", "kv_scales": ".", "memory_fraction": 0.01}
-    return {"chat": box.fake_lane(script, **keys)}
+    return {"chat": box.fake_lane(script, **keys, env={"PYTHONPATH": image_path})}
 
 
 def test_the_engine_finds_the_plugin_and_a_lane_that_does_not_use_it_is_rejected(either_box):
@@ -56,3 +56,9 @@ def test_doctor_judges_a_lane_that_was_never_rolled_out(either_box):
     assert "chat.plugin" in {check["name"] for check in box.run("doctor", "--shape", shape)["checks"]}
     (box.folder / "kv_scales.json").unlink()
     assert failed(box.run("doctor", "--shape", shape, code=1)).keys() == {"files", "chat.kv_scales"}
+
+
+def test_an_image_that_needs_its_own_pythonpath_is_refused_before_the_boot(compose_box):
+    scales = six_bit_scales_for(six_bit_model(compose_box.folder / "model"))
+    refused = compose_box.roll_out(lanes(compose_box, scales, SERVES, image_path=""), code=1)
+    assert "repeat it in lanes.chat.env" in failed(refused)["chat.plugin"]

@@ -107,6 +107,9 @@ def plugin(release: Release, name: str) -> Finding:
         return Finding(
             "fail", f"{line[line.index(CANNOT_SERVE) :]:.400}\nUse vLLM 0.29 to 0.32, or remove lanes.{name}.kv_cache."
         )
+    if done.returncode and (line := _line_with("^ModuleNotFoundError", done.stdout)):
+        fix = f"The plug-in sets PYTHONPATH. If the image has one of its own, repeat it in lanes.{name}.env."
+        return Finding("fail", f"its engine does not start: {line:.300}\n{fix}")
     if done.returncode:
         raise NotJudged(f"its engine did not get as far as its plug-ins: {diagnose(done.stdout, [])[0]:.300}")
     return Finding("fail", f"the engine did not load the plug-in. Check that lanes.{name}.command keeps PYTHONPATH.")
