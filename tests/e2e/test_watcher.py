@@ -1,6 +1,7 @@
 """A box that brings its own lanes and gateway back."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from seatrial.box.state import load_state
 from seatrial.box.watcher import watcher_status
 from seatrial.gate import CleanWindow
 from seatrial.render.store import load_release
+from seatrial.runtimes import process
 from seatrial.runtimes.compose_images import image_id
 from tests.e2e.test_killed_driver import killed_after
 from tests.support.box import IMAGE, compose_as_a_drill, steps
@@ -64,6 +66,14 @@ def test_what_hangs_is_replaced_and_its_requests_are_answered_and_slow_work_is_l
     wait_until(lambda: happened("restarted", "gateway"))
     assert [event.lane for event in happened("hung")] == ["chat", "chat", "gateway"]
     assert box.ask() == "Paris."
+
+
+def test_a_lane_that_is_killed_gets_no_signal_that_it_could_answer_its_requests_on(box, monkeypatch):
+    box.roll_out(watch={"enabled": False})
+    pid, send, sent = box.pids()["chat"], os.kill, []
+    monkeypatch.setattr(os, "kill", lambda to, number: (sent.append((to, number)), send(to, number)))
+    process.kill("chat")
+    assert {number for to, number in sent if to == pid and number} == {signal.SIGSTOP, signal.SIGKILL}
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", pytest.param("vllm", marks=pytest.mark.drill)])

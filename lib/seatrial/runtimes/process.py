@@ -5,6 +5,7 @@ import os
 import subprocess
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
 from urllib.parse import urlsplit
@@ -203,12 +204,13 @@ def undo_prepared() -> None:
 
 def stop(name: str, slot: int | None = None) -> None:
     for instance in _instance_names(name) if slot is None else [instance_name(name, slot)]:
-        _stop_instance(instance, STOP_GRACE_S)
+        _stop_instance(instance, _ask_to_end, STOP_GRACE_S)
 
 
 def kill(name: str) -> None:
     for instance in _instance_names(name):
-        _stop_instance(instance, 0)
+        # Frozen first: vLLM answers a waiting request with an empty 200 on SIGTERM, and with a 500 if its core dies.
+        _stop_instance(instance, psutil.Process.suspend, 0)
 
 
 def built_images(release: Release) -> list[str]:
@@ -223,15 +225,19 @@ def remove_image(image: str) -> None:
     """Do nothing: a process has no image."""
 
 
-def _stop_instance(name: str, grace_s: float) -> None:
+def _ask_to_end(member: psutil.Process) -> None:
+    member.terminate()
+    member.resume()  # a stopped process would not see SIGTERM
+
+
+def _stop_instance(name: str, first: Callable[[psutil.Process], None], grace_s: float) -> None:
     members: list[psutil.Process] = []
-    for end, patience_s in ((psutil.Process.terminate, grace_s), (psutil.Process.kill, 60)):
+    for end, patience_s in ((first, grace_s), (psutil.Process.kill, 60)):
         found = _services().get(name, ServiceProcesses())
         members = [*filter(is_alive, members), *found.members, *found.trimmers]
         for member in members:
             with suppress(psutil.NoSuchProcess):
                 end(member)
-                member.resume()  # a stopped process would not see SIGTERM
         deadline = time.monotonic() + patience_s
         while any(map(is_alive, members)) and time.monotonic() < deadline:
             time.sleep(0.01)
