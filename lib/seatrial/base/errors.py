@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 INTERRUPTED = 130
 
@@ -67,3 +71,9 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
         return f"Did you mean {near!r}?"
     listed = ", ".join(choice or '""' for choice in choices)
     return f"Choose from: {listed}." if choices else "There are none to choose from."
+
+
+def first_problem(error: "ValidationError", whole: str) -> str:
+    """Return `KEY: MESSAGE` for the first thing that is wrong. `whole` is the key for a problem of no one field."""
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc'])) or whole}: {first['msg']}"

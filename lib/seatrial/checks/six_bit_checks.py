@@ -13,7 +13,7 @@ from seatrial.checks.scales_checks import LOG_LINES, calibration_finding
 from seatrial.engines import ENGINES, vllm_six_bit
 from seatrial.models.checkpoint import Checkpoint
 from seatrial.models.overlay import require_match
-from seatrial.models.scales import Scales, read_scales
+from seatrial.models.scales import read_scales
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
@@ -22,10 +22,10 @@ MOST_ENGINE_BITS = 7  # between this cache and the next larger one. The engine r
 LOGGED_GIB_ERROR = 0.005
 
 
-def lane_scales(release: Release, name: str) -> Scales:
-    """Read the box's copy of the lane's scales, or before there is one, the lane's own file."""
+def _scales_file(release: Release, name: str) -> Path:
+    """Return the box's copy of the lane's scales, or before there is one, the lane's own file."""
     copy = Path(release.plugins[name].scales)
-    return read_scales(copy if copy.exists() else Path(release.shape.lanes[name].kv_scales))
+    return copy if copy.exists() else Path(release.shape.lanes[name].kv_scales)
 
 
 def six_bit_warnings(release: Release) -> Iterator[str]:
@@ -33,7 +33,7 @@ def six_bit_warnings(release: Release) -> Iterator[str]:
         if (image := release.services[name].image) and vllm_six_bit.IMAGE_WITHOUT_THE_HOOK.match(image):
             yield f"{image} is too old for {name}'s 6-bit cache. Set lanes.{name}.image to vLLM 0.29 or newer."
         with suppress(BadInput):
-            if not lane_scales(release, name).is_rotated:
+            if not read_scales(_scales_file(release, name)).is_rotated:
                 yield f"{name}'s scales have no rotation, so its 6-bit cache may be worse than fp8. Calibrate again."
 
 
@@ -41,10 +41,10 @@ def model_mistake(release: Release, name: str) -> str | None:
     """Say why the cache cannot serve the lane's model on its scales. That shows only once the model is on the box."""
     lane = release.shape.lanes[name]
     folder = model_on_box(lane, release.models[name]) if name in release.plugins else None
-    if folder is None or not any(Path(file).exists() for file in (release.plugins[name].scales, lane.kv_scales)):
+    if folder is None or not _scales_file(release, name).exists():
         return None
     try:
-        checkpoint, scales = Checkpoint(lane.model_id, folder), lane_scales(release, name)
+        checkpoint, scales = Checkpoint(lane.model_id, folder), read_scales(_scales_file(release, name))
         require_match(checkpoint, scales)
     except BadInput as error:
         return f"lanes.{name}.kv_scales: {error}"
@@ -55,7 +55,7 @@ def model_mistake(release: Release, name: str) -> str | None:
 
 def calibration(release: Release, name: str) -> Finding:
     try:
-        return calibration_finding(lane_scales(release, name), "e2m3", "calibrated for")
+        return calibration_finding(read_scales(_scales_file(release, name)), "e2m3", "calibrated for")
     except BadInput as error:
         return Finding("fail", str(error))
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from seatrial.base.errors import first_problem
 from seatrial.client.api import BadReply, ServedModel, Server
 
 Number = Annotated[float, Field(strict=True, gt=-1e300, lt=1e300)]
@@ -53,8 +54,7 @@ def _post(server: Server, model: ServedModel, path: str, body: dict[str, Any], f
     try:
         reply = form.model_validate(server.ask(path, {"model": model.id, **body}))
     except ValidationError as error:
-        first = error.errors()[0]
-        raise BadReply.form(f"{'.'.join(map(str, first['loc'])) or 'its body'}: {first['msg']}") from None
+        raise BadReply.form(first_problem(error, "its body")) from None
     if problem := model.mismatch(reply.model):
         raise BadReply(problem)
     return reply

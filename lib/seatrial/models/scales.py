@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, first_problem
 from seatrial.base.files import read_json
 
 FILE = "kv_scales.json"
@@ -148,6 +148,5 @@ def _validated(model: type[Stored], data: dict[str, Any], path: Path) -> Stored:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"])) or "layers"
-        raise BadInput(f"{path}: {key}: {first['msg']}. It is not a scales file that this Seatrial reads.") from None
+        problem = first_problem(error, "layers")
+        raise BadInput(f"{path}: {problem}. It is not a scales file that this Seatrial reads.") from None

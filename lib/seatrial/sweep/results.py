@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, first_problem
 from seatrial.base.files import read_json
 from seatrial.base.verdict import Check, Verdict
 from seatrial.spec.shape import Name
@@ -96,7 +96,5 @@ def read_results(path: Path) -> SweepResults:
     try:
         return SweepResults.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"])) or "runs"
-        cause = first["msg"].removeprefix("Value error, ")
-        raise BadInput(f"{path}: {key}: {cause}. It is not a whole file of measure_gpu.py.") from None
+        problem = first_problem(error, "runs").replace(": Value error, ", ": ", 1)
+        raise BadInput(f"{path}: {problem}. It is not a whole file of measure_gpu.py.") from None
