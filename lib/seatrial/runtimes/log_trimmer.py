@@ -8,7 +8,6 @@ import fcntl
 import os
 import sys
 import time
-from contextlib import suppress
 
 MAX_BYTES = 20 * 2**20  # of each of the two files, as under Compose
 POLL_S = 0.25
@@ -19,9 +18,10 @@ def trim_while_written(log_path: str, older_path: str) -> None:
     while True:
         is_written = _is_written(log)
         if (size := os.fstat(log).st_size) > MAX_BYTES:
-            with suppress(OSError):  # a full disk is the more reason to go on
-                _copy_end(log, size - MAX_BYTES // 2, older_path)
-            os.ftruncate(log, 0)
+            try:
+                _move_end(log, size - MAX_BYTES // 2, older_path)
+            except OSError:  # a full disk is the more reason to go on
+                os.ftruncate(log, 0)
         if not is_written:
             return
         time.sleep(POLL_S)
@@ -35,12 +35,15 @@ def _is_written(log: int) -> bool:
     return False
 
 
-def _copy_end(log: int, start: int, older_path: str) -> None:
+def _move_end(log: int, start: int, older_path: str) -> None:
     """Copy up to the end as it moves, so that hardly a line is written between the copy and the truncation."""
     older, copied = os.open(older_path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), 0
     try:
         while sent := os.sendfile(older, log, start + copied, MAX_BYTES - copied):
             copied += sent
+        os.ftruncate(log, 0)  # before the close, which may wait for the disk
+        if copied == MAX_BYTES:  # the rest is dropped, so the next line must not run on from this one
+            os.pwrite(older, b"\n", copied - 1)
     finally:
         os.close(older)
 
