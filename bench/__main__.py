@@ -5,9 +5,9 @@ from dataclasses import replace
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence
 
-# Those that need torch or vLLM are run by name.
+# Those that need torch, vLLM or a cluster are run by name.
 SUITES = ["overhead", "gateway", "client", "decisions", "corpus", "fleet", "acceptance", "handover", "watcher"]
-SUITES += ["quality", "tuning"]
+SUITES += ["quality", "tuning", "replicas"]
 
 
 def run(suite):

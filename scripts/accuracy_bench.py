@@ -67,7 +67,7 @@ def accuracy_of_arm(arm: str, shape: str = "", args: Sequence[str] = (), *, yes:
         stage = session.stage(awake, plan_release(awake, session.box).beside)
         stage.bring_up(session.journal)
         if live := session.box.live:  # a lane that had to restart to make room
-            readmit(live, stage.release, set(release.lanes) - {lane}, session.journal)
+            readmit(live, stage.release, set(release.lanes) - set(release.replicas_of(lane)), session.journal)
         target, guard = Target.at(stage.release.url, lane), session.journal.router.must_reach_candidate(lane, TOOL)
         suites = run_tool(target, args, release.configuration(lane), session.evidence, guard)
         session.conclude(_judge(suites, session.evidence))

@@ -1,4 +1,5 @@
-"""A host's side of a fleet: read one JSON request on stdin, and answer it. The fleet's commands call this over ssh.
+"""A host's side of a fleet: read one JSON request on stdin, and answer it. The fleet's commands call this over ssh,
+and so does the head of a lane with workers.
 
 echo '{"do": "look"}' | python scripts/answer_fleet.py --json
 """
@@ -11,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base.errors import BadInput, SeatrialError
+from seatrial.base.wheel import build
+from seatrial.box.hosted_nodes import hosted_nodes
 from seatrial.box.state import load_state
 from seatrial.cli import command
 from seatrial.fleet.bundle import unpack
-from seatrial.fleet.wheel import build
+from seatrial.fleet.worker_box import NODE_JOBS
 from seatrial.render.shapefile import choose_shape, load_shape
 from seatrial.render.store import load_release
 from seatrial.render.validation import load_as_written
@@ -35,7 +38,7 @@ class Answer(command.Result):
 
 
 def answer_fleet() -> Answer:
-    jobs: dict[str, Any] = {"look": _look, "start": _start, "collect": _collect, "down": _down}
+    jobs: dict[str, Any] = {"look": _look, "start": _start, "collect": _collect, "down": _down, **NODE_JOBS}
     try:
         request = json.loads("" if sys.stdin.isatty() else sys.stdin.read())
         job = jobs[request.pop("do")]
@@ -64,6 +67,7 @@ def _look() -> dict[str, Any]:
         "live": live,
         "drift": problems,
         "busy": status.locked_by,
+        "hosted": [node.model_dump(include={"head", "lane"}) for node in hosted_nodes()],
         "record": load_state().last_record,
     }
 

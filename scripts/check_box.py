@@ -15,6 +15,7 @@ from seatrial.base.errors import CheckFailed, SeatrialError
 from seatrial.base.files import GIB
 from seatrial.base.verdict import Check, Verdict, overall
 from seatrial.box import preflight
+from seatrial.box.attachment import look_at
 from seatrial.box.budget_plan import plan_budget
 from seatrial.box.live import read_box
 from seatrial.checks.board_checks import nearest_existing
@@ -44,6 +45,7 @@ class Diagnosis(command.Result):
 
 def check_box(source: ShapeFile, runtime: str = "") -> Diagnosis:
     release, machine = render_release(source, runtime), read_machine()
+    look_at(release)
     tests: dict[str, tuple[Callable[[], str | None], str]] = {
         "board": (partial(preflight.require_board, release), f"this machine can run the board {release.shape.board}"),
         "runtime": (partial(_runtime, release), release.runtime),
@@ -60,6 +62,8 @@ def check_box(source: ShapeFile, runtime: str = "") -> Diagnosis:
         "cache": (partial(_folder, paths.cache(), "SEATRIAL_CACHE"), ""),
         "evidence": (partial(_folder, paths.evidence(), "SEATRIAL_EVIDENCE"), ""),
     }
+    if release.cluster:  # these would be about this machine
+        del tests["board"], tests["ports"]
     checks = []
     for name, (test, fine) in tests.items():
         try:
@@ -69,7 +73,7 @@ def check_box(source: ShapeFile, runtime: str = "") -> Diagnosis:
     not_judged: dict[str, str] = {}
     if all(check.verdict == "pass" for check in checks if check.name in ("board", "runtime")):
         readiness = Readiness.of(render_release(source, runtime, own_copies=False), release.lanes)
-        checks += [*readiness.run(), _budget(release)]
+        checks += [*readiness.run(), *([] if release.cluster else [_budget(release)])]
         not_judged = readiness.not_judged
     return Diagnosis(overall(checks), detect_board(machine), release.name, checks, not_judged)
 

@@ -3,6 +3,7 @@
 python scripts/fetch_shape.py --shape cpu-small
 """
 
+from seatrial.box.attachment import look_at
 from seatrial.box.live import read_box
 from seatrial.box.preflight import require_files
 from seatrial.cli import command
@@ -15,6 +16,7 @@ from seatrial.runtimes import RUNTIMES
 
 def fetch_shape(source: ShapeFile, runtime: str = "") -> Fetched:
     release = render_release(source, runtime)
+    look_at(release)
     require_files(release, source.copied_files)
     RUNTIMES[release.runtime].versions(release)
     store_release(release, source.copied_files)

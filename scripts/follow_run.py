@@ -37,6 +37,8 @@ def follow_run() -> Followed:
     if last is None:
         raise BadInput("Nothing has been rolled out here yet.")
     transcript = Path(last).with_suffix(".txt")
+    if not transcript.exists():
+        raise BadInput(f"The last run's transcript, {transcript}, is not on this machine.")
     with transcript.open(encoding="utf-8", errors="replace") as file:
         while True:
             holder, newest, record = lock_holder(), load_state().last_record, json.loads(Path(last).read_text())

@@ -4,6 +4,7 @@ python scripts/plan_rollout.py --shape orin-associate
 """
 
 from seatrial.base.errors import BadInput
+from seatrial.box.attachment import look_at
 from seatrial.box.live import read_box
 from seatrial.box.preflight import require_files, require_key_if_exposed
 from seatrial.checks import adapter_checks
@@ -18,6 +19,7 @@ from seatrial.spec.board import is_this_machine
 def plan_rollout(source: ShapeFile, runtime: str = "", *, check: bool = False) -> Plan:
     release = render_release(source, runtime)
     require_key_if_exposed(release)
+    look_at(release)
     plan = plan_release(release, read_box(release.runtime))
     plan.check, plan.refusals = check, adapter_checks.refusals(release, is_fetched=False)
     as_written = render_release(source, runtime, own_copies=False)  # the box has no copies of its files yet

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base import paths
+from seatrial.base.cluster import require_box
 from seatrial.base.console import confirm, say
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.files import GIB, MIB
@@ -40,6 +41,7 @@ class Pruned(command.Result):
 
 
 def prune_box(keep: int = 2, *, yes: bool = False) -> Pruned:
+    require_box("`prune`")
     if keep < 0:
         raise BadInput("--keep: cannot be negative.")
     shown = plan_prune(load_state(), keep)  # without the lock, so that the watcher works on while the question is open

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base import paths
+from seatrial.base.errors import BadInput
 from seatrial.box.preflight import require_key_if_exposed
 from seatrial.cli import command
 from seatrial.render.renderer import render_release
@@ -32,6 +33,8 @@ class Rendered(command.Result):
 def render_compose(source: ShapeFile, out: Path | None = None) -> Rendered:
     release = render_release(source, "compose", own_copies=False)
     require_key_if_exposed(release)
+    for name in [name for name in release.lanes if release.services[name].workers]:
+        raise BadInput(f"{source.path}: lanes.{name}.workers: one Compose file starts one box. Use `seatrial rollout`.")
     if out:
         write_compose_folder(release, out)
     hashes = {name: service.hash for name, service in release.services.items()}

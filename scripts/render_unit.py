@@ -13,6 +13,7 @@ import sys
 from dataclasses import dataclass, field
 
 from seatrial.base import paths
+from seatrial.base.cluster import require_box
 from seatrial.cli import command
 from seatrial.runtimes.process import INHERITED
 
@@ -51,6 +52,7 @@ class Unit(command.Result):
 
 
 def render_unit() -> Unit:
+    require_box("`unit`")
     argv = [sys.executable, "-m", "seatrial.scripts.boot_release"]
     watch_argv = [sys.executable, "-m", "seatrial.scripts.watch_box", "--or-boot"]
     environment = {name: os.environ[name] for name in (*INHERITED, "DOCKER_HOST") if name in os.environ}

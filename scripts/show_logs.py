@@ -1,8 +1,11 @@
 """Show the end of each lane's log, and the gateway's.
 
 python scripts/show_logs.py --lane chat --follow
+
+A lane's second replica is chat.R2, and the node on its first worker is chat.N1.
 """
 
+import shlex
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -17,8 +20,12 @@ from seatrial.cli import command
 from seatrial.client.access import read_routes
 from seatrial.render.store import load_release
 from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.node_calls import ask_worker
+from seatrial.runtimes.nodes import started_nodes, worker_logs
 from seatrial.runtimes.observed import newest_of_each
 from seatrial.spec.release import split_instance_name
+from seatrial.spec.replicas import lane_name
+from seatrial.spec.workers import node_name, split_node_name
 
 
 @dataclass
@@ -40,6 +47,7 @@ def show_logs(lane: str = "", lines: int = 100, *, follow: bool = False) -> Logs
     # A process that has died is not observed, and its route says which log is its own.
     slots = dict(split_instance_name(route.instance) for route in routes.users.lanes.values()) if routes else {}
     slots |= {name: seen.slot for name, seen in newest.items()}
+    lane, rank = split_node_name(lane)
     lane, slot = split_instance_name(lane)
     slots |= {lane: slot} if slot else {}
     if not runtimes:
@@ -48,18 +56,30 @@ def show_logs(lane: str = "", lines: int = 100, *, follow: bool = False) -> Logs
         raise BadInput(f"--lane: {lane!r} is not live. {suggest(lane, runtimes)}")
     if lines < 0:
         raise BadInput("--lines: cannot be negative.")
+    nodes = next(iter(started_nodes(lane)), None) if rank else None
+    if rank and not (nodes and rank <= len(nodes.workers)):
+        raise BadInput(f"--lane: {lane} has no running worker number {rank}.")
     mask = _mask(box)
     if follow:
         if not lane:
             raise BadInput(f"--follow needs --lane. Choose from: {', '.join(runtimes)}.")
         argv = RUNTIMES[runtimes[lane]].follow_command(lane, lines, slots.get(lane))
+        if nodes:
+            worker = nodes.workers[rank - 1]
+            argv = ask_worker(worker, "node_logs", lane=lane, runtime=nodes.runtime, lines=lines)["follow"]
+            argv = worker.box.command(f"exec {shlex.join(argv)}")
         followed = runner.lines(argv, merge_stderr=True)
         with Signals(), closing(followed), suppress(BrokenPipeError):  # so that SIGTERM ends the command too
             for line in followed:
                 print(mask(plain(line)), end="", flush=True)
         return Logs({})
-    names = [lane] if lane else list(runtimes)
-    return Logs({name: mask(RUNTIMES[runtimes[name]].logs(name, lines, slots.get(name))) for name in names})
+    if rank:
+        return Logs({node_name(lane, rank): mask(worker_logs(lane, lines)[rank])})
+    logs = {}
+    for name in [name for name in runtimes if lane in ("", name) or (lane == lane_name(name) and not slot)]:
+        logs[name] = RUNTIMES[runtimes[name]].logs(name, lines, slots.get(name))
+        logs |= {node_name(name, rank): log for rank, log in worker_logs(name, lines).items()}
+    return Logs({name: mask(log) for name, log in logs.items()})
 
 
 def _mask(box: Box) -> Mask:

@@ -4,12 +4,14 @@ python scripts/show_status.py --json
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from seatrial.base.cluster import attached
 from seatrial.base.errors import NeedsPerson
 from seatrial.base.verdict import Verdict, passes_if
 from seatrial.box.changes import changed_files, drift
 from seatrial.box.events import Event, recent_events
+from seatrial.box.hosted_nodes import hosted_nodes
 from seatrial.box.live import Box, read_box
 from seatrial.box.lock import lock_holder
 from seatrial.box.watcher import WatcherStatus, watcher_status
@@ -17,7 +19,8 @@ from seatrial.cli import command
 from seatrial.client.access import read_routes
 from seatrial.gateway.routes import LaneRoute
 from seatrial.render.store import load_release
-from seatrial.runtimes.observed import Observed
+from seatrial.runtimes.observed import Observed, ObservedNode
+from seatrial.spec.replicas import lane_name
 from seatrial.spec.shape import GATEWAY
 
 EARLIER = 5
@@ -34,13 +37,29 @@ class ServiceStatus:
     restarts: int | None = None
     state: str = "down"  # serving, booting, asleep or down: what users find
     instance: str | None = None
+    replicas: dict[str, "ServiceStatus"] = field(default_factory=dict)  # each by itself, if the lane has several
+    workers: list[ObservedNode] = field(default_factory=list)
+    pod: str | None = None
+
+    @classmethod
+    def of_replicas(cls, replicas: dict[str, "ServiceStatus"]) -> "ServiceStatus":
+        """A lane is as its best replica is, since that is what users find."""
+        best = min(replicas.values(), key=lambda replica: (replica.state != "serving", replica.state == "down"))
+        return replace(best, replicas=replicas) if len(replicas) > 1 else best
 
     def __str__(self) -> str:
+        if self.replicas:
+            serving = sum(replica.state == "serving" for replica in self.replicas.values())
+            lines = [f"    {name}: {replica}" for name, replica in self.replicas.items()]
+            return "\n".join([f"{serving} of {len(self.replicas)} replicas serve", *lines])
+        return "\n".join([self._own_line(), *(f"    worker {node}" for node in self.workers)])
+
+    def _own_line(self) -> str:
         if not self.running:
             return self.state if self.state in ("booting", "asleep") else "not running"
         health = "healthy" if self.healthy else "booting" if self.state == "booting" else "NOT healthy"
         held = {"serving": "", "down": ", not serving" if self.healthy else ""}.get(self.state, ", users wait")
-        return f"{health}{held}, pid {self.pid}, since {self.started_at!s:.19}Z"
+        return f"{health}{held}, {f'pod {self.pod}' if self.pod else f'pid {self.pid}'}, since {self.started_at!s:.19}Z"
 
 
 @dataclass
@@ -61,6 +80,8 @@ class Status(command.Result):
     earlier: dict[str, str] = field(default_factory=dict)  # releases to roll back to, newest first: their shapes
     watcher: WatcherStatus = field(default_factory=WatcherStatus)
     events: list[Event] = field(default_factory=list)  # the watcher's last, and its last warning
+    hosted: list[str] = field(default_factory=list)  # the nodes that this box runs for another's lanes
+    cluster: str | None = None
 
     def text(self) -> str:
         lines = ["No release is live."]
@@ -68,7 +89,9 @@ class Status(command.Result):
             arm = f" with arm {self.arm}" if self.arm else ""
             lines = [f"{self.shape}{arm} ({self.release}) at {self.url}, runtime {self.runtime}"]
             lines += [f"  {name}: {service}" for name, service in {**self.lanes, GATEWAY: self.gateway}.items()]
-            lines += [f"Watcher: {self.watcher}"]
+            lines += [] if self.cluster else [f"Watcher: {self.watcher}"]
+        lines += [f"On Kubernetes: {self.cluster}"] if self.cluster else []
+        lines += [f"This box runs {node}." for node in self.hosted]
         if self.waived:
             lines += [f"Waived: {', '.join(self.waived)}"]
         if self.locked_by:
@@ -87,12 +110,13 @@ class Status(command.Result):
 def show_status() -> Status:
     holder, box = lock_holder(), read_box()
     status, run = _of_services(box, has_driver=holder is not None), box.state.run
+    status.cluster = str(cluster) if (cluster := attached()) else None
     status.locked_by = str(holder) if holder and (run or not holder.is_watcher) else None
-    status.watcher = watcher_status(holder)
+    status.watcher, status.hosted = watcher_status(holder), [*map(str, hosted_nodes())]
     if status.watcher.state in ("gone", "frozen") and box.live:
         status.drift.append(f"the watcher is {status.watcher.state}, {WITHOUT_A_WATCHER}")
         status.verdict = "fail"
-    status.events = recent_events(SHOWN_EVENTS) if box.live else []
+    status.events = recent_events(SHOWN_EVENTS) if box.live and not cluster else []
     if run and holder:
         status.step, status.verdict = run.step, "inconclusive"
     elif run:
@@ -120,6 +144,8 @@ def _of_services(box: Box, *, has_driver: bool) -> Status:
     drifted = [f"{name}: {why}" for name, service in due.items() for why in drift(service, ours.get(name))]
     unrouted = [name for name in due if name in ours and not (ours[name].is_routed or drift(due[name], ours[name]))]
     drifted += [f"{name}: its last wake failed" for name in due if name in lanes and lanes[name].has_failed]
+    unknown = [(name, node) for name in due if name in ours for node in ours[name].workers if node.why_unreachable]
+    drifted += [f"{name}: its worker {node.box} cannot be reached" for name, node in unknown]
     given_up = [name for name, lane in lanes.items() if lane.state == "down"]
     drifted += [f"{name}: the watcher gave up on it. `seatrial restart --lane {name}` tries again" for name in given_up]
     drifted += [*(f"{name}: the gateway does not send users to it" for name in unrouted), *changed_files(live)]
@@ -130,7 +156,10 @@ def _of_services(box: Box, *, has_driver: bool) -> Status:
         arm=live.arm,
         runtime=live.runtime,
         url=live.url,
-        lanes={name: services[name] for name in live.lanes},
+        lanes={
+            lane: ServiceStatus.of_replicas({name: services[name] for name in live.replicas_of(lane)})
+            for lane in map(lane_name, live.lanes)
+        },
         gateway=services[GATEWAY],
         waived=box.state.waived,
         drift=drifted + strays,
@@ -147,7 +176,8 @@ def _service_status(seen: Observed | None, route: LaneRoute | None, has_driver: 
             state = "booting"
     if seen is None:
         return ServiceStatus(healthy=False, running=False, state=state)
-    return ServiceStatus(seen.healthy, seen.running, seen.pid, seen.started_at, seen.restarts, state, seen.instance)
+    figures = (seen.healthy, seen.running, seen.pid, seen.started_at, seen.restarts)
+    return ServiceStatus(*figures, state, seen.instance, workers=seen.workers, pod=seen.pod)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -20,6 +20,7 @@ from seatrial.box.events import Event, recent_events
 from seatrial.box.lock import lock_holder
 from seatrial.box.watcher import WatcherStatus, watcher_status
 from seatrial.cli import command
+from seatrial.runtimes.observed import ObservedNode
 from seatrial.watch.readings import BoxReading, LaneReader, LaneReading
 from seatrial.watch.watched_box import WatchedBox
 
@@ -34,7 +35,7 @@ class Top(command.Result):
     shape: str
     url: str
     lanes: dict[str, LaneReading]
-    box: BoxReading
+    box: BoxReading | None  # none in a cluster
     watcher: WatcherStatus
     locked_by: str | None
     problem: str | None  # why the lanes have no figures
@@ -45,7 +46,9 @@ class Top(command.Result):
             (name, lane.state, lane.running, lane.waiting, lane.tokens_per_s, lane.first_token_s, _cache(lane))
             for name, lane in self.lanes.items()
         ]
-        lines = [f"{self.shape} ({self.release}) at {self.url}", _box_line(self.box), f"Watcher: {self.watcher}"]
+        lines = [f"{self.shape} ({self.release}) at {self.url}", *([_box_line(self.box)] if self.box else [])]
+        lines += [_worker_line(name, node) for name, lane in self.lanes.items() for node in lane.workers]
+        lines += [f"Watcher: {self.watcher}"] if self.box else []
         lines += filter(None, [self.locked_by and f"Locked by {self.locked_by}", self.problem])
         return "\n".join([*lines, "", table(HEADERS, rows), "", *map(str, self.events)]).rstrip()
 
@@ -79,7 +82,7 @@ def _read(watched: WatchedBox, reader: LaneReader) -> Top:
     live, lanes, holder = watched.live, reader.read(), lock_holder()
     watcher = watcher_status(holder)
     locked_by = str(holder) if holder and not holder.is_watcher else None
-    box, events = BoxReading.of(live.board), recent_events(SHOWN_EVENTS)
+    box, events = None if live.cluster else BoxReading.of(live.board), recent_events(SHOWN_EVENTS)
     return Top(live.hash, live.name, live.url, lanes, box, watcher, locked_by, reader.problem, events)
 
 
@@ -87,6 +90,11 @@ def _cache(lane: LaneReading) -> str | None:
     if lane.cache_use is not None:
         return f"{lane.cache_use:.0%}"
     return None if lane.cache_peak is None else f"peak {lane.cache_peak:.0%}"
+
+
+def _worker_line(lane: str, node: ObservedNode) -> str:
+    memory = "" if node.available_mib is None else f", {node.available_mib / 1024:.1f} GiB available"
+    return f"{lane}'s worker {node}{memory}"
 
 
 def _box_line(box: BoxReading) -> str:

@@ -6,13 +6,16 @@ python scripts/stop_release.py --yes
 from dataclasses import dataclass
 
 from seatrial.base import paths
+from seatrial.base.cluster import attached
 from seatrial.base.console import confirm
+from seatrial.base.shared_files import delete_shared, where_shared
+from seatrial.box.hosted_nodes import hosted_nodes, stop_hosted
 from seatrial.box.lock import locked
 from seatrial.box.state import DamagedState, NewerState, State, load_state
 from seatrial.box.state_repair import rebuild_state, save_smaller_state, set_damaged_state_aside
 from seatrial.box.watcher import stop_watcher
 from seatrial.cli import command
-from seatrial.runtimes import RUNTIMES, observe_all
+from seatrial.runtimes import RUNTIMES, is_in_cluster, observe_all
 
 
 @dataclass
@@ -30,7 +33,8 @@ def stop_release(*, yes: bool = False) -> Stopped:
         try:
             state = load_state()
         except NewerState:
-            note = f"{paths.state_file()} is from a newer Seatrial, and is unchanged. Run `down` with that one too."
+            where = where_shared(paths.state_file())
+            note = f"{where} is from a newer Seatrial, and is unchanged. Run `down` with that one too."
             return Stopped(_stop_all(State(), yes), note)
         except DamagedState:
             state, stopped = rebuild_state(), _stop_all(State(), yes)
@@ -45,17 +49,24 @@ def stop_release(*, yes: bool = False) -> Stopped:
 
 
 def _stop_all(state: State, yes: bool) -> list[str]:
-    observed = observe_all(state.runtimes, if_present=RUNTIMES)
+    cluster = attached()
+    hosted = [] if cluster else hosted_nodes()
+    observed = observe_all(
+        state.runtimes, if_present=[name for name in RUNTIMES if is_in_cluster(name) == bool(cluster)]
+    )
     observed.sort(key=lambda seen: seen.started_at or "", reverse=True)
-    if observed and not yes:
-        confirm(f"This stops {', '.join(seen.name for seen in observed)}. Continue?")
+    names = [*(seen.name for seen in observed), *map(str, hosted)]
+    if names and not yes:
+        confirm(f"This stops {', '.join(names)}{f' of {cluster}' if cluster else ''}. Continue?")
     stop_watcher()
+    for node in hosted:
+        stop_hosted(node)
     for seen in observed:
         RUNTIMES[seen.runtime].stop(seen.name, seen.slot)
-    paths.routes_file().unlink(missing_ok=True)
+    delete_shared(paths.routes_file())
     for name in {*state.runtimes, *(seen.runtime for seen in observed)}:
         RUNTIMES[name].clean()
-    return [seen.name for seen in observed]
+    return names
 
 
 def _way_back(state: State) -> str:

@@ -10,6 +10,7 @@ import os
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from seatrial.base.cluster import require_box
 from seatrial.base.console import say
 from seatrial.base.errors import BadInput
 from seatrial.base.signals import Signals
@@ -29,6 +30,7 @@ class Watched(command.Result):
 
 
 def watch_box(*, or_boot: bool = False, has_lock: bool = False) -> command.Result:
+    require_box("`watch`")
     if has_lock:
         return _watch(os.fdopen(0, "a+b", buffering=0))
     live = load_release(digest) if (digest := load_state().live) else None

@@ -40,7 +40,7 @@ class ScratchBox:
 
     def fake_lane(self, script=None, **keys):
         lane = {"engine": "llamacpp", "model": "./fake.gguf", "context": 1024, "accept": {"needle_tokens": []}}
-        if self.runtime == "compose":
+        if self.runtime != "process":
             mounts = [{"source": str(FAKE_ENGINE), "target": "/fake.py"}, *keys.pop("mounts", [])]
             lane |= {"image": IMAGE, "command": ["python3", "/fake.py"], "mounts": mounts}
         else:

@@ -13,6 +13,7 @@ import os
 import random
 import re
 import signal
+import socket
 import sys
 import time
 import weakref
@@ -31,6 +32,7 @@ SCRIPT = {
     "die_in_boot": None,  # a line to log before exiting
     "die_once": None,  # a file: die in boot unless it exists, and create it
     "die_if": None,  # a file: die in boot while it exists
+    "worker_dies": None,  # the rank of a node that dies in boot
     "needs": {},  # variables: die in boot unless they have these values
     "fill": None,  # a file to write in boot until its disk is full
     "die_on_decode": False,
@@ -346,12 +348,35 @@ async def health(request):
     return web.json_response({})
 
 
+def meet_other_nodes():
+    """As in vLLM, the head serves only once every rank has called it, and a worker outlives SIGTERM and its head."""
+    if "--nnodes" not in sys.argv:
+        return []
+    master, rank = (flag("--master-addr"), int(flag("--master-port"))), flag("--node-rank")
+    print(f"rank {rank} on {os.environ['GLOO_SOCKET_IFNAME']}", flush=True)
+    if "--headless" not in sys.argv:
+        with socket.create_server(master) as listener:
+            nodes = [listener.accept()[0] for _ in range(int(flag("--nnodes")) - 1)]
+        assert sorted(int(node.recv(8)) for node in nodes) == list(range(1, len(nodes) + 1))
+        return nodes
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if SCRIPT["worker_dies"] == rank:
+        sys.exit("RuntimeError: NCCL error: unhandled system error")
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection(master, 5, (os.environ["VLLM_HOST_IP"], 0)) as head:
+            head.sendall(rank.encode())
+            time.sleep(3600)
+        time.sleep(0.05)
+
+
 def main():
     SCRIPT.update(json.loads(os.environ.get("FAKE", "{}")))
     if SCRIPT["probed"] and os.environ.get("SEATRIAL_KV_PROBE"):
         for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
             scales = Path(os.environ["SEATRIAL_KV_SCALES"])
             sys.exit(print(SCRIPT["probed"], plugin.load().__name__, scales.exists() and scales.stat().st_size))
+    if sys.argv[-1] == "--version":
+        sys.exit(print(Path("version").read_text() if Path("version").exists() else "0.32.0"))
     if sys.argv[-1].startswith(("--help", "--list-devices")):  # it lists no flags, so they are not judged
         sys.exit(print(SCRIPT["devices"] if sys.argv[-1] == "--list-devices" else "A scripted engine."))
     if SCRIPT["die_once"] and not Path(SCRIPT["die_once"]).exists():
@@ -377,6 +402,7 @@ def main():
             "read", sum(len(path.read_bytes()) for path in Path(sys.argv[1]).iterdir() if not path.is_dir()), flush=True
         )
     signal.signal(signal.SIGUSR1, lambda *_: SCRIPT.update(hangs=True))
+    nodes = meet_other_nodes()
     time.sleep(SCRIPT["boot_s"])
     app = web.Application(client_max_size=2**27)
     app.add_routes(
@@ -394,8 +420,11 @@ def main():
             web.post("/v1/rerank", rerank),
         ]
     )
-    host, port = flag("--host", default="127.0.0.1"), int(flag("--port"))
-    web.run_app(app, host=host, port=port, handler_cancellation=True, shutdown_timeout=0.1, backlog=4096, print=None)
+    address = {"host": flag("--host", default="127.0.0.1"), "port": int(flag("--port"))}
+    address = {"path": flag("--uds")} if flag("--uds") else address
+    web.run_app(app, **address, handler_cancellation=True, shutdown_timeout=0.1, backlog=4096, print=None)
+    for node in nodes:
+        node.close()
 
 
 if __name__ == "__main__":

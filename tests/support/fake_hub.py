@@ -58,9 +58,9 @@ def etag(body):
 
 
 class FakeHub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, address):
+        super().__init__((address, 0), Handler)
+        self.url = f"http://{address}:{self.server_port}"
         self.repositories, self.downloads, self.gated = {}, [], set()
         self.is_lagging_mirror = False  # describes a commit whose files it does not hold
         self.may_list = threading.Event()  # cleared, a listing of files stalls
@@ -74,8 +74,8 @@ class FakeHub(ThreadingHTTPServer):
 
 
 @contextmanager
-def fake_hub():
-    with FakeHub() as hub:
+def fake_hub(address="127.0.0.1"):
+    with FakeHub(address) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
         hub.may_list.set()

@@ -16,11 +16,19 @@ from packaging.requirements import Requirement
 from tests.support.box import IMAGE
 
 PACKAGES = ("aiohttp", "httptools", "prometheus_client", "uvloop")  # the scripted engine's, and the gateway's
+VARIABLES = ("PATH=/link:/usr/bin:/bin", "PYTHONPATH=/site")
 
 
 def ensure_image():
     if subprocess.run(["docker", "image", "inspect", IMAGE], capture_output=True).returncode == 0:
         return
+    with tempfile.NamedTemporaryFile(suffix=".tar") as archive:
+        write_root(archive.name)
+        changes = [f"--change=ENV {variable}" for variable in VARIABLES]
+        subprocess.run(["docker", "import", *changes, archive.name, IMAGE], check=True)
+
+
+def write_root(archive):
     python, stdlib = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     left_out = {"site-packages", "test", "idlelib", "tkinter", "ensurepip"}
     files = {python: python, Path("/bin/sh"): Path("/bin/sh"), Path("/usr/bin/curl"): Path(shutil.which("curl"))}
@@ -36,18 +44,12 @@ def ensure_image():
     # conda-forge's programs link to these parts of glibc, which Python and curl may not.
     libc = next(path for path in files if path.name == "libc.so.6").parent
     files |= {libc / name: libc / name for name in ("libpthread.so.0", "libdl.so.2", "librt.so.1", "libm.so.6")}
-    with tempfile.NamedTemporaryFile(suffix=".tar") as archive:
-        with tarfile.open(archive.name, "w", dereference=True) as tar:
-            for target, source in files.items():
-                tar.add(source, arcname=os.path.normpath(target))
-        settings = ["ENV PATH=/link:/usr/bin:/bin", "ENV PYTHONPATH=/site"]
-        with tarfile.open(archive.name, "a") as tar:
-            link = tarfile.TarInfo("link/python3")
-            link.type, link.linkname = tarfile.SYMTYPE, str(python)
-            tar.addfile(link)
-        subprocess.run(
-            ["docker", "import", *(f"--change={each}" for each in settings), archive.name, IMAGE], check=True
-        )
+    with tarfile.open(archive, "w", dereference=True) as tar:
+        for target, source in files.items():
+            tar.add(source, arcname=os.path.normpath(target))
+        link = tarfile.TarInfo("link/python3")
+        link.type, link.linkname = tarfile.SYMTYPE, str(python)
+        tar.addfile(link)
 
 
 def _files_of(name):

@@ -280,11 +280,14 @@ def test_what_vllm_would_take_from_the_model_is_written_out(hub):
     assert (lane["task"], lane["context"], lane["memory_fraction"]) == ("embed", 512, 0.92)
 
 
-def test_a_second_node_and_tls_are_listed():
+def test_a_second_node_becomes_a_worker_and_tls_is_listed():
     written = from_command(f"{VLLM} -tp 2 --nnodes 2 --master-addr 10.0.0.1 --ssl-keyfile k")
-    assert written.lane["args"] == {"tp": 2}
-    assert all(flag in written.not_carried for flag in ("--nnodes", "--master-addr", "--ssl-keyfile"))
-    assert "take 2 GPUs, and it has 1" in written.to_supply
+    assert (written.lane["args"], written.lane["workers"]) == ({"tp": 2}, ["USER@box-2.invalid"])
+    assert all(flag in written.not_carried for flag in ("--master-addr", "--ssl-keyfile"))
+    assert ("workers: the ssh address" in written.to_supply, "GPUs" in written.to_supply) == (True, False)
+    assert "take 2 GPUs, and it has 1" in from_command(f"{VLLM} -tp 2").to_supply
+    assert from_command(f"{VLLM} --nnodes 3").lane["args"] == {"tensor-parallel-size": 3}
+    assert "its 2 nodes" in from_command(f"{VLLM} --nnodes 2 -dp 2").not_carried
 
 
 @pytest.mark.parametrize(

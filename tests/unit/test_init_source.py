@@ -90,12 +90,14 @@ def test_a_source_for_a_gpu_gets_a_board_with_one():
 def test_a_recipe_is_filled_in_and_none_of_its_shell_is_run(tmp_path):
     written = from_data("init-recipe.yaml")
     assert written.argv() == (
-        "vllm serve acme/Writer-8B --served-model-name writer acme/Writer-8B --host 0.0.0.0 --port 8000"
-        " --revision abc123 --max-model-len 32768 --gpu-memory-utilization 0.7 --enable-prompt-tokens-details -tp 2"
-        """ --speculative-config '{"method":"ngram","limits":{"most":3}}'"""
+        "vllm serve acme/Writer-8B --served-model-name writer acme/Writer-8B --host 127.0.0.1 --port 8000"
+        " --revision abc123 --max-model-len 32768 --gpu-memory-utilization 0.7 --nnodes 2 --node-rank 0"
+        """ --enable-prompt-tokens-details -tp 2 --speculative-config '{"method":"ngram","limits":{"most":3}}'"""
+        " --uds /run/seatrial/writer.sock"
     )
+    assert len(written.lane["workers"]) == 1
     assert (written.lane["image"], written.lane["env"]) == ("acme/vllm:1", {"SWITCH": "1"})
-    for part in ("mods/patch-it", "pre_exec", "post_commands", "2 nodes", "defaults.unused", "build_args"):
+    for part in ("mods/patch-it", "pre_exec", "post_commands", "defaults.unused", "build_args"):
         assert part in written.not_carried
     assert not list(tmp_path.rglob("ran"))
 

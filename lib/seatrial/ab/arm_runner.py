@@ -53,13 +53,14 @@ class ArmRunner:
         began = time.monotonic()
         stage, found, evidence = self._stage(arm), self.progress.arms[arm], self.journal.evidence
         release, kept = stage.release, stage.make_room(self.journal)  # first: the last arm's memory is not this one's
-        if not self.is_beside and self.trial.lane in kept:  # the live instance is this arm, and is measured alone
-            drain_lanes([kept[self.trial.lane]], self.journal.router, evidence)
+        replicas = release.replicas_of(self.trial.lane)
+        if not self.is_beside and (own := [kept[name] for name in replicas if name in kept]):  # measured without users
+            drain_lanes(own, self.journal.router, evidence)
         with Sampler(release.board) as sampler:
             try:
                 healthy = stage.bring_up(self.journal)
                 if self.live:  # a lane that had to restart to make room
-                    readmit(self.live, release, set(release.lanes) - {self.trial.lane}, self.journal)
+                    readmit(self.live, release, set(release.lanes) - set(replicas), self.journal)
                 if not found.accepted and with_checks:
                     self._check(arm, stage.own(release_checks(release, healthy, sampler)))
                 try:

@@ -27,6 +27,7 @@ from seatrial.rollout.fetch import prepare_trial
 from seatrial.rollout.request import Rollout, RolloutRequest
 from seatrial.rollout.session import BoxSession
 from seatrial.spec.release import Release
+from seatrial.spec.replicas import lane_name
 
 OUT_OF_TIME = "The time ran out before a decision. The same command resumes."
 
@@ -180,10 +181,10 @@ class ABSteps:
         handovers = plan_handovers(trial, session.box, arms)
         if refusal := next((handover.refusal for handover in handovers.values() if handover.refusal), None):
             raise CouldNotRun(f"An arm does not fit beside the live lane: {refusal}.")
-        runner.is_beside = not any(trial.lane in handover.replaced for handover in handovers.values())
+        runner.is_beside = not any(trial.lane in map(lane_name, each.replaced) for each in handovers.values())
         session.evidence.note(who_is_down(handovers, session.box.live), quiet=session.box.live is None)
         for arm, handover in handovers.items():
-            beside = [lane for lane in handover.beside if runner.is_beside or lane != trial.lane]
+            beside = [lane for lane in handover.beside if runner.is_beside or lane_name(lane) != trial.lane]
             runner.stages[arm] = session.stage(trial.releases[arm].with_awake([trial.lane]), beside)
         runner.live = session.box.live
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from seatrial.ab.rule import Better, DecisionRule, Sample
 from seatrial.base import paths
+from seatrial.base.cluster import require_box
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import content_hash
 from seatrial.models.questions import Question, read_questions
@@ -19,6 +20,7 @@ from seatrial.probes.replay_file import ReplayFile, read_replay
 from seatrial.quality.answers import least_questions
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile, load_shape
+from seatrial.runtimes import default_runtime, is_in_cluster
 from seatrial.spec.experiments import AB, MAX_AB_HOURS, MAX_AB_ROUNDS
 from seatrial.spec.release import Release
 
@@ -159,6 +161,11 @@ def trial_of(
 ) -> ABTrial:
     """Fix the work and the rule for these variations of a lane, the incumbent first."""
     settings = source.shape.ab
+    if is_in_cluster(runtime or default_runtime(source.shape, source.board)):
+        raise BadInput(
+            f"{source.path}: `ab` and `tune` are not supported on Kubernetes, where a tunnel spoils timings."
+        )
+    require_box("An A/B")
     if not 0 <= rounds <= MAX_AB_ROUNDS or not 0 <= max_hours <= MAX_AB_HOURS or math.isnan(max_hours):
         raise BadInput(f"--rounds goes up to {MAX_AB_ROUNDS} and --max-hours to {MAX_AB_HOURS}. Neither is negative.")
     varied = [variant.shape.lanes[lane] for variant in sources.values()]

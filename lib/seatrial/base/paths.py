@@ -7,6 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
 
 def home() -> Path:
     return _from_environment("SEATRIAL_HOME") or platformdirs.user_state_path("seatrial")
@@ -77,6 +79,11 @@ def routes_file() -> Path:
     return routing_folder() / "routes.json"
 
 
+def sockets_folder() -> Path:
+    """Return the folder through which the gateway's container reaches a lane on the box's own network."""
+    return routing_folder() / "sockets"
+
+
 def keys_file() -> Path:
     return routing_folder() / "keys.json"
 
@@ -86,8 +93,13 @@ def own_key_file() -> Path:
     return home() / "own.key"
 
 
+def copies() -> Path:
+    """Return the folder of the releases' copies of small files, each in a folder that its hash names."""
+    return home() / "files"
+
+
 def gateway_folder(files_hash: str) -> Path:
-    return home() / "files" / files_hash
+    return copies() / files_hash
 
 
 def events_file() -> Path:

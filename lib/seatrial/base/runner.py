@@ -1,4 +1,4 @@
-"""The one place that executes commands. They are argv lists: no shell sees them.
+"""The one place that executes commands. They are argv lists: no shell reads their words.
 
 Each gets a session of its own, so a closed terminal or a Ctrl-C reaches the driver alone, which decides.
 """
@@ -126,6 +126,15 @@ def spawn(
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+
+
+def tethered(argv: Sequence[str]) -> subprocess.Popen[str]:
+    """Start a command that ends when its stdin is closed, and so when this process does, even by SIGKILL."""
+    script = '"$@" </dev/null & exec >/dev/null 2>&1; read -r _; kill $!'
+    streams: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(
+        ["sh", "-c", script, "sh", *argv], encoding="utf-8", errors="replace", start_new_session=True, **streams
+    )
 
 
 def lines(argv: Sequence[str], *, merge_stderr: bool = False) -> Generator[str, None, None]:

@@ -1,5 +1,6 @@
 """Waivers: checks that a person has agreed may fail. A waived check still runs, and keeps its true verdict."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -16,7 +17,9 @@ class Waiver:
     approver: str
 
     def covers(self, name: str) -> bool:
-        return f"{name}.".startswith(f"{self.check}.") and name.rpartition(".")[2] not in UNWAIVABLE
+        of_lane = re.sub(r"\.R\d+\.", ".", name)  # a lane's waiver covers its replicas, such as chat.R2
+        is_named = any(f"{check}.".startswith(f"{self.check}.") for check in (name, of_lane))
+        return is_named and name.rpartition(".")[2] not in UNWAIVABLE
 
     def __str__(self) -> str:
         return f"{self.check}, approved by {self.approver}: {self.reason}"

@@ -8,11 +8,13 @@ import shlex
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import asdict
 
 from seatrial.base import paths
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import CheckFailed
-from seatrial.box.boot_failures import BootFailed, explained, how_boot_failed
+from seatrial.base.shared_files import delete_shared
+from seatrial.box.boot_failures import BootFailed, NoPlace, explained, how_boot_failed
 from seatrial.box.budget_inputs import memory_by_pool, rise_since
 from seatrial.box.changes import kept_instances, plan_changes
 from seatrial.box.drain import drain
@@ -21,13 +23,16 @@ from seatrial.box.live import has_own_routes, observe
 from seatrial.box.page_cache import drop_caches
 from seatrial.box.preflight import require_port
 from seatrial.runtimes import RUNTIMES, find_instance
+from seatrial.runtimes.nodes import started_nodes, worker_logs
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY
+from seatrial.spec.workers import node_name
 
 LOG_LINES = 2000  # searched for a good boot's memory figures
 WHOLE_LOG_LINES = 10**7  # each runtime bounds its logs' size
 QUOTED_LINES = 30
+CLUSTER_POLL_S = 0.3
 SLOTS = 8  # two are enough, unless another program has the port of one
 POLL_S = (0.02, 2.0)  # it grows with the wait: a quick boot is seen quickly, and a long one is left in peace
 
@@ -91,7 +96,7 @@ def restart_gateway(release: Release, journal: Journal) -> Observed:
 def take_down(journal: Journal) -> None:
     stop(observe(journal.state), journal)
     journal.router.close()
-    paths.routes_file().unlink(missing_ok=True)
+    delete_shared(paths.routes_file())
     for runtime in journal.state.runtimes:
         RUNTIMES[runtime].clean()
 
@@ -144,27 +149,37 @@ def _boot_with_one_retry(release: Release, service: Service, journal: Journal) -
 def _boot(release: Release, service: Service, journal: Journal) -> Observed:
     evidence, runtime = journal.evidence, RUNTIMES[release.runtime]
     require_port(release, service)
-    if release.board.unified_memory and service.name in release.lanes:
+    if release.board.unified_memory and service.name in release.lanes and not release.cluster:
         evidence.note(drop_caches())
     evidence.note(f"$ {shlex.join(service.argv)}", quiet=True)
     evidence.add_facts(service.name, hash=service.hash, argv=service.argv)
     before, began = memory_by_pool(release.board), time.monotonic()
     runtime.start(release, service)
+    for nodes in started_nodes(service.name):
+        evidence.note(f"its {len(nodes.link.ends)} nodes talk over {nodes.link}")
+        evidence.add_facts(service.name, link=[asdict(end) for end in nodes.link.ends])
     with Elapsed(f"waiting for {service.name}"):
         while True:
             seen, waited_s = find_instance(release.runtime, service.name, service.slot), time.monotonic() - began
             if seen and seen.healthy and not seen.restarts:
                 break
             if how := how_boot_failed(release, service, seen, waited_s):
-                raise _failure(release, service, journal, how)
-            time.sleep(min(max(waited_s / 20, POLL_S[0]), POLL_S[1]))
+                if seen and seen.has_no_place:
+                    runtime.stop(service.name, service.slot)
+                    raise NoPlace(service.name, str(seen.why_waiting))
+                raise _failure(release, service, journal, how, seen)
+            time.sleep(min(max(waited_s / 20, CLUSTER_POLL_S if release.cluster else POLL_S[0]), POLL_S[1]))
     journal.booted(seen, *rise_since(before, release.board), boot_s=waited_s)
     evidence.note(f"healthy after {waited_s:.1f} s")
     return seen
 
 
-def _failure(release: Release, service: Service, journal: Journal, how: str) -> BootFailed:
+def _failure(release: Release, service: Service, journal: Journal, how: str, seen: Observed | None) -> BootFailed:
     log, evidence = RUNTIMES[release.runtime].logs(service.name, WHOLE_LOG_LINES, service.slot), journal.evidence
+    for rank, own in worker_logs(service.name, WHOLE_LOG_LINES).items():
+        if seen and seen.running and seen.workers[rank - 1].box == seen.dead_worker:  # the cause is in that one
+            log, own, rank = own, log, 0
+        evidence.keep_log(node_name(service.name, rank), own)
     evidence.note("\n".join(f"| {line:.400}" for line in log.splitlines()[-QUOTED_LINES:]), quiet=True)
     kept = evidence.keep_log(service.name, log)
     where = f"Its whole log is {kept}" if kept else "The transcript has the end of its log."

@@ -10,6 +10,8 @@ from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
 
+WAITING_PATIENCE_S = 10  # for a pod that has no node, or cannot start on it
+
 
 class BootFailed(CheckFailed):
     def __init__(self, message: str, would_repeat: bool) -> None:
@@ -17,8 +19,20 @@ class BootFailed(CheckFailed):
         self.would_repeat = would_repeat
 
 
+class NoPlace(CheckFailed):
+    """A cluster has no room for the candidate now, and would have if other lanes stopped."""
+
+    def __init__(self, lane: str, why: str) -> None:
+        super().__init__(f"Kubernetes has no room for {lane}: {why}")
+        self.lane, self.why = lane, why
+
+
 def how_boot_failed(release: Release, service: Service, seen: Observed | None, waited_s: float) -> str | None:
     """Say what became of an instance that is not healthy yet. Return None if it may still be."""
+    if seen and seen.why_waiting and waited_s > WAITING_PATIENCE_S:
+        return f"cannot start ({seen.why_waiting})"
+    if seen and seen.dead_worker:
+        return f"lost its node on {seen.dead_worker} after {waited_s:.1f} s"
     if seen and (not seen.running or seen.restarts):  # Docker restarts a container that died
         return f"{ending(seen.exit_code)} after {waited_s:.1f} s"
     if waited_s <= service.boot_timeout_s:

@@ -14,6 +14,7 @@ from seatrial.spec.board import Board, can_act_as, read_machine
 from seatrial.spec.release import Release
 
 MEMINFO = Path("/proc/meminfo")
+IN_A_CLUSTER = "left to Kubernetes"
 FROM_THE_BOARD = "the board's figures"
 
 
@@ -23,6 +24,8 @@ def read_pool(release: Release, observed: list[Observed]) -> MemoryPool:
 
 
 def read_pools(release: Release, observed: list[Observed]) -> list[MemoryPool]:
+    if release.cluster:
+        return [MemoryPool(None, 0, IN_A_CLUSTER)]
     min_left_gib = 0 if release.board.has_discrete_gpus else (release.shape.limits.min_available_mib or 0) / 1024
     return board_pools(release.board, observed, min_left_gib)
 

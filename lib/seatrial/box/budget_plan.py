@@ -7,7 +7,7 @@ from operator import attrgetter
 from seatrial.base.verdict import Finding, Verdict
 from seatrial.box.budget import Budget, Demand, LaneBudget
 from seatrial.box.budget_demands import lacking_gpus, read_demands, summarize_lane
-from seatrial.box.budget_inputs import FROM_THE_BOARD, read_pools
+from seatrial.box.budget_inputs import FROM_THE_BOARD, IN_A_CLUSTER, read_pools
 from seatrial.box.budget_remedies import remedies
 from seatrial.box.sharing import Sharing
 from seatrial.cli import command
@@ -15,6 +15,7 @@ from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 
 SHOWN_SETS = 12
+NO_BUDGET = "Memory: not judged. Kubernetes places each pod, and a lane with no room for its candidate is replaced."
 NO_REMEDY = "No change to one lane makes it fit. Choose a smaller model, drop a lane, or free memory."
 
 
@@ -36,8 +37,15 @@ class BudgetPlan(command.Result):
     mismatches: list[str] = field(default_factory=list)  # the warnings that are not about memory
     awake_together: list[list[str]] = field(default_factory=list)  # the largest sets of lanes on demand that fit
 
+    @property
+    def is_sure_to_fit(self) -> bool:
+        """Whether every size is known or estimated, and not even an estimate gives a warning."""
+        return self.left_gib is not None and not self.refusals and self.warnings == self.mismatches
+
     def text(self) -> str:
         mismatches = [f"Warning: {warning}." for warning in self.mismatches]
+        if self.total_gib is None and self.source == IN_A_CLUSTER:
+            return "\n".join([NO_BUDGET, *mismatches])
         if self.total_gib is None:
             unknown = "Memory: unknown from here, since this board has no fixed size. plan_budget takes --total-gib."
             return "\n".join([unknown, *mismatches])
@@ -80,7 +88,7 @@ def plan_budget(
 ) -> BudgetPlan:
     pools = read_pools(release, observed)
     demands, is_counted = read_demands(release, pools), pools[0].source != FROM_THE_BOARD
-    gpus = len(pools) if is_counted or not release.board.has_discrete_gpus else None
+    gpus = len(pools) if (is_counted or not release.board.has_discrete_gpus) and not release.cluster else None
     if gpus is None:  # the box is taken to have the cards that its lanes use, all alike
         pools *= 1 + max(gpu for demand in demands for gpu in demand.gpus)
     if host_used_gib is not None:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from seatrial.base.files import file_fingerprint
 from seatrial.base.secrets import secret
 from seatrial.box.budget import evictions
 from seatrial.box.budget_demands import read_demands
 from seatrial.box.budget_inputs import read_pools
 from seatrial.box.differences import service_differences
-from seatrial.render.shapefile import file_fingerprint
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
@@ -26,7 +26,7 @@ class Change:
     service: str
     action: Action
     reasons: list[str] = field(default_factory=list)
-    strategy: Literal["beside", "replace"] | None = None  # for a lane that restarts or stops
+    strategy: Literal["beside", "replace", "rolling"] | None = None  # for a lane that restarts or stops
     why_replaced: str | None = None
 
     def __str__(self) -> str:
@@ -89,6 +89,8 @@ def drift(service: Service, seen: Observed | None) -> list[str]:
         return ["it is not running"]
     if not seen.running:
         return ["it has exited" + ("" if seen.exit_code is None else f" with code {seen.exit_code}")]
+    if seen.dead_worker:
+        return [f"its node on {seen.dead_worker} is not running"]
     if seen.hash != service.hash:
         changes = ", ".join(service_differences(seen, RUNTIMES[seen.runtime].in_slot(service, seen.slot)))
         return [OTHER_RELEASE + (f", and to match this one it needs {changes}" if changes else "")]

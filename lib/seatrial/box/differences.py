@@ -27,6 +27,12 @@ def service_differences(old: Service | Observed, new: Service) -> list[str]:
         found += [f"secret {name} changed" for name, _ in sorted(set(old.secrets.items()) ^ set(new.secrets.items()))]
         found += sorted(f"mount {mount.target} changed" for mount in set(old.mounts) ^ set(new.mounts))
         found += [_flag_change(key, getattr(old, key), getattr(new, key)) for key in ("gpu_access", "publish_on")]
+        found += [f"{key} changed" for key in ("workers", "link") if getattr(old, key) != getattr(new, key)]
+        found += [
+            f"{key} changed"
+            for key in old.placement | new.placement
+            if old.placement.get(key) != new.placement.get(key)
+        ]
         found.append(_flag_change("gpus", *(",".join(map(str, service.gpus)) or None for service in (old, new))))
         found += [] if new.name == GATEWAY else [_flag_change("command", " ".join(old.command), " ".join(new.command))]
         found.append(_flag_change("model", *(_flag_values(service.arguments)[""] for service in (old, new))))
@@ -70,11 +76,12 @@ def shape_differences(old: Release, new: Release) -> list[str]:
 
 def _comparable(release: Release) -> dict[str, Any]:
     board = f"{release.shape.board} ({content_hash(release.board.identity(release.shape.board))})"
-    written = release.shape.written()
+    written = release.shape_as_written.written()
     for lane in written["lanes"].values():  # a stored release has every key, written or not
         if lane.get("boot_timeout_s") == BOOT_TIMEOUT_S:
             del lane["boot_timeout_s"]
-    return written | {"runtime": release.runtime, "boot_order": release.lanes, "board": board}
+    boot_order = [name for name in release.lanes if name in written["lanes"]]
+    return written | {"runtime": release.runtime, "boot_order": boot_order, "board": board}
 
 
 def differences(before: dict[str, Any], after: dict[str, Any], prefix: str = "") -> Iterator[str]:

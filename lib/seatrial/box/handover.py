@@ -1,6 +1,7 @@
 """How each lane is handed over to a new release: beside its live instance, or by replacing it."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from seatrial.box.budget import EVICTION_MARGIN_GIB, Demand, MemoryPool, is_hold_known, predict
 from seatrial.box.budget_demands import read_demands
@@ -19,12 +20,14 @@ class Handover:
     beside: list[str] = field(default_factory=list)  # lanes whose live instance serves until the commit
     replaced: dict[str, str] = field(default_factory=dict)  # lanes whose live instance stops first, each with why
     refusal: str | None = None  # if the shape insists on `beside`, and there is no room
+    rolling: list[str] = field(default_factory=list)  # those of `replaced` that have another replica serving meanwhile
 
     def marked(self, change: Change) -> Change:
         if change.action in ("restart", "stop") and change.service in self.beside:
             return replace(change, strategy="beside")
         if change.action in ("restart", "stop") and change.service in self.replaced:
-            return replace(change, strategy="replace", why_replaced=self.replaced[change.service])
+            how: Literal["rolling", "replace"] = "rolling" if change.service in self.rolling else "replace"
+            return replace(change, strategy=how, why_replaced=self.replaced[change.service])
         return change
 
 
@@ -44,8 +47,8 @@ def plan_handover(release: Release, box: Box, changes: list[Change]) -> Handover
     for name in box.live.lanes:
         if (seen := box.instances.get(name)) is None or kept.get(name) is seen:
             continue
-        why = _why_it_must_stop(release, box.live, seen, starting, changes)
-        if not why and starting and (no_room := _no_room(release, box, [*staying, seen], kept)):
+        why = why_it_must_stop(release, box.live, seen, starting, changes) or box.no_place.get(name)
+        if not why and starting and (no_room := lack_of_room(release, box, [*staying, seen], kept)):
             why = no_room.why if strategy == "auto" or no_room.is_shown or name in box.live.on_demand else None
             refusal = refusal or (why if strategy == "beside" and name not in box.live.on_demand else None)
         if why:
@@ -56,7 +59,7 @@ def plan_handover(release: Release, box: Box, changes: list[Change]) -> Handover
     return Handover([seen.name for seen in staying], replaced, refusal and f"{refusal}. {fix}")
 
 
-def _why_it_must_stop(
+def why_it_must_stop(
     release: Release, live: Release, seen: Observed, starting: list[str], changes: list[Change]
 ) -> str | None:
     runtime, lane = RUNTIMES[release.runtime], release.shape.lanes.get(seen.name)
@@ -65,19 +68,22 @@ def _why_it_must_stop(
     reasons = {
         "it is not serving": not (seen.healthy and seen.is_routed and seen.hash == live.services[seen.name].hash),
         "the runtime changes": seen.runtime != release.runtime,
+        "it runs over several boxes": bool(seen.workers or (lane and lane.workers)),
         "it has a fixed port": lane is not None and lane.port is not None,
         "another service needs its port": bool(needed_ports.difference(own_port).intersection(seen.ports)),
-        'rollout.strategy is "replace"': release.shape.rollout.strategy == "replace" and bool(starting),
         "its memory is needed": Change(seen.name, "restart", [IN_THE_WAY]) in changes,
+        'rollout.strategy is "replace"': release.shape.rollout.strategy == "replace" and bool(starting),
     }
     return next((why for why, applies in reasons.items() if applies), None)
 
 
-def _no_room(release: Release, box: Box, staying: list[Observed], kept: dict[str, Observed]) -> NoRoom | None:
+def lack_of_room(release: Release, box: Box, staying: list[Observed], kept: dict[str, Observed]) -> NoRoom | None:
     """Say why the lanes that start do not fit beside those that stay. Return None if they do.
 
     What stays counts twice over: as it is measured now, and as it is predicted, since a cache may not be filled yet.
     """
+    if release.cluster:  # its scheduler tells, once the candidate is there
+        return None
     pools = read_pools(release, box.observed)
     demands, old = read_demands(release, pools), {seen.name for seen in staying}
     starting = [demand for demand in demands if demand.name not in kept]

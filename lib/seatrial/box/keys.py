@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from filelock import FileLock
 
 from seatrial.base import paths
+from seatrial.base.cluster import require_box
 from seatrial.base.errors import BadInput, NeedsPerson, suggest
 from seatrial.base.files import open_private, replacing, utc_now, write_whole
 from seatrial.client.access import own_key
@@ -24,6 +25,7 @@ def named_keys() -> list[NamedKey]:
 
 def add_key(name: str) -> str:
     """Store a new key under this name, and return it."""
+    require_box("A named key")
     if not NAME.fullmatch(name):
         raise BadInput("--name: give up to 64 letters, digits and . _ - @ +, such as laptop.")
     if name.lower() in (ANONYMOUS, DEFAULT, OWN, PROBE):

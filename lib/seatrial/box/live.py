@@ -1,6 +1,6 @@
 """The box as it is now: its state, its live release, and what really runs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from seatrial.base.errors import BadInput, suggest
 from seatrial.box.lock import lock_holder
@@ -8,7 +8,7 @@ from seatrial.box.state import State, boot_id, load_state
 from seatrial.box.watcher import watchers_secrets
 from seatrial.client.access import read_routes
 from seatrial.render.store import load_release
-from seatrial.runtimes import observe_all
+from seatrial.runtimes import is_in_cluster, observe_all
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import RuntimeName
 from seatrial.spec.release import ROUTES_FLAG, Release
@@ -20,6 +20,7 @@ class Box:
     state: State
     live: Release | None
     observed: list[Observed]
+    no_place: dict[str, str] = field(default_factory=dict)  # by lane: why a cluster had no room for a second instance
 
     @property
     def instances(self) -> dict[str, Observed]:
@@ -66,8 +67,9 @@ def observe(state: State, *also: RuntimeName) -> list[Observed]:
     for seen in instances:
         is_routed = seen.slot == 0 if routed is None or seen.name == GATEWAY else seen.instance in routed
         booted = state.booted.get(seen.instance)
-        is_same = booted is not None and (booted.pid, booted.boot_id) == (seen.pid, boot_id())
+        is_same = booted is not None and not seen.pod and (booted.pid, booted.boot_id) == (seen.pid, boot_id())
         held_gib, held_by_gpu = (booted.held_gib, booted.held_by_gpu) if booted and is_same else (None, [])
+        is_same |= is_in_cluster(seen.runtime)  # where restarting is Kubernetes' job
         marked.append(
             replace(seen, is_as_booted=is_same, held_gib=held_gib, held_by_gpu=held_by_gpu, is_routed=is_routed)
         )

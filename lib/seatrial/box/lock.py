@@ -14,10 +14,12 @@ from typing import BinaryIO
 from pydantic import BaseModel, ValidationError
 
 from seatrial.base import paths
+from seatrial.base.cluster import ClusterTarget, attached
 from seatrial.base.console import say
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.file_locks import is_locked, open_lock, try_lock
 from seatrial.base.files import utc_now, write_even_if_full
+from seatrial.base.lease import LEASE_S, LeaseTaken, lease_holder, leased
 
 PATIENCE_S = 0.5  # long enough to outlast a `status`, which takes the lock to test it
 
@@ -41,7 +43,25 @@ def operator() -> str:
 
 @contextmanager
 def locked(why: str) -> Iterator[None]:
-    """Hold the box for a command."""
+    """Hold the box, or the cluster that this home is attached to, for a command."""
+    cluster = attached()
+    with _locked_cluster(cluster, why) if cluster else _locked_box(why):
+        yield
+
+
+@contextmanager
+def _locked_cluster(cluster: ClusterTarget, why: str) -> Iterator[None]:
+    with ExitStack() as held:
+        try:
+            held.enter_context(leased(cluster, _this_holder(why).model_dump_json()))
+        except LeaseTaken:
+            holder, then = lock_holder() or "another run", f"If it has died, its lock ends within {LEASE_S} s"
+            raise CouldNotRun(f"The cluster is locked by {holder}. Wait for it to end. {then}.") from None
+        yield
+
+
+@contextmanager
+def _locked_box(why: str) -> Iterator[None]:
     with ExitStack() as held:
         lock, told = held.enter_context(open_lock(_lock_file())), None
         with suppress(OSError):  # a full disk must not prevent `down`
@@ -75,8 +95,7 @@ def is_wanted() -> bool:
 
 def sign(why: str, *, is_watcher: bool = False) -> None:
     """Say who holds the box, and why."""
-    who = "the watcher" if is_watcher else f"{operator()}@{socket.gethostname()}"
-    holder = Holder(who=who, when=utc_now(), why=why, pid=os.getpid(), is_watcher=is_watcher)
+    holder = _this_holder(why, is_watcher=is_watcher)
     with suppress(OSError):
         write_even_if_full(paths.home() / "lock.json", holder.model_dump_json().encode())
 
@@ -95,7 +114,14 @@ def is_held() -> bool:
 
 
 def lock_holder() -> Holder | None:
+    if cluster := attached():
+        return Holder.model_validate_json(told) if (told := lease_holder(cluster)) else None
     return _holder() if is_held() else None
+
+
+def _this_holder(why: str, *, is_watcher: bool = False) -> Holder:
+    who = "the watcher" if is_watcher else f"{operator()}@{socket.gethostname()}"
+    return Holder(who=who, when=utc_now(), why=why, pid=os.getpid(), is_watcher=is_watcher)
 
 
 def _holder() -> Holder | None:

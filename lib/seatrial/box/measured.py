@@ -11,6 +11,7 @@ from seatrial.client.metrics import read_metrics
 from seatrial.engines import ENGINES
 from seatrial.runtimes import RUNTIMES
 from seatrial.spec.release import Release, instance_name
+from seatrial.spec.replicas import lane_name
 
 LABELS = {"holds_gib": "GiB in all", "kv_gib": "GiB of KV cache", "kv_tokens": "tokens of KV cache"}
 
@@ -19,7 +20,7 @@ def measure_memory(release: Release, name: str, journal: Journal) -> tuple[dict[
     """Return a lane's measured KV cache and memory use, and the memory table that its boot log gives."""
     lane, slot = release.shape.lanes[name], seen.slot if (seen := journal.router.candidates.get(name)) else 0
     boot = ENGINES[lane.engine].read_boot(RUNTIMES[release.runtime].logs(name, LOG_LINES, slot), lane)
-    booted = journal.state.booted.get(instance_name(name, slot))
+    booted = None if release.cluster else journal.state.booted.get(instance_name(name, slot))
     holds_gib = booted.held_gib if booted else None
     if booted and release.board.gpu_access == "none":
         holds_gib = resident_gib(booted.pid, with_files=True)
@@ -42,7 +43,7 @@ def record_memory(release: Release, predicted: dict[str, LaneBudget], journal: J
 
 def _pool_tokens(release: Release, name: str) -> int | None:
     with suppress(CouldNotRun, ValueError, KeyError):
-        metrics = read_metrics(f"{release.url}/metrics?model={name}")
+        metrics = read_metrics(f"{release.url}{release.path_to(name)}/metrics?model={lane_name(name)}")
         config = metrics.cache_config if metrics else {}
         return round(float(config["kv_cache_max_concurrency"]) * release.shape.lanes[name].context)
     return None

@@ -34,7 +34,7 @@ def require_all(release: Release, copied_files: dict[str, bytes], box: Box) -> N
 
 
 def require_board(release: Release) -> None:
-    if release.board.gpu_access == "none":
+    if release.board.gpu_access == "none" or release.cluster:
         return
     machine = read_machine()
     if not can_act_as(machine, release.board):
@@ -45,7 +45,10 @@ def require_board(release: Release) -> None:
 
 
 def require_key_if_exposed(release: Release) -> None:
-    gateway = release.shape.gateway
+    gateway, cluster = release.shape.gateway, release.cluster
+    if cluster and cluster.service_type != "ClusterIP" and not api_key():
+        problem = f"a {cluster.service_type} reaches beyond the cluster"
+        raise BadInput(f"{release.source}: kubernetes.service_type: {problem}. Set {API_KEY}, or remove this key.")
     if gateway.is_exposed and not api_key():
         raise BadInput(
             f"{release.source}: gateway.bind: {gateway.bind} reaches beyond this box, and published ports "
@@ -67,11 +70,11 @@ def require_files(release: Release, copied_files: dict[str, bytes]) -> None:
     for name, lane in release.shape.lanes.items():
         # The release's own mounts end with the lane's, pointing at the box's copies where it keeps them.
         mounts = release.services[name].mounts[-len(lane.mounts) :] if lane.mounts else []
-        needed = [("model", lane.model)] if lane.is_local else []
+        needed = [("model", lane.model)] if lane.is_local and not release.cluster else []  # its volume may have it
         needed += [
             ("mounts", mount.source)
             for mount, copy in zip(lane.mounts, mounts, strict=True)
-            if mount.source not in copied_files and not Path(copy.source).exists()
+            if mount.source not in copied_files and not (paths.home() / copy.source).exists()
         ]
         scaled = release.overlays.get(name) or release.plugins.get(name)
         if scaled and lane.kv_scales not in copied_files and not Path(scaled.scales).exists():
@@ -112,7 +115,7 @@ def _files_on_box(release: Release, name: str) -> Iterator[tuple[str, str]]:
     drafters = [model for model, _ in engine.companions(lane)]  # no image holds one
     for key, path in engine.named_files(lane):
         on_box = paths.home() / path_on_box(service.mounts, path)  # a process starts in the home
-        is_still_to_come = any(map(on_box.is_relative_to, (paths.cache(), paths.home() / "files")))
+        is_still_to_come = any(map(on_box.is_relative_to, (paths.cache(), paths.copies())))
         if not is_still_to_come and (path in drafters or not service.image or _is_mounted(service, path)):
             yield key, str(on_box)
 

@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from seatrial.base import paths
+from seatrial.base.cluster import attached
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import locked_folder, write_even_if_full
+from seatrial.box.cluster_routes import publish_routes, telling_gateway, wait_for_addresses
 from seatrial.box.live import has_own_routes
 from seatrial.box.state import State
 from seatrial.client.access import key_for, probing, read_routes
@@ -56,6 +58,7 @@ class Router:
         self.routes: Routes | None = None
         self.candidates: dict[str, Observed] = {}  # by lane: the instances that probes reach
         self.drain_s = 0.0
+        self._published: Routes | None = None
         self._token, self._held = TOKEN_PREFIX + secrets.token_urlsafe(32), ExitStack()
 
     @property
@@ -81,15 +84,17 @@ class Router:
             # While this lock is held, the gateway believes a route that is provisional, or says a lane is booting.
             self._held.enter_context(locked_folder(paths.routing_folder(), shared=True))
             self._held.enter_context(probing(url, self._token))
+            if release.cluster:
+                self._held.enter_context(telling_gateway(lambda: (self.routes or Routes()).url, self._token))
         if self.routes and (hold_s := release.shape.gateway.hold_s) > self.routes.users.hold_s:  # raised for this boot
             self._write(replace(self.routes, users=replace(self.routes.users, hold_s=hold_s)))
 
     def close(self) -> None:
         """Take the token back, unless a run that continues this one has put its own in the file."""
-        if self.routes and (found := read_routes()) and found.token_hash == self.routes.token_hash:
-            with suppress(OSError):
+        with suppress(OSError, CouldNotRun):
+            if self.routes and (found := read_routes()) and found.token_hash == self.routes.token_hash:
                 self._write(replace(self.routes, candidates=RouteTable(), token_hash=""))
-        self.routes = None
+        self.routes = self._published = None
         self._held.close()
 
     def move_to(self, url: str) -> None:
@@ -106,6 +111,8 @@ class Router:
             if self.routes.url != release.url:
                 raise CouldNotRun(f"The gateway is at {self.routes.url}, and {release.title} expects {release.url}.")
             self.activity()  # a gateway that ignored the token would have the live lanes answer the checks
+            if release.cluster:
+                wait_for_addresses(self.routes, self._token)
 
     def admit(self, release: Release, lanes: Collection[str], *, provisional: bool = False) -> None:
         """Route users to these lanes' candidates before the switch. A provisional route ends if this driver dies."""
@@ -191,7 +198,12 @@ class Router:
             self._write(replace(self.routes, users=users))
 
     def _write(self, routes: Routes) -> None:
-        write_even_if_full(paths.routes_file(), routes.encode())
+        if (cluster := attached()) is None:
+            write_even_if_full(paths.routes_file(), routes.encode())
+        elif routes != self._published:  # a write takes a second there
+            self._published = None  # one that fails may still have arrived
+            publish_routes(cluster, routes, self._token)
+            self._published = routes
         self.routes = routes
 
 

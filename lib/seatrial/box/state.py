@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
@@ -10,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 from seatrial.base import paths
 from seatrial.base.errors import NeedsPerson
 from seatrial.base.files import write_even_if_full, write_whole
+from seatrial.base.shared_files import read_shared, where_shared, write_shared
 from seatrial.base.waivers import Waiver
 from seatrial.client.access import read_routes
 from seatrial.runtimes.observed import Observed
@@ -97,10 +97,10 @@ class State(BaseModel):
             self.run.commit, self.run.touched, self.rollback_to = None, False, None
 
     def save(self) -> None:
-        write_whole(paths.state_file(), self.model_dump_json(indent=2))
+        write_shared(paths.state_file(), self.model_dump_json(indent=2).encode(), write_whole)
 
     def save_even_if_full(self) -> None:
-        write_even_if_full(paths.state_file(), self.model_dump_json(indent=2).encode())
+        write_shared(paths.state_file(), self.model_dump_json(indent=2).encode(), write_even_if_full)
 
 
 class DamagedState(NeedsPerson):
@@ -116,9 +116,9 @@ class _Versioned(BaseModel):
 
 
 def load_state() -> State:
-    path = paths.state_file()
+    path = where_shared(paths.state_file())
     try:
-        stored = path.read_bytes()
+        stored = read_shared(paths.state_file())
     except FileNotFoundError:
         return State()
     with suppress(ValidationError):
@@ -139,4 +139,4 @@ def _as_committed(state: State) -> State:
 
 
 def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return paths.BOOT_ID.read_text().strip()

@@ -7,6 +7,9 @@ from pathlib import Path
 import pydantic_core
 
 from seatrial.base import paths
+from seatrial.base.cluster import attached
+from seatrial.base.files import write_whole
+from seatrial.base.shared_files import read_shared
 from seatrial.base.waivers import Waiver
 from seatrial.box.journal import free_reserve
 from seatrial.box.state import State
@@ -34,7 +37,11 @@ def rebuild_state() -> State:
 def set_damaged_state_aside() -> Path:
     """Rename the file, which takes no room on the disk. An earlier copy is never replaced."""
     names = (paths.state_file().with_suffix(f".json.damaged-{number}") for number in itertools.count(1))
-    return paths.state_file().rename(next(name for name in names if not name.exists()))
+    kept = next(name for name in names if not name.exists())
+    if attached():
+        write_whole(kept, read_shared(paths.state_file()))
+        return kept
+    return paths.state_file().rename(kept)
 
 
 def save_smaller_state(state: State) -> None:
@@ -51,5 +58,5 @@ def _backup() -> State:
 
 def _still_listed() -> list[object]:
     with suppress(ValueError, TypeError, KeyError):
-        return list(pydantic_core.from_json(paths.state_file().read_bytes(), allow_partial=True)["accepted"])
+        return list(pydantic_core.from_json(read_shared(paths.state_file()), allow_partial=True)["accepted"])
     return []

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from seatrial.base.errors import CouldNotRun
-from seatrial.base.files import content_hash
+from seatrial.base.files import content_hash, file_fingerprint
 from seatrial.box.boot_failures import explained, how_boot_failed
 from seatrial.box.budget import Demand
 from seatrial.box.budget_inputs import held_now_gib, memory_by_pool, read_pools, rise_since
@@ -21,7 +21,6 @@ from seatrial.box.sharing import Sharing
 from seatrial.box.state import LastCheck, State
 from seatrial.client.access import key_for
 from seatrial.client.local import ask
-from seatrial.render.shapefile import file_fingerprint
 from seatrial.runtimes import RUNTIMES, find_instance
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service

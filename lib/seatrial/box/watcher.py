@@ -71,7 +71,7 @@ def watchers_secrets(release: Release) -> dict[str, str]:
 
 
 def is_watched(release: Release | None) -> bool:
-    return release is not None and release.has_routes_file and release.shape.watch.enabled
+    return release is not None and release.has_routes_file and release.shape.watch.enabled and not release.cluster
 
 
 def start_watcher(release: Release) -> None:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from seatrial.base.cluster import attached
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.verdict import Check, Finding
@@ -23,6 +24,7 @@ from seatrial.quality.record import answered_rows
 from seatrial.runtimes import find_instance
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
+from seatrial.spec.replicas import lane_name
 from seatrial.spec.shape import BOOT_TIMEOUT_S, Accept, Shape
 from seatrial.spec.task_kinds import TASK_KINDS
 
@@ -45,6 +47,12 @@ class Subject:
     repository: str | None = None  # the model that it should serve
     may_wake: bool = False  # a lane on demand, by a request. Not while this command holds its box
     questions: str = ""  # the path of a copy of `accept.questions`, to read in its place
+    replica: str = ""  # the name of the one replica that `server` leads to
+
+    @property
+    def label(self) -> str:
+        """What the names of its checks start with."""
+        return self.replica or self.names[0]
 
     @cached_property
     def served(self) -> ServedModel | None:
@@ -68,8 +76,7 @@ class Subject:
 
 def release_checks(release: Release, before: dict[str, Observed], sampler: Sampler) -> CheckList:
     """List all checks of a release: that it is what runs, each lane's own, and that the box stayed stable."""
-    subjects = subjects_of_shape(Server(release.url), release.shape)
-    slow = slow_checks(replace(subject, questions=release.questions.get(subject.names[0], "")) for subject in subjects)
+    slow = slow_checks(_subjects_of_release(release))
     return first_checks(release, before) | slow | stability_checks(release, before, sampler)
 
 
@@ -96,7 +103,8 @@ def stability_checks(release: Release, before: dict[str, Observed], sampler: Sam
     checks: CheckList = {f"{name}.stayed_up": partial(_stayed_up, release, name, before) for name in release.services}
     if release.file_fingerprints:
         checks["files"] = partial(box_checks.files_unchanged, release)
-    checks["oom"] = partial(box_checks.no_oom_kill, sampler)
+    if not release.cluster:  # there a kill shows as a restart, and this machine's count means nothing
+        checks["oom"] = partial(box_checks.no_oom_kill, sampler)
     if limits.min_available_mib is not None:
         checks["limits.memory"] = partial(box_checks.memory_limit, sampler, limits.min_available_mib)
     if limits.max_temp_c is not None:
@@ -110,7 +118,7 @@ def serving_checks(release: Release, before: dict[str, Observed]) -> CheckList:
         f"{name}.release": partial(box_checks.as_released, service, before.get(name))
         for name, service in release.services.items()
     }
-    return checks | quick_checks(subjects_of_shape(Server(release.url), release.shape))
+    return checks | quick_checks(_subjects_of_release(release))
 
 
 def quick_checks(subjects: Iterable[Subject]) -> CheckList:
@@ -126,14 +134,14 @@ def quick_checks(subjects: Iterable[Subject]) -> CheckList:
                 own[f"known_answer.{number}"] = subject.ask(lane_checks.known_answer, known)
         else:
             own[kind.check if kind.is_chat else subject.task] = subject.ask(getattr(lane_checks, kind.check))
-        checks |= {f"{subject.names[0]}.{name}": check_function for name, check_function in own.items()}
+        checks |= {f"{subject.label}.{name}": check_function for name, check_function in own.items()}
     return checks
 
 
 def slow_checks(subjects: Iterable[Subject]) -> CheckList:
     checks: CheckList = {}
     for subject in subjects:
-        lane, accept = subject.names[0], subject.accept
+        lane, accept = subject.label, subject.accept
         if accept.questions:
             checks[f"{lane}.questions"] = partial(_questions, subject)
         if accept.tool_calls:
@@ -169,8 +177,9 @@ def record_box(evidence: Evidence, services: dict[str, Observed], sampler: Sampl
             name, hash=seen.hash, argv=seen.argv, image=seen.image, started_at=seen.started_at, program=program
         )
         evidence.note(f"{name} runs on: {program}", quiet=True)
-    evidence.attach(sampler.samples, "samples")
-    evidence.note(str(sampler.samples))
+    if not attached():
+        evidence.attach(sampler.samples, "samples")
+        evidence.note(str(sampler.samples))
 
 
 def subjects_of_shape(server: Server, shape: Shape) -> list[Subject]:
@@ -186,6 +195,15 @@ def subjects_of_shape(server: Server, shape: Shape) -> list[Subject]:
         )
         for name, lane in shape.lanes.items()
     ]
+
+
+def _subjects_of_release(release: Release) -> Iterator[Subject]:
+    """Yield each replica by itself, so that a sound one cannot answer for another."""
+    for subject in subjects_of_shape(Server(release.url), release.shape):
+        name, server = subject.names[0], subject.server
+        server.root += release.path_to(name)
+        names = [lane_name(name), *subject.names[1:]]
+        yield replace(subject, names=names, replica=name, questions=release.questions.get(name, ""))
 
 
 def subjects_as_served(server: Server, model: str) -> list[Subject]:

@@ -12,6 +12,7 @@ from seatrial.models import hub
 from seatrial.models.adapter_folder import Gate, read_gate
 from seatrial.models.checkpoint import Checkpoint
 from seatrial.spec.release import Release
+from seatrial.spec.replicas import lane_name
 
 MIN_GAP = 0.05  # between base and adapter, in total variation. Quantization alone moves a model about as far
 NEARER = 0.5  # the served model's distance to the adapter, over its distance to the base
@@ -67,8 +68,8 @@ def _is_served(release: Release, name: str) -> Finding:
     if doubt := _cannot_tell(gate):
         return doubt
     witnesses = gate.witnesses if gate else []
-    server = Server(release.url, release.shape.lanes[name].answer_timeout_s)
-    tops = logprobs.read_tops(server, name, [witness.tokens for witness in witnesses])
+    server = Server(release.url + release.path_to(name), release.shape.lanes[name].answer_timeout_s)
+    tops = logprobs.read_tops(server, lane_name(name), [witness.tokens for witness in witnesses])
     if not (pairs := [(top, witness) for top, witness in zip(tops, witnesses, strict=True) if top]):
         return Finding("inconclusive", "the lane gives no log-probabilities")
     to_adapter = fmean(logprobs.distance(top, witness.adapter) for top, witness in pairs)

@@ -21,10 +21,14 @@ def files_unchanged(release: Release) -> Finding:
 def stayed_up(before: Observed | None, after: Observed | None) -> Finding:
     if before is None or after is None or not after.running:
         return Finding("fail", "it is not running")
-    if (before.pid, before.restarts) != (after.pid, after.restarts):
+    if after.dead_worker:
+        return Finding("fail", f"its node on {after.dead_worker} is not running")
+    if (before.pid, before.pod, before.restarts) != (after.pid, after.pod, after.restarts):
         return Finding("fail", "it restarted during the checks", {"restarts": after.restarts})
     if not after.healthy:
         return Finding("fail", "it is no longer healthy")
+    if unknown := next((node for node in after.workers if node.state == "unreachable"), None):
+        return Finding("inconclusive", f"its node on {unknown}")
     return Finding("pass", "no restart, and still healthy", {"restarts": after.restarts})
 
 

@@ -7,6 +7,7 @@ from seatrial.base.errors import BadInput, NotJudged
 from seatrial.base.verdict import Check, Finding
 from seatrial.box.budget_demands import summarize_lane
 from seatrial.checks import board_checks, engine_checks, six_bit_checks
+from seatrial.checks.worker_checks import WorkerChecks
 from seatrial.engines import ENGINES
 from seatrial.models.hub_lookup import HubRefused
 from seatrial.spec.release import Release
@@ -22,8 +23,12 @@ class Readiness:
         self.not_judged: dict[str, str] = {}  # by check: why. Such a check neither passes nor stops the run
 
     @classmethod
-    def of(cls, release: Release, starting: Iterable[str], *, is_rollback: bool = False) -> "Readiness":
-        """Check the board, and each of the lanes that would start."""
+    def of(
+        cls, release: Release, starting: Iterable[str], *, is_rollback: bool = False, may_install: bool = False
+    ) -> "Readiness":
+        """Check the board, and each of the lanes that would start. `may_install` is for Seatrial, on their workers."""
+        if release.cluster:  # the pods of the fetch show what its nodes lack
+            return cls({f"{name}.model": partial(_model_mistake, release, name) for name in starting})
         images = cache(partial(board_checks.images_of, release))
         checks: dict[str, ReadinessCheck] = {}
         if release.board.gpu_access != "none":
@@ -40,6 +45,9 @@ class Readiness:
             if name in release.plugins:
                 checks[f"{name}.kv_scales"] = partial(six_bit_checks.calibration, release, name)
                 checks[f"{name}.plugin"] = partial(engine_checks.plugin, release, name)
+            if release.services[name].workers:
+                workers = WorkerChecks(release, name, may_install=may_install)
+                checks |= {f"{name}.workers": workers.free, f"{name}.link": workers.link}
         return cls(checks)
 
     @classmethod
@@ -52,7 +60,7 @@ class Readiness:
             checks[f"{name}.model"] = partial(_model_mistake, release, name)
             if name in release.plugins and has_its_files:
                 checks[f"{name}.kv_scales"] = partial(six_bit_checks.calibration, release, name)
-            if is_on_the_board:
+            if is_on_the_board and not release.cluster:
                 parse = has_its_files and ENGINES[release.shape.lanes[name].engine].COMMAND_LINE.is_quick
                 checks[f"{name}.flags"] = partial(engine_checks.flags, release, name, parse=parse)
         return cls(checks)

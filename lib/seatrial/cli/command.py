@@ -21,7 +21,7 @@ HELP = {
     "board": "Use this board's default shape. With no --board or --shape, the board is detected.",
     "shape": "A shape's name (in ./shapes, then built in) or its path.",
     "arm": "Apply this arm of the shape.",
-    "runtime": "compose or process. Default: the shape's, else the board's.",
+    "runtime": "compose, process or kubernetes. Default: the shape's, else the board's.",
     "url": "An OpenAI-compatible server, with or without /v1. Default: the live release.",
     "model": "The model to ask. Default: the server's only chat model.",
     "yes": "Do not ask before stopping live lanes.",
@@ -72,10 +72,13 @@ HELP = {
     "probes": "Questions to score base and adapter on, in the form that `quality` takes.",
     "regression": "General chats that must not get worse. Default: a small set that comes with Seatrial.",
     "command": "A `vllm serve`, `llama-server` or `docker run` line, or - to paste it on stdin.",
+    "context": "The cluster, as `kubectl config get-contexts` names it. Default: the shape's.",
+    "namespace": "The namespace. Default: the shape's.",
+    "off": "Act on this box again.",
     "json": "Print one JSON object on stdout.",
 }
 REPEATED = ("waive", "source", "corpus")
-SWITCHES = ("yes", "detach", "adopt", "check", "follow", "once", "trust-remote-code", "qlora", "json")
+SWITCHES = ("yes", "detach", "adopt", "check", "follow", "once", "trust-remote-code", "qlora", "off", "json")
 
 
 @dataclasses.dataclass

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from seatrial.base import paths
+from seatrial.base.cluster import attached
 from seatrial.base.secrets import api_key
+from seatrial.base.shared_files import read_shared
 from seatrial.gateway.routes import Routes
 
 _tokens: list[tuple[str, str]] = []  # each with its gateway's URL, the newest last
@@ -13,7 +15,7 @@ _tokens: list[tuple[str, str]] = []  # each with its gateway's URL, the newest l
 def read_routes() -> Routes | None:
     """Return the box's routes, or None if it has none that can be read."""
     with suppress(OSError, ValueError):
-        return Routes.decode(paths.routes_file().read_bytes())
+        return Routes.decode(read_shared(paths.routes_file()))
     return None
 
 
@@ -34,7 +36,7 @@ def key_for(url: str) -> str:
             return token
     if key := api_key():
         return key
-    routes = read_routes() if (key := own_key()) else None
+    routes = read_routes() if (key := own_key()) and not attached() else None
     return key if routes and routes.url and _is_under(url, routes.url) else ""
 
 

@@ -12,6 +12,7 @@ import requests
 
 from seatrial.base.errors import BadInput, CouldNotRun, suggest
 from seatrial.base.secrets import API_KEY
+from seatrial.base.tunnel import reachable
 from seatrial.client.access import key_for
 from seatrial.client.local import Silent as Silent
 from seatrial.client.local import is_healthy as is_healthy
@@ -141,7 +142,7 @@ def send(method: str, url: str, body: dict[str, Any] | None, timeout_s: float) -
     try:
         with _session() as session:
             timeout = (CONNECT_TIMEOUT_S, timeout_s)
-            response = session.request(method, url, json=body, headers=headers, timeout=timeout)
+            response = session.request(method, reachable(url), json=body, headers=headers, timeout=timeout)
     except (requests.exceptions.InvalidSchema, requests.exceptions.MissingSchema):
         raise BadInput(f"{url!r} is not a URL. Start it with http:// or https://.") from None
     except requests.RequestException as error:

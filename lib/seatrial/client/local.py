@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import MIB
+from seatrial.base.tunnel import reachable
 
 HEALTH_TIMEOUT_S = 5
 MAX_PAGE_BYTES = 8 * MIB
@@ -16,7 +17,7 @@ class Silent(CouldNotRun):
 
 def ask(url: str, timeout_s: float, key: str = "", method: str = "GET") -> tuple[int, bytes]:
     """Return the status and the body of the answer. Raise CouldNotRun if there is none."""
-    parts = urlsplit(url)
+    parts = urlsplit(reachable(url))
     connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     try:
         connection = connect(parts.netloc, timeout=timeout_s)

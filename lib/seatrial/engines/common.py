@@ -151,6 +151,12 @@ def python_health_command(url: str) -> list[str]:
     return ["python3", "-c", script]
 
 
+def socket_health_command(path: str) -> list[str]:
+    connect = f"c = h.HTTPConnection('lane'); c.sock = s.socket(s.AF_UNIX); c.sock.connect({path!r})"
+    ask = "c.sock.settimeout(5); c.request('GET', '/health'); exit(c.getresponse().status != 200)"
+    return ["python3", "-c", f"import http.client as h, socket as s; {connect}; {ask}"]
+
+
 def diagnose(log: str, failures: Sequence[Failure]) -> tuple[str, Failure | None]:
     """Return the line of the log that best explains a failed boot, and the known failure that it shows."""
     lines = [line.strip() for line in VALIDATION_HEADING.sub(r"\1: ", plain(log)).splitlines() if line.strip()]

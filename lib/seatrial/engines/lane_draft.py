@@ -25,6 +25,7 @@ class LaneDraft:
     notes: list[str] = field(default_factory=list)
     host: str = ""  # where the original listened
     port: int = 0
+    nodes: int = 1  # as its flags gave them
 
     def set(self, key: str, value: Any, reason: str = "") -> None:
         """Set a key of the lane, or one of its tables' as in `args.parallel`."""

@@ -139,6 +139,8 @@ def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
         yield BadKey("kv_scales", "this key is for vllm lanes. llama.cpp computes its own scales.")
     if lane.kv_cache:
         yield BadKey("kv_cache", "this key is for vllm lanes. Set cache-type-k and cache-type-v under `args`.")
+    if lane.workers:
+        yield BadKey("workers", "this key is for vllm lanes. A llama.cpp lane runs on one box.")
     if lane.context % CONTEXT_STEP:
         nearest = max(1, round(lane.context / CONTEXT_STEP)) * CONTEXT_STEP
         yield BadKey("context", f"llama.cpp serves multiples of {CONTEXT_STEP}. Use {nearest}.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seatrial.base.errors import BadKey, raise_together
-from seatrial.engines import vllm_six_bit
+from seatrial.engines import vllm_nodes, vllm_six_bit
 from seatrial.engines.common import (
     Failure,
     KnownImage,
@@ -139,6 +139,7 @@ FAILURES = [
         "Another process changed its memory use during the boot. Set kv-cache-memory-bytes to skip profiling.",
         repeats=False,
     ),
+    Failure(r"must be divisible by tensor parallel size", "Choose a tensor-parallel-size that divides them."),
     Failure(COMMAND_LINE.parse_error, "Fix the flag in the lane's args."),
     Failure(r"CUDA out of memory|OutOfMemoryError", "Lower memory_fraction, or free memory.", repeats=False),
     Failure(r"Address already in use", "Free the port, or set another `port` for the lane."),
@@ -149,7 +150,7 @@ def mistakes(lane: LaneSpec) -> Iterator[BadKey]:
     yield from managed_flag_mistakes(lane.args, MANAGED_FLAGS | (ADAPTER_FLAGS if lane.adapter else {}))
     for key in [key for key in ("quantization", "gguf_file", "mmproj") if getattr(lane, key)]:
         yield BadKey(key, "this key is for llamacpp lanes. vLLM's own flags go under `args`.")
-    yield from vllm_six_bit.mistakes(lane)
+    yield from (*vllm_six_bit.mistakes(lane), *vllm_nodes.mistakes(lane))
     if lane.kv_scales and not lane.kv_cache and kv_cache_type(lane) not in SCALED_CACHES:
         yield BadKey(
             "args.kv-cache-dtype", 'with kv_scales, set "fp8" or nothing. For six bits, set kv_cache = "e2m3".'
@@ -199,6 +200,7 @@ def arguments(name: str, lane: LaneSpec, model: str, host: str, port: int, adapt
         "gpu-memory-utilization": memory_fraction(lane),
         "kv-cache-dtype": kv_cache_type(lane) if lane.kv_scales and lane.arg("kv-cache-dtype") is None else None,
         **vllm_six_bit.managed_flags(lane),
+        **vllm_nodes.managed_flags(lane),
         **{flag: value for flag, value in lane.kind.flags.get("vllm", {}).items() if lane.arg(flag) is None},
         # Each reply then proves by itself that it was cold, even while other clients use the lane.
         DETAILS_FLAG: True if lane.kind.is_chat and lane.arg(DETAILS_FLAG) is None else None,

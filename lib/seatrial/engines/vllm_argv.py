@@ -30,9 +30,7 @@ ABBREVIATED = {
 SWITCH = re.compile(r"(enable|disable|no)-.*|trust-remote-code|enforce-eager|async-scheduling|language-model-only|ep")
 TAKES_A_LIST = ("served-model-name", "lora-modules", "allowed-media-domains", "cudagraph-capture-sizes")
 NO_PLACE = {
-    **dict.fromkeys(
-        ["nnodes", "n", "node-rank", "r", "master-addr", "master-port"], "a lane runs on one box, with no second node"
-    ),
+    **dict.fromkeys(["node-rank", "r", "master-addr", "master-port"], "Seatrial sets it on each of a lane's nodes"),
     **dict.fromkeys(
         ["ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs", "enable-ssl-refresh"],
         "the gateway speaks plain HTTP. Put a TLS proxy in front of it",
@@ -74,7 +72,7 @@ def with_settings(flags: CommandFlags, env: dict[str, str], locate: Callable[[st
 def read_lane(flags: CommandFlags) -> LaneDraft:
     flags.flags = [_written_out(flag) for flag in flags.flags]
     if flags.find("headless"):
-        raise BadInput("it is a worker of another node's server, and a lane runs on one box.")
+        raise BadInput("it is a worker of another node's server. Give the head's command, and the lane gets `workers`.")
     lane, model = LaneDraft(), _take_model(flags)
     lane.set("model", model)
     served = flags.take("served-model-name")
@@ -90,6 +88,7 @@ def read_lane(flags: CommandFlags) -> LaneDraft:
         if not re.fullmatch(r"0?\.\d+|1(\.0*)?", fraction):
             raise BadInput(f"--gpu-memory-utilization takes a number from 0 to 1, not {fraction!r:.40}.")
         lane.set("memory_fraction", float(fraction))
+    lane.nodes = max(flags.take_number("nnodes", "n") or 1, 1)
     _read_task(flags, lane)
     lane.not_carried += flags.leave_out(NO_PLACE)
     if flags.find("lora-modules"):

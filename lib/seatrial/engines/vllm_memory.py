@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from seatrial.base.files import GIB
 from seatrial.engines.common import BootFacts, CacheSettings, count_of, last_numbers
+from seatrial.engines.vllm_nodes import parallel_size
 from seatrial.engines.vllm_six_bit import VALUE_BYTES as SIX_BIT_BYTES
 from seatrial.spec.flags import flag_name
 from seatrial.vllm_plugin import PAGE_TOKENS
@@ -45,9 +46,7 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
     names = [flag_name(key) for key in lane.args]
     unfollowed = [f"the flag {name}" for name in names if CHANGES_CACHE.match(name)]
     unfollowed += [f"the cache type {chosen}"] if is_quantized and not re.fullmatch(r"fp8(_e\dm\d)?", chosen) else []
-    tensor, pipeline, data = (
-        count_of(lane.arg(f"{kind}-parallel-size", f"{kind[0]}p")) or 1 for kind in ("tensor", "pipeline", "data")
-    )
+    tensor, pipeline, data = (parallel_size(lane, kind) for kind in ("tensor", "pipeline", "data"))
     is_all_loaded = lane.arg("load-format") in WHOLE_LOADERS and not any(map(KEEPS_WEIGHTS_ELSEWHERE.match, names))
     return CacheSettings(
         fraction=memory_fraction(lane) if on_gpu or not pinned else None,
@@ -61,7 +60,7 @@ def cache(lane: LaneSpec, on_gpu: bool) -> CacheSettings:
         why_estimated=f"Seatrial does not follow {unfollowed[0]}" if unfollowed else "",
         tensor_parallel=tensor,
         pipeline_parallel=pipeline,
-        gpu_count=max(tensor * pipeline * data // (count_of(lane.arg("nnodes", "n")) or 1), 1),
+        gpu_count=max(tensor * pipeline * data // (count_of(lane.arg("nnodes", "n")) or len(lane.workers) + 1), 1),
         least_weights=LOADED_WEIGHTS if is_all_loaded else 0,
         may_quantize=bool(lane.arg("quantization", "q", "quantization-config")),
         may_use_other_boxes=lane.arg("distributed-executor-backend") not in (None, "mp", "uni")

@@ -34,16 +34,14 @@ def fetch_model(lane: LaneSpec, model: str) -> list[str]:
     return [
         repo
         if repo.startswith(PATH_STARTS)
-        else f"{repo}@{hub.fetch_snapshot(repo, revision, consolidated=_loads_consolidated(lane)).name}"
+        else f"{repo}@{hub.fetch_snapshot(repo, revision, consolidated=loads_consolidated(lane)).name}"
         for repo, revision in [(model, lane.revision), *companions(lane)]
     ]
 
 
 def summarize_model(lane: LaneSpec, model: str) -> summary.ModelSummary:
     def summarize(name: str, revision: str | None) -> summary.ModelSummary:
-        return summary.or_unknown(
-            partial(summary.of_checkpoint, name, revision, consolidated=_loads_consolidated(lane))
-        )
+        return summary.or_unknown(partial(summary.of_checkpoint, name, revision, consolidated=loads_consolidated(lane)))
 
     others = []
     for name, revision in dict.fromkeys(companions(lane)):
@@ -58,7 +56,7 @@ def unusable_model(lane: LaneSpec) -> str | None:
         return None
     if lane.is_local:
         names = [file.name for file in Path(lane.model).glob("*") if file.is_file()]
-    elif hub.fetched_snapshot(lane.model, lane.revision, consolidated=_loads_consolidated(lane)):
+    elif hub.fetched_snapshot(lane.model, lane.revision, consolidated=loads_consolidated(lane)):
         return None
     else:
         try:
@@ -104,7 +102,7 @@ def named_files(lane: LaneSpec) -> list[tuple[str, str]]:
     return files + [(key, path) for key, path in adapters if path.startswith(PATH_STARTS)]
 
 
-def _loads_consolidated(lane: LaneSpec) -> bool:
+def loads_consolidated(lane: LaneSpec) -> bool:
     """Tell whether the lane loads Mistral's own format, as vLLM does by itself where a repository has both."""
     formats = {str(lane.arg(flag) or "auto") for flag in ("load-format", "config-format")}
     return formats <= {"auto", "mistral"} and ("mistral" in formats or not (lane.kv_scales or lane.adapter))

@@ -42,6 +42,7 @@ class ServiceFacts(TypedDict, total=False):
     image: str | None
     started_at: str | None
     first_boot_failed: str
+    link: list[dict[str, Any]]  # of a lane over several boxes: each node's interface, by rank
     memory: dict[str, Mapping[str, float | None]]  # predicted, measured, and the table that its boot gives
 
 

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from seatrial.base import wheel
 from seatrial.base.errors import BadInput, CouldNotRun, suggest
 from seatrial.base.files import content_hash, read_json, write_json
 from seatrial.box.differences import differences
-from seatrial.fleet import wheel
 from seatrial.fleet.audit import audit
 from seatrial.fleet.bundle import Bundle
 from seatrial.fleet.remote import HostStatus, Remote

@@ -18,7 +18,7 @@ from seatrial.base.masking import SECRET_NAME
 from seatrial.base.secrets import SECRET_VALUE
 from seatrial.base.tomlfile import Table, read_toml, validate
 from seatrial.spec.board import RuntimeName
-from seatrial.spec.shape import Amount, Count, Name, Setting, Text, Variable, Word
+from seatrial.spec.key_types import Amount, Count, Name, Setting, Text, Variable, Word
 
 DEFAULT_FILE, OWNER = "mission.target.toml", "target.json"
 MAX_HOSTS, MAX_PODS, MAX_TRIALS = 1000, 100, 100_000

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from .balancer import Balancer
 from .errors import RETRY_AFTER_S, HttpError, lane_is_down, try_again
 from .exchange import Exchange
 from .routes import LaneRoute
@@ -23,6 +24,7 @@ HEALTH_POLL_S = 0.25
 WANTED_S = 3 * RETRY_AFTER_S  # a lane stays wanted after its last request has left, since that client will retry
 PAUSE_S = 5  # a driver asks again and again, so the pause ends soon after the driver does
 RESTART_RETRY_S = 3
+BEST_FIRST = ("serving", "draining", "booting", "asleep", "down")  # a lane is in the best state of its replicas
 
 
 class LaneRemoved(HttpError):
@@ -45,24 +47,25 @@ class Admission:
         self.lost: dict[str, asyncio.Task[None]] = {}  # by instance's URL: the task that waits for it to be back
         self.alarms, self._alarm = 0, asyncio.Event()  # one for each time that the watcher is needed
         self._wanted: dict[str, tuple[float, float]] = {}  # by lane: the first and the last time that it was missed
+        self._balancer, self._probing = Balancer(), dict[Exchange, str]()  # the second has each probe's URL
         self._paused_until = 0.0
         self._poll: asyncio.TimerHandle | None = None
 
     async def enter(self, exchange: Exchange, lane: LaneRoute) -> LaneRoute:
-        """Wait for the request's turn, and return its lane as it is then. Call `leave` however this ends."""
-        queue, state = self.waiting[lane.name], self.state_of(lane)
-        if state == "down":
-            raise lane_is_down(lane.name)
-        if state == "serving" and not queue and self._has_room(lane):
-            self._begin(exchange, lane)
-            return lane
+        """Wait for the request's turn, and return the route that it takes. Call `leave` however this ends."""
+        queue, replicas = self.waiting[lane.lane], self._replicas_for(exchange)
+        if not queue and (route := self._choose(exchange, replicas)):
+            self._begin(exchange, route)
+            return route
+        if (state := self._best_state(replicas)) == "down":
+            raise lane_is_down(lane.lane)
         if len(queue) >= MAX_WAITING or sum(other.body.size for other in (*queue, exchange)) > MAX_WAITING_BYTES:
-            raise try_again("queue_full", f"Too many requests are waiting for lane {lane.name!r}.")
+            raise try_again("queue_full", f"Too many requests are waiting for lane {lane.lane!r}.")
         if exchange.body.size > WAITING_IN_MEMORY_BYTES:
             exchange.body.move_to_disk()
         began = time.monotonic()
         waiter = queue[exchange] = Waiter(asyncio.get_running_loop().create_future(), began)
-        self._note_demand(lane.name, state)
+        self._note_demand(lane.lane, state)
         self._poll_soon()
         try:
             outcome = await waiter.turn
@@ -72,7 +75,19 @@ class Admission:
             raise outcome
         return outcome
 
+    def route_probe(self, exchange: Exchange, replicas: Sequence[LaneRoute]) -> LaneRoute:
+        """Choose among candidates as for a user. A probe never waits."""
+        up = [replica for replica in replicas if replica.url] or replicas
+        route = self._balancer.choose(up, exchange.conversation, self._load) if len(up) > 1 else up[0]
+        self._probing[exchange] = route.url
+        return route
+
+    def has_other_replica(self, route: LaneRoute, exchange: Exchange) -> bool:
+        others = [other for other in self._replicas_for(exchange) if other.name != route.name]
+        return any(self.state_of(other) == "serving" for other in others)
+
     def leave(self, exchange: Exchange) -> None:
+        self._probing.pop(exchange, None)
         self.waiting[exchange.lane].pop(exchange, None)
         for requests in self.active.values():
             if requests.pop(exchange, None):
@@ -85,8 +100,8 @@ class Admission:
         """Hold the requests for an instance that has failed one, until it answers again or its route is changed."""
 
         def is_waited_for() -> bool:
-            route = self._settings.routes.users.lanes.get(lane.name)
-            return bool(route and route.url == lane.url and self.waiting[lane.name])
+            replicas = self._settings.routes.users.replicas.get(lane.lane, [])
+            return any(route.url == lane.url for route in replicas) and bool(self.waiting[lane.lane] or replicas[1:])
 
         async def wait() -> None:
             try:
@@ -137,13 +152,31 @@ class Admission:
         self._alarm.set()
         self.alarms, self._alarm = self.alarms + 1, asyncio.Event()
 
+    def _best_state(self, replicas: Sequence[LaneRoute]) -> str:
+        return min(map(self.state_of, replicas), key=BEST_FIRST.index, default="down")
+
+    def _replicas_for(self, exchange: Exchange) -> list[LaneRoute]:
+        replicas = self._settings.routes.users.replicas.get(exchange.lane, [])
+        return [route for route in replicas if route.is_replica(exchange.only_replica)]
+
+    def _choose(self, exchange: Exchange, replicas: Sequence[LaneRoute]) -> LaneRoute | None:
+        """Return the replica that takes the request now, if any can."""
+        free = [route for route in replicas if self.state_of(route) == "serving" and self._has_room(route)]
+        if free and len(replicas) > 1:
+            return self._balancer.choose(free, exchange.conversation, self._load)
+        return free[0] if free else None
+
+    def _load(self, route: LaneRoute) -> int:
+        return len(self.active[route.url]) + sum(url == route.url for url in self._probing.values())
+
     def _has_room(self, lane: LaneRoute) -> bool:
         return lane.max_active is None or len(self.active[lane.url]) < lane.max_active
 
     def _begin(self, exchange: Exchange, lane: LaneRoute) -> None:
         self.active[lane.url][exchange], exchange.instance = time.monotonic(), lane.instance
-        self.admitted[lane.name] += 1
-        self._wanted.pop(lane.name, None)
+        exchange.route = lane.name
+        self.admitted[lane.lane] += 1
+        self._wanted.pop(lane.lane, None)
 
     def _poll_soon(self) -> None:
         if self._poll is None and any(self.waiting.values()):
@@ -159,9 +192,9 @@ class Admission:
     def _advance(self, name: str) -> None:
         """Let in the requests whose turn has come, and refuse those that have waited too long."""
         table, queue, now = self._settings.routes.users, self.waiting[name], time.monotonic()
-        if (lane := table.lanes.get(name)) is None:
+        if (replicas := table.replicas.get(name)) is None:
             self._refuse_all(name, LaneRemoved(404, "model_not_found", f"Lane {name!r} is no longer served."))
-        elif (state := self.state_of(lane)) == "down":
+        elif (state := self._best_state(replicas)) == "down":
             self._refuse_all(name, lane_is_down(name))
         elif state == "draining" and table.hold_s:  # hold_s is for the boot, which has not begun
             for waiter in queue.values():
@@ -169,11 +202,11 @@ class Admission:
         else:
             self._note_demand(name, state)
             for exchange, waiter in list(queue.items()):
-                if state == "serving" and self._has_room(lane):
-                    self._settle(exchange, lane)
+                if route := self._choose(exchange, own := self._replicas_for(exchange)):
+                    self._settle(exchange, route)
                 elif now - waiter.since >= table.hold_s:
-                    self._settle(exchange, _waited_too_long(lane, state, table.hold_s))
-                else:
+                    self._settle(exchange, _waited_too_long(replicas[0], self._best_state(own), table.hold_s))
+                elif not exchange.only_replica:  # else those behind it can still go to another
                     break
 
     def _refuse_all(self, name: str, error: HttpError) -> None:
@@ -191,9 +224,9 @@ class Admission:
 def _waited_too_long(lane: LaneRoute, state: str, hold_s: float) -> HttpError:
     waited = f"The request waited for hold_s ({hold_s:g} s)."
     if state == "serving":
-        return try_again("lane_busy", f"Lane {lane.name!r} is at its max_active of {lane.max_active}. {waited}")
+        return try_again("lane_busy", f"Lane {lane.lane!r} is at its max_active of {lane.max_active}. {waited}")
     if state == "asleep" and lane.has_failed:
-        return lane_is_down(lane.name)
+        return lane_is_down(lane.lane)
     if state == "asleep":
-        return try_again("lane_asleep", f"Lane {lane.name!r} is asleep, and has not been woken yet. {waited}")
-    return try_again("lane_booting", f"Lane {lane.name!r} is booting, or is being checked. {waited}")
+        return try_again("lane_asleep", f"Lane {lane.lane!r} is asleep, and has not been woken yet. {waited}")
+    return try_again("lane_booting", f"Lane {lane.lane!r} is booting, or is being checked. {waited}")

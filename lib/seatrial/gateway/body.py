@@ -104,6 +104,9 @@ class RequestBody:
         parts = (self._pieces(0, start), [name], self._pieces(end, self.size))
         return self.size - (end - start) + len(name), (piece for part in parts for piece in part)
 
+    def start(self, size: int) -> bytes:
+        return b"".join(self._pieces(0, min(size, self.size)))
+
     def close(self) -> None:
         with suppress(OSError):  # it would write what a full disk had refused
             self._file.close()

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote
 import httptools
 
 from .body import RequestBody
-from .endpoints import with_version
+from .endpoints import split_replica, with_version
 from .errors import HttpError, try_again
 from .exchange import Exchange, Headers, encode_head
 
@@ -109,8 +109,9 @@ class ClientConnection(asyncio.Protocol):
         if parser.should_upgrade():
             return
         url = httptools.parse_url(self._url)
-        path = with_version(unquote(url.path or b"/"))
-        exchange = self._reading = Exchange(self.transport, parser.get_method().decode(), path)
+        replica, path = split_replica(unquote(url.path or b"/"))
+        exchange = self._reading = Exchange(self.transport, parser.get_method().decode(), with_version(path))
+        exchange.only_replica = replica
         exchange.query = dict(parse_qsl(url.query.decode("latin-1"))) if url.query else {}
         exchange.headers, exchange.header = self._headers, {name.lower(): value for name, value in self._headers}
         exchange.is_http_10, exchange.keep_alive = parser.get_http_version() != "1.1", parser.should_keep_alive()

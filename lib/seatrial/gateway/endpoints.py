@@ -1,5 +1,7 @@
 """The paths that the gateway relays, and the headers that it does not."""
 
+import re
+
 GENERATION = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/infill"]
 COUNT_TOKENS = "/v1/messages/count_tokens"
 WITHOUT_THE_MODEL = (COUNT_TOKENS, "/tokenize", "/detokenize", "/apply-template")  # a hung engine still answers these
@@ -10,6 +12,8 @@ ENDPOINTS = {
 }
 TASK_OF = {path: task for task, paths in ENDPOINTS.items() for path in paths}
 MODELS = "/v1/models"
+REPLICAS = "/replicas"  # /replicas/2/PATH is PATH, answered by the second replica of its lane
+SOCKET_URL = "unix:"  # starts the URL of a lane that listens on a Unix socket
 ACTIVITY = "/gateway/activity"  # for a driver, which sends its token
 TRAFFIC = "/gateway/traffic"  # for the watcher and `top`
 
@@ -26,3 +30,9 @@ def with_version(path: str) -> str:
     versioned = f"/v1{path}"
     is_known = versioned in TASK_OF or f"{versioned}/".startswith(f"{MODELS}/")
     return versioned if is_known and path not in TASK_OF else path
+
+
+def split_replica(path: str) -> tuple[int, str]:
+    """Return the number of the replica that the path asks for, or 0, and the rest of the path."""
+    found = re.fullmatch(rf"{REPLICAS}/([1-9][0-9]?)(/.*)", path) if path.startswith(REPLICAS) else None
+    return (int(found[1]), found[2]) if found else (0, path)

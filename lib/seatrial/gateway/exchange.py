@@ -13,6 +13,7 @@ from http.client import responses
 from typing import Any
 
 from .body import RequestBody
+from .conversation import NO_CONVERSATION
 from .errors import HttpError
 from .usage import EDGE_BYTES, LAST_PIECES
 
@@ -33,8 +34,11 @@ class Exchange:
         self.header: dict[str, str] = {}  # by lower-case name
         self.is_http_10 = self.keep_alive = False
         self.arrived = time.monotonic()
+        self.only_replica = 0  # the number of the one replica that may answer, if its path names one
         # What the gateway has found out:
         self.key = self.lane = self.instance = ""
+        self.route = ""  # the lane's name, or that of the replica which has the request
+        self.conversation = NO_CONVERSATION
         self.error: HttpError | None = None
         self.waited_s = 0.0
         # The reply:

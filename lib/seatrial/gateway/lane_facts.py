@@ -20,10 +20,10 @@ class SmallPage:
 
     def __init__(self) -> None:
         self.source: asyncio.ReadTransport | None = None
-        self.status, self.body = 0, b""
+        self.status, self.headers, self.body = 0, Headers(), b""
 
     def start(self, status: int, headers: Headers, length: int | None) -> None:
-        self.status = status
+        self.status, self.headers = status, headers
 
     def write(self, data: bytes) -> None:
         self.body += data[: MAX_PAGE_BYTES - len(self.body)]
@@ -31,7 +31,16 @@ class SmallPage:
 
 async def read_lanes(table: RouteTable, settings: GatewaySettings, pool: LanePool) -> dict[str, dict[str, Any]]:
     facts = await asyncio.gather(*(_read_lane(lane, settings, pool) for lane in table.lanes.values()))
-    return dict(zip(table.lanes, facts, strict=True))
+    by_route = dict(zip(table.lanes, facts, strict=True))
+    return {name: _of_replicas([by_route[route.name] for route in routes]) for name, routes in table.replicas.items()}
+
+
+def _of_replicas(replicas: list[dict[str, Any]]) -> dict[str, Any]:
+    """A lane serves while any replica does, and any request that fits its shortest context can go to each."""
+    if len(replicas) == 1:
+        return replicas[0]
+    best = min(replicas, key=lambda facts: (not facts["ready"], facts["state"] == "down", facts["context"] or 0))
+    return best | {"replicas": len(replicas), "ready_replicas": sum(facts["ready"] for facts in replicas)}
 
 
 def model_entries(lanes: Mapping[str, dict[str, Any]]) -> list[dict[str, Any]]:

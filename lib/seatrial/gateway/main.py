@@ -22,7 +22,7 @@ import uvloop
 from .output import warn
 from .routes import HOLD_S, READ_TIMEOUT_S, LaneRoute, Routes, RouteTable
 from .server import GatewayServer
-from .settings import GatewaySettings
+from .settings import ClusterSettings, GatewaySettings
 
 BACKLOG = 4096
 SHUTDOWN_S = 2  # a driver drains the gateway before it stops it
@@ -67,6 +67,11 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="This is a container whose port is published on loopback only, so any bind may go without a key.",
     )
+    parser.add_argument(
+        "--in-cluster",
+        action="store_true",
+        help="This is a pod: Kubernetes restarts its lanes, a driver is known by its requests, and a key is optional.",
+    )
     fixed = parser.add_argument_group("with --lanes")
     fixed.add_argument("--read-timeout-s", type=float, default=READ_TIMEOUT_S, help="How long a lane may stay silent.")
     fixed.add_argument("--hold-s", type=float, default=HOLD_S, help="How long a request waits under max_active.")
@@ -78,7 +83,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     api_key = os.environ.get("SEATRIAL_API_KEY", "").strip()
-    if not (api_key or args.bind.is_loopback or args.behind_published_port):
+    if not (api_key or args.bind.is_loopback or args.behind_published_port or args.in_cluster):
         parser.error(f"--bind {args.bind} reaches beyond this box. Set SEATRIAL_API_KEY first.")
     try:
         lanes = {
@@ -87,7 +92,8 @@ def main(argv: list[str] | None = None) -> int:
     except (ValueError, TypeError, AttributeError) as error:
         parser.error(f'--lanes: {error}. Write it like {{"chat": {{"url": "http://127.0.0.1:8080"}}}}.')
     routes = Routes(RouteTable(lanes, args.hold_s, args.read_timeout_s, args.cors_origin))
-    server = GatewayServer(GatewaySettings(routes, api_key, args.routes, args.keys), logs_requests=args.log_requests)
+    settings = (ClusterSettings if args.in_cluster else GatewaySettings)(routes, api_key, args.routes, args.keys)
+    server = GatewayServer(settings, logs_requests=args.log_requests)
     try:
         run(server, str(args.bind), args.port)
     except OSError as error:

@@ -26,7 +26,7 @@ class Monitor:
         self._logs_requests, self._registry = logs_requests, CollectorRegistry()
         self.answered = collections.Counter[str]()  # by lane: users' requests that got a whole 200
         self.probed = collections.Counter[str]()  # by lane: the requests to its candidates
-        self.inferred = collections.Counter[str]()  # by lane: those of `answered` that the model worked on
+        self.inferred = collections.Counter[str]()  # by replica: those of `answered` that the model worked on
         self.first_tokens = collections.defaultdict[str, collections.deque[float]](
             lambda: collections.deque(maxlen=RECENT_STREAMS)
         )
@@ -69,9 +69,9 @@ class Monitor:
             elif first_byte_s:
                 self._first_byte.labels(*by).observe(first_byte_s)
                 self.answered[exchange.lane] += not has_left
-                self.inferred[exchange.lane] += not has_left and path not in WITHOUT_THE_MODEL
+                self.inferred[exchange.route] += not has_left and path not in WITHOUT_THE_MODEL
                 if exchange.is_event_stream:
-                    self.first_tokens[exchange.lane].append(first_byte_s)
+                    self.first_tokens[exchange.route].append(first_byte_s)
         if self._logs_requests:
             write_line(
                 STDOUT,

@@ -14,12 +14,14 @@ from typing import Any
 from . import cors, monitor
 from .admission import Admission, LaneRemoved
 from .connection import ClientConnection
-from .endpoints import ACTIVITY, MODELS, TASK_OF, TRAFFIC
+from .conversation import read_conversation
+from .endpoints import ACTIVITY, GENERATION, MODELS, TASK_OF, TRAFFIC
 from .errors import HttpError, lane_is_down, try_again
 from .exchange import Exchange
 from .keys import PROBE, identify
 from .lane_facts import is_healthy, model_entries, read_lanes
 from .output import warn
+from .replica_metrics import read_replica_metrics
 from .routes import LaneRoute, RouteTable
 from .settings import GatewaySettings
 from .traffic import lane_traffic
@@ -33,7 +35,7 @@ MAX_ALARM_WAIT_S = 10
 
 
 class LaneLost(Exception):
-    """The lane failed before any of its reply was relayed, and a watcher is there to bring it back."""
+    """The lane failed before any of its reply was relayed, and another replica or a restart can take it."""
 
 
 class GatewayServer:
@@ -65,6 +67,8 @@ class GatewayServer:
             return
         with suppress(*[HttpError] if exchange.path in OPEN_PATHS else []):
             exchange.key = identify(exchange.header, settings.api_key, settings.keys, settings.routes.token_hash)
+        if exchange.key == PROBE:
+            settings.driver_heard_at = time.monotonic()
         if (methods := self._handlers.get(_route_of(exchange))) is None:
             raise HttpError(404, "no_route", f"{exchange.method} {exchange.path:.200}: Not Found.")
         if exchange.method not in methods:
@@ -96,18 +100,22 @@ class GatewayServer:
             exchange.fail(HttpError(500, "gateway_error", "The gateway failed. Its log has the cause."))
 
     def _table(self, exchange: Exchange) -> RouteTable:
-        return self.settings.routes.candidates if exchange.key == PROBE else self.settings.routes.users
+        table = self.settings.routes.candidates if exchange.key == PROBE else self.settings.routes.users
+        return table.only_replica(exchange.only_replica) if exchange.only_replica else table
 
     async def _forward(self, exchange: Exchange) -> None:
         exchange.body.finish()
-        model, sent = exchange.body.finder.model(), 0
-        for tries in range(1, MAX_TRIES + 1):
-            may_repeat = tries < MAX_TRIES and sent + 1 < MAX_SENT and exchange.key != PROBE
+        model, sent, tries = exchange.body.finder.model(), 0, 0
+        while True:
             try:
-                lane = await self._admit(exchange, model)
-                is_known = not model or model in (lane.name, lane.model)  # the engine does not know the aliases
-                body = partial(exchange.body.read, None if is_known else lane.name)
-                await self._relay(exchange, lane, body, self.settings.has_watcher if may_repeat else bool)
+                lane, tries = await self._admit(exchange, model), tries + 1
+                most_tries = MAX_TRIES + len(self._table(exchange).replicas.get(lane.lane, [lane])) - 1
+                may_repeat = tries < most_tries and sent + 1 < MAX_SENT and exchange.key != PROBE
+                is_known = not model or model in (lane.lane, lane.model)  # the engine does not know the aliases
+                body = partial(exchange.body.read, None if is_known else lane.lane)
+                await self._relay(
+                    exchange, lane, body, partial(self._can_retry, exchange, lane) if may_repeat else bool
+                )
                 return
             except LaneLost as lost:
                 sent += not isinstance(lost.__cause__, LaneUnreachable)
@@ -115,15 +123,28 @@ class GatewayServer:
             finally:
                 self.admission.leave(exchange)
 
+    def _can_retry(self, exchange: Exchange, lane: LaneRoute) -> bool:
+        return self.admission.has_other_replica(lane, exchange) or self.settings.has_watcher()
+
     async def _admit(self, exchange: Exchange, model: str | None) -> LaneRoute:
         while True:
-            lane = self._table(exchange).find(model, exchange.path)
-            exchange.lane = lane.name
+            table = self._table(exchange)
+            lane = table.find(model, exchange.path)
+            exchange.lane, replicas = lane.lane, table.replicas[lane.lane]
+            if len(replicas) > 1 and exchange.path in GENERATION:
+                exchange.conversation = read_conversation(exchange.body)
+            if exchange.key == PROBE:
+                return self.admission.route_probe(exchange, replicas)
             with suppress(LaneRemoved):
-                return lane if exchange.key == PROBE else await self.admission.enter(exchange, lane)
+                return await self.admission.enter(exchange, lane)
 
     async def _lane_metrics(self, exchange: Exchange) -> None:
-        lane = self._table(exchange).find(exchange.query.get("model"))
+        table = self._table(exchange)
+        lane = table.find(exchange.query.get("model"))
+        if len(replicas := table.replicas[lane.lane]) > 1:
+            exchange.lane = lane.lane
+            exchange.reply(200, monitor.CONTENT_TYPE, *await read_replica_metrics(replicas, self._pool))
+            return
         if (state := self.settings.state_of(lane)) == "asleep":
             raise try_again("lane_asleep", f"Lane {lane.name!r} is asleep, and asking for its metrics wakes nothing.")
         if state == "booting" and not lane.url:
@@ -133,7 +154,7 @@ class GatewayServer:
     async def _relay(
         self, exchange: Exchange, lane: LaneRoute, body: BodySource | None, can_wait: Callable[[], bool] = bool
     ) -> None:
-        exchange.lane, exchange.instance, silence_s = lane.name, lane.instance, self._table(exchange).read_timeout_s
+        exchange.lane, exchange.instance, silence_s = lane.lane, lane.instance, self._table(exchange).read_timeout_s
         if not lane.url:
             raise lane_is_down(lane.name)
         request = LaneRequest("POST" if body else "GET", exchange.path, silence_s, exchange.headers, body, can_wait)
@@ -154,13 +175,14 @@ class GatewayServer:
         return await read_lanes(self._table(exchange), self.settings, self._pool)
 
     async def _health(self, exchange: Exchange) -> None:
-        exchange.reply_json({"status": "ok"})
+        """With `routes`, tell a driver whether its last write has arrived."""
+        is_current = exchange.query.get("routes", written := self.settings.routes.write_id) == written
+        exchange.reply_json({"status": "ok"}, 200 if is_current else 409)
 
     async def _ready(self, exchange: Exchange) -> None:
         table = self._table(exchange)
         if exchange.key and (model := exchange.query.get("model")):
-            lane = table.find(model)
-            table = replace(table, lanes={lane.name: lane})
+            table = replace(table, lanes={route.name: route for route in table.replicas[table.find(model).lane]})
         lanes = await read_lanes(table, self.settings, self._pool)
         states = {name: lane["state"] for name, lane in lanes.items()}
         is_ready = bool(lanes) and all(lane["ready"] for lane in lanes.values())
@@ -168,7 +190,7 @@ class GatewayServer:
 
     async def _models(self, exchange: Exchange) -> None:
         name = exchange.path.removeprefix(MODELS).removeprefix("/")
-        lane = self._table(exchange).find(name).name if name else None
+        lane = self._table(exchange).find(name).lane if name else None
         entries = {entry["id"]: entry for entry in model_entries(await self._lanes(exchange))}
         listed = {"object": "list", "data": list(entries.values())}
         exchange.reply_json(entries.get(name, entries[lane]) if lane else listed)

@@ -5,6 +5,7 @@ The files are looked at before each request. So once a driver has written one, n
 
 import fcntl
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -14,6 +15,7 @@ from .output import warn
 from .routes import WATCHER_FILE, LaneRoute, Routes
 
 Content = TypeVar("Content")
+DRIVER_TIMEOUT_S = 20
 
 
 class WatchedFile(Generic[Content]):
@@ -51,6 +53,7 @@ class GatewaySettings:
         self.keys: dict[str, NamedKey] | None = None
         self._routes_file = WatchedFile(routes_file, Routes.decode) if routes_file else None
         self._keys_file = WatchedFile(keys_file, decode_keys) if keys_file else None
+        self.driver_heard_at = -float("inf")  # when a request last carried the token
         self.refresh()
 
     def refresh(self) -> None:
@@ -88,3 +91,13 @@ class GatewaySettings:
         except OSError as error:
             return not isinstance(error, FileNotFoundError)
         return False
+
+
+class ClusterSettings(GatewaySettings):
+    """A pod sees no lock of another process."""
+
+    def has_watcher(self) -> bool:
+        return True
+
+    def _has_driver(self) -> bool:
+        return bool(self.routes.token_hash) and time.monotonic() - self.driver_heard_at < DRIVER_TIMEOUT_S

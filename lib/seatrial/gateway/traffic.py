@@ -1,4 +1,4 @@
-"""Each lane's traffic, as the watcher and `top` read it. The gateway only tells: the watcher acts."""
+"""Each replica's traffic, as the watcher and `top` read it. The gateway only tells: the watcher acts."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def lane_traffic(lane: LaneRoute, admission: Admission, monitor: Monitor) -> Lan
         exchange: now - began
         for requests in admission.active.values()
         for exchange, began in requests.items()
-        if exchange.lane == lane.name
+        if exchange.route == lane.name
     }
     working = [
         age

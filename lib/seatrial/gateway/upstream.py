@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from .endpoints import NOT_RELAYED
+from .endpoints import NOT_RELAYED, SOCKET_URL
 from .errors import RETRY_AFTER_S
 from .exchange import Headers, encode_head
 
@@ -188,7 +188,8 @@ class LanePool:
         return await self._exchange(await _connect(url), url, request, receiver)
 
     async def _exchange(self, connection: LaneConnection, url: str, request: LaneRequest, receiver: Receiver) -> None:
-        address, (size, body) = urlsplit(url), request.body() if request.body else (None, ())
+        address = urlsplit("http://localhost" if url.startswith(SOCKET_URL) else url)
+        size, body = request.body() if request.body else (None, ())
         headers = [("Host", address.netloc), *(pair for pair in request.headers if pair[0].lower() not in NOT_RELAYED)]
         headers += [] if size is None else [("Content-Length", str(size))]
         head = encode_head(f"{request.method} {address.path.rstrip('/')}{request.path} HTTP/1.1", headers)
@@ -213,7 +214,10 @@ async def _connect(url: str) -> LaneConnection:
     address = urlsplit(url)
     tls = _tls() if address.scheme == "https" else None
     host, port = address.hostname or "", address.port or (443 if tls else 80)
-    connecting = asyncio.get_running_loop().create_connection(LaneConnection, host, port, ssl=tls)
+    if url.startswith(SOCKET_URL):
+        connecting = asyncio.get_running_loop().create_unix_connection(LaneConnection, address.path)
+    else:
+        connecting = asyncio.get_running_loop().create_connection(LaneConnection, host, port, ssl=tls)
     try:
         return (await asyncio.wait_for(connecting, CONNECT_TIMEOUT_S))[1]
     except asyncio.TimeoutError:

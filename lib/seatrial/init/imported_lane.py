@@ -10,6 +10,7 @@ from seatrial.engines import ENGINES
 from seatrial.engines.for_init import ARGV_READERS
 from seatrial.engines.lane_draft import CommandFlags, LaneDraft
 from seatrial.init import lane_files, secret_values
+from seatrial.init.lane_workers import add_workers
 from seatrial.init.launch import Container
 from seatrial.init.model_task import task_by_name, task_of, window_of
 from seatrial.init.servers import FoundServer
@@ -37,6 +38,7 @@ def import_lane(server: FoundServer, room: Room, *, in_container: bool) -> LaneD
             lane.set(key, lane.keys.get(key, value), reason)
         secret_values.add_environment(env, lane, known_secrets)
         models = lane_files.place_models(launch, lane)
+        add_workers(lane, launch.nodes, room)
         _fill_from_model(lane, room)
     except BadInput as error:
         raise BadInput(" ".join([str(error), *(f"It lacks {line}." for line in removed.to_supply)])) from None

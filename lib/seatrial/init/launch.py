@@ -39,6 +39,7 @@ class ProgramLaunch:
     names: list[str] = field(default_factory=list)  # that the source routes by
     keys: dict[str, tuple[Any, str]] = field(default_factory=dict)  # of its lane, each with its value and reason
     skipped_words: list[str] = field(default_factory=list)  # of the wrappers before its server
+    nodes: int = 1  # the least that the source says it needs
 
     def locate(self, text: str) -> Path:
         """Return where on the box a path is that the program was given."""

@@ -41,6 +41,9 @@ def read_recipe(recipe: dict[str, Any], path: Path, variables: Variables, source
         launch.names = fields.fill("{served_model_name}").split()
     if unused := [f"defaults.{key}" for key in defaults if key not in fields.used]:
         source.leave_out(", ".join(unused), "the recipe's command does not use that")
+    if not re.fullmatch(r"[0-9]{0,6}", nodes := as_text(recipe.get("min_nodes"), "min_nodes")):
+        raise BadInput(f"min_nodes is {nodes!r:.40}, and must be a whole number.")
+    launch.nodes = max(int(nodes or 1), 2 if is_true(recipe.get("cluster_only")) else 1)
     _note_the_rest(recipe, source)
     return launch, script
 
@@ -50,10 +53,6 @@ def _note_the_rest(recipe: dict[str, Any], source: Source) -> None:
         source.leave_out("mods", f"{mod} is not run. If the model needs it, build it into the lane's image")
     for hook in filter(recipe.get, HOOKS):
         source.leave_out(hook, "its shell commands are not run")
-    if (nodes := as_text(recipe.get("min_nodes"), "min_nodes")) not in ("", "0", "1"):
-        source.leave_out("min_nodes", f"it needs {nodes} nodes, and a lane runs on one box")
-    if is_true(recipe.get("cluster_only")):
-        source.leave_out("cluster_only", "it needs a second node, and a lane runs on one box")
     known = (*READ, *DESCRIBES, *HOOKS, "mods")
     source.leave_out_keys("", [key for key, value in recipe.items() if value and key not in known])
 

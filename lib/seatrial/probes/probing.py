@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from seatrial.base import paths
+from seatrial.base.cluster import attached
 from seatrial.base.errors import BadInput, SeatrialError
 from seatrial.base.files import content_hash, utc_now
 from seatrial.cli import command
@@ -60,7 +61,7 @@ def record(target: Target, cells: Sequence[dict[str, Any]], config: str = "", hi
 def configuration(target: Target, name: str = "") -> dict[str, Any]:
     """Return what to file results under: the live release's lane if it is the target, else what the server reports."""
     model = target.model
-    if paths.state_file().exists() and (lane := _live_lane(target)):
+    if (paths.state_file().exists() or attached()) and (lane := _live_lane(target)):
         return lane | {"config": name or lane["config"]}
     told = content_hash([target.server.root, model.engine, model.context])
     named = {"board": None, "model": model.root or model.id, "image": model.engine}
@@ -77,6 +78,6 @@ def _live_lane(target: Target) -> dict[str, Any] | None:
         box = read_box()
         live = box.require_live()
         is_ours = live.url == target.server.root.replace("localhost", "127.0.0.1") and name in live.lanes
-        if is_ours and not drift(live.services[name], box.instances.get(name)):
+        if is_ours and not any(drift(live.services[own], box.instances.get(own)) for own in live.replicas_of(name)):
             return live.configuration(name)
     return None

@@ -20,6 +20,7 @@ import httptools
 import uvloop
 
 from seatrial.base.files import MIB
+from seatrial.base.tunnel import reachable
 from seatrial.client.access import key_for
 from seatrial.client.api import BYTES_PER_TIMEOUT, CONNECT_TIMEOUT_S, TOKENS_PER_TIMEOUT, no_answer
 from seatrial.probes.batched_reads import BatchedReads
@@ -69,7 +70,7 @@ class Client:
         self.silence_s, self.answer_timeout_s = silence_s, answer_timeout_s
         self._open_work = 0  # in answer timeouts
         self._tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._address = (url.hostname or "", url.port or (443 if self._tls else 80))
+        self._root = root
         lines = [
             f"POST {quote(url.path, safe='/%')}/v1/chat/completions HTTP/1.1",
             f"Host: {url.netloc}",
@@ -92,7 +93,9 @@ class Client:
         loop = asyncio.get_running_loop()
         exchange = _Exchange(b"%s\r\nContent-Length: %d\r\n\r\n" % (self._head, len(payload)), payload, forced_tokens)
         try:
-            connecting = loop.create_connection(lambda: exchange, *self._address, ssl=self._tls)
+            url = urlsplit(reachable(self._root))
+            address = (url.hostname or "", url.port or (443 if self._tls else 80))
+            connecting = loop.create_connection(lambda: exchange, *address, ssl=self._tls)
             transport, _ = await asyncio.wait_for(connecting, 6 * CONNECT_TIMEOUT_S)
         except (OSError, asyncio.TimeoutError) as error:
             return Response(broken=f"cannot connect: {error or 'timed out'}"), perf_counter()

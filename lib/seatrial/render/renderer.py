@@ -7,13 +7,16 @@ from typing import get_args
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import content_hash
+from seatrial.base.tomlfile import report_mistakes
 from seatrial.engines import ENGINES
 from seatrial.engines.vllm_six_bit import plugin_files
 from seatrial.render.shapefile import ShapeFile
-from seatrial.runtimes import RUNTIMES, Runtime
+from seatrial.runtimes import RUNTIMES, Runtime, default_runtime, is_in_cluster
 from seatrial.runtimes.common import LaneInputs
 from seatrial.spec.board import RuntimeName
+from seatrial.spec.kubernetes import KubernetesSpec, cluster_mistakes
 from seatrial.spec.release import Adapter, Overlay, Plugin, Release, Service
+from seatrial.spec.replicas import lane_name, split_lanes
 from seatrial.spec.shape import GATEWAY, GatewaySpec, LaneSpec
 
 GATEWAY_LAUNCHER = "from seatrial_gateway.main import main\n\nraise SystemExit(main())\n"
@@ -21,12 +24,13 @@ GATEWAY_LAUNCHER = "from seatrial_gateway.main import main\n\nraise SystemExit(m
 
 def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = True) -> Release:
     """Render a shape. With `own_copies`, small mounts come from the box's copies, which a later edit cannot reach."""
-    chosen = runtime_named(runtime or source.shape.runtime or source.board.runtime)
-    renderer = RUNTIMES[chosen]
-    inputs = {name: _lane_inputs(source, name) for name in source.shape.lanes}
-    lanes = {name: _lane_service(source, inputs[name], renderer, own_copies) for name in boot_order(source)}
+    chosen = runtime_named(runtime or default_runtime(source.shape, source.board))
+    renderer, cluster = RUNTIMES[chosen], _cluster_of(source) if is_in_cluster(chosen) else None
+    inputs = {name: _lane_inputs(source, name, lane) for name, lane in split_lanes(source.shape.lanes).items()}
+    in_order = [name for lane in boot_order(source) for name in inputs if lane_name(name) == lane]
+    lanes = {name: _lane_service(source, inputs[name], renderer, own_copies, cluster) for name in in_order}
     gateway, files = _gateway(source.shape.gateway, renderer)
-    services = {**lanes, GATEWAY: _hashed(gateway, [])}
+    services = {**lanes, GATEWAY: _hashed(_placed(gateway, cluster), [])}
     _refuse_port_clash(source, [service for service in lanes.values() if renderer.listen_address(service)])
     return Release(
         hash=content_hash([source.name, source.hash, [service.hash for service in services.values()]]),
@@ -35,11 +39,11 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
         arm=source.arm,
         shape_hash=source.hash,
         runtime=chosen,
-        shape=source.shape,
+        shape=source.shape.model_copy(update={"kubernetes": cluster}),
         board=source.board,
         services=services,
         models={name: lane.model for name, lane in inputs.items()},
-        file_fingerprints=source.file_fingerprints,
+        file_fingerprints={} if cluster else source.file_fingerprints,  # a cluster's volume has its own copies
         gateway_files=files,
         overlays={name: lane.overlay for name, lane in inputs.items() if lane.overlay},
         adapters={name: lane.adapter for name, lane in inputs.items() if lane.adapter},
@@ -47,8 +51,8 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
         plugin_files=plugin_files() if any(lane.plugin for lane in inputs.values()) else {},
         questions={
             name: str(copy_path(file, source.copied_files.get(file, b"")))
-            for name, lane in source.shape.lanes.items()
-            if (file := lane.accept.questions)
+            for name in inputs
+            if (file := inputs[name].lane.accept.questions)
         },
     )
 
@@ -78,7 +82,7 @@ def boot_order(source: ShapeFile) -> list[str]:
 
 
 def copy_path(source: str, content: bytes) -> Path:
-    return paths.home() / "files" / content_hash(content) / Path(source).name
+    return paths.copies() / content_hash(content) / Path(source).name
 
 
 def runtime_named(name: str) -> RuntimeName:
@@ -97,16 +101,18 @@ def _gateway(spec: GatewaySpec, runtime: Runtime) -> tuple[Service, dict[str, st
     return runtime.gateway_service(spec, content_hash(files)), files
 
 
-def _lane_inputs(source: ShapeFile, name: str) -> LaneInputs:
-    lane = source.shape.lanes[name]
-    model = ENGINES[lane.engine].model_path(lane, source.file_fingerprints.get(lane.model, ""))
+def _lane_inputs(source: ShapeFile, name: str, lane: LaneSpec) -> LaneInputs:
+    fingerprint = source.file_fingerprints.get(lane.model, "")
+    model = ENGINES[lane.engine].model_path(lane, fingerprint)
     overlay = _overlay(source, lane) if lane.kv_scales and not lane.kv_cache else None
     plugin = _plugin(source, lane) if lane.kv_cache else None
     adapter = _adapter(source, lane, model) if lane.adapter else None
-    return LaneInputs(name, lane, source.board, source.path, model, overlay, adapter, lane.mounts, plugin)
+    return LaneInputs(name, lane, source.board, source.path, model, overlay, adapter, lane.mounts, plugin, fingerprint)
 
 
-def _lane_service(source: ShapeFile, inputs: LaneInputs, runtime: Runtime, own_copies: bool) -> Service:
+def _lane_service(
+    source: ShapeFile, inputs: LaneInputs, runtime: Runtime, own_copies: bool, cluster: KubernetesSpec | None
+) -> Service:
     copies = [
         mount.model_copy(update={"source": str(copy_path(mount.source, source.copied_files[mount.source]))})
         if mount.source in source.copied_files
@@ -115,8 +121,30 @@ def _lane_service(source: ShapeFile, inputs: LaneInputs, runtime: Runtime, own_c
     ]
     files = [inputs.lane.model, *(mount.source for mount in inputs.mounts), *filter(None, [inputs.lane.mmproj])]
     fingerprints = [source.file_fingerprints.get(file) for file in files]
-    hashed = _hashed(runtime.lane_service(replace(inputs, mounts=copies)), fingerprints)
+    hashed = _hashed(_placed(runtime.lane_service(replace(inputs, mounts=copies)), cluster), fingerprints)
     return hashed if own_copies else runtime.lane_service(inputs).model_copy(update={"hash": hashed.hash})
+
+
+def _cluster_of(source: ShapeFile) -> KubernetesSpec:
+    if (cluster := source.shape.kubernetes) is None:
+        raise BadInput(f"{source.path}: kubernetes: missing. Add that table, with `context` and `namespace`.")
+    mistakes = [f"{mistake.key}: {mistake}" for mistake in cluster_mistakes(source.shape)]
+    mistakes += [
+        f"lanes.{name}.mounts: not supported on Kubernetes: {mount.source} is not a read-only file of up to 1 MiB."
+        for name, lane in source.shape.lanes.items()
+        for mount in lane.mounts
+        if mount.source not in source.copied_files
+    ]
+    if mistakes:
+        raise report_mistakes(source.path, mistakes)
+    return cluster
+
+
+def _placed(service: Service, cluster: KubernetesSpec | None) -> Service:
+    if cluster is None:
+        return service
+    own = {"service_type": cluster.service_type} if service.name == GATEWAY else {}
+    return service.model_copy(update={"placement": service.placement | cluster.for_pods() | own})
 
 
 def _scales_copy(source: ShapeFile, lane: LaneSpec) -> Path:
@@ -124,7 +152,7 @@ def _scales_copy(source: ShapeFile, lane: LaneSpec) -> Path:
 
 
 def _plugin(source: ShapeFile, lane: LaneSpec) -> Plugin:
-    folder = paths.home() / "files" / content_hash(plugin_files())
+    folder = paths.copies() / content_hash(plugin_files())
     return Plugin(folder=str(folder), scales=str(_scales_copy(source, lane)))
 
 

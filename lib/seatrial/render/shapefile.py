@@ -8,7 +8,7 @@ from typing import Any
 
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, suggest
-from seatrial.base.files import MIB, content_hash
+from seatrial.base.files import MIB, content_hash, file_fingerprint
 from seatrial.base.tomlfile import read_toml
 from seatrial.engines.vllm_six_bit import context_mistake
 from seatrial.models import scales as kv_scales
@@ -145,8 +145,3 @@ def _read_inputs(lanes: dict[str, LaneSpec], path: Path) -> tuple[dict[str, byte
             else:
                 file_fingerprints[mount.source] = file_fingerprint(source)
     return copied_files, file_fingerprints
-
-
-def file_fingerprint(path: Path) -> str:
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    return content_hash([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()])

@@ -6,30 +6,43 @@ from contextlib import suppress
 
 from pydantic import ValidationError
 
+from seatrial.base.cluster import attached
 from seatrial.base.errors import NeedsPerson
 from seatrial.base.files import make_private, write_if_different, write_whole
 from seatrial.base.paths import home, homes_folder, project, release_folder
 from seatrial.render.renderer import copy_path
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.common import write_plugin_files
+from seatrial.runtimes.kubernetes import read_stored_release
 from seatrial.spec.release import Release
 
 
 def store_release(release: Release, copied_files: dict[str, bytes]) -> None:
     with suppress(OSError):  # so that another home's `prune` spares what this one needs. A cache may be read-only
         write_if_different(homes_folder() / project(), os.fsencode(home().resolve()))
+    write_copies(copied_files)
+    write_plugin_files(release)
+    _write_release(release)
+
+
+def write_copies(copied_files: dict[str, bytes]) -> None:
     for source, content in copied_files.items():
         write_if_different(copy_path(source, content), content)
         shutil.copymode(source, copy_path(source, content))
-    write_plugin_files(release)
+
+
+def _write_release(release: Release, *, is_new: bool = True) -> None:
     release_folder(release.hash).mkdir(parents=True, exist_ok=True)
     make_private(release_folder(release.hash))  # a proxy's URL may hold its password
-    RUNTIMES[release.runtime].store(release)
+    if is_new:
+        RUNTIMES[release.runtime].store(release)
     write_whole(release_folder(release.hash) / "release.json", release.model_dump_json(indent=2, by_alias=True))
 
 
 def load_release(release_hash: str) -> Release:
     path = release_folder(release_hash) / "release.json"
+    if not path.exists() and attached() and (release := read_stored_release(release_hash)):
+        _write_release(release, is_new=False)  # another operator's
     try:
         return Release.model_validate_json(path.read_bytes())
     except (OSError, ValidationError):

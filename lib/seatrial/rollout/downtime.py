@@ -7,6 +7,7 @@ from seatrial.base.tables import clock
 from seatrial.box.changes import Change
 from seatrial.evidence.reader import order_of, read_records
 from seatrial.spec.release import Release
+from seatrial.spec.replicas import lane_name
 from seatrial.spec.shape import GATEWAY
 
 
@@ -24,7 +25,7 @@ def expected_downtime(release: Release, changes: list[Change], live: Release | N
     gateway = "the gateway refuses connections for the seconds that it takes to restart" if restarts else ""
     if not (live and lanes):
         return Downtime([], None if restarts else 0, f"Downtime: {gateway or 'none'}.")
-    seconds, who = _by_earlier_runs(release, changes), ", ".join(lanes)
+    seconds, who = _by_earlier_runs(release, changes), ", ".join(dict.fromkeys(map(lane_name, lanes)))
     hold_s = max(release.shape.gateway.hold_s, live.shape.gateway.hold_s)
     if seconds is None:
         text = f"for {who}, as long as the boot and the checks take, which no earlier run here has timed"
@@ -41,7 +42,7 @@ def expected_downtime(release: Release, changes: list[Change], live: Release | N
 
 def _names(release: Release, lanes: list[str]) -> set[str]:
     """Return the names that clients know these lanes by. A lane that is renamed may keep its aliases."""
-    return {name for lane in lanes for name in (lane, *release.shape.lanes[lane].aliases)}
+    return {name for lane in lanes for name in (lane_name(lane), *release.shape.lanes[lane].aliases)}
 
 
 def _by_earlier_runs(release: Release, changes: list[Change]) -> float | None:

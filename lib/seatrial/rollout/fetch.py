@@ -1,6 +1,7 @@
 """Fetching all that a release needs, while the live one keeps serving."""
 
 import shutil
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from seatrial.box.journal import Journal
 from seatrial.box.live import Box
 from seatrial.checks import adapter_checks, six_bit_checks
 from seatrial.checks.readiness import Readiness
+from seatrial.checks.worker_checks import prepare_workers
 from seatrial.cli import command
 from seatrial.engines import ENGINES
 from seatrial.evidence.writer import Evidence
@@ -28,6 +30,7 @@ from seatrial.rollout.plan import Plan, plan_release
 from seatrial.rollout.request import RESTORABLE
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.common import write_plugin_files
+from seatrial.runtimes.kubernetes_fetch import fetch_to_volume
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 from seatrial.spec.shape import GATEWAY
@@ -46,6 +49,8 @@ class Fetched(command.Result):
 
 def fetch_release(release: Release, observed: list[Observed]) -> Fetched:
     programs = RUNTIMES[release.runtime].prepare(release)
+    if release.cluster:
+        return Fetched(programs, fetch_to_volume(release))
     paths.hub().mkdir(parents=True, exist_ok=True)  # or Docker would create it, owned by root
     with capped_memory() if any(seen.running for seen in observed) else nullcontext():
         lanes = {name: release.shape.lanes[name] for name in release.lanes}  # in boot order
@@ -107,7 +112,7 @@ def preflight_and_fetch(
         journal.keep_reserve()
         if not (box.live and box.live.hash == release.hash and not box.live.has_routes_file):
             store_release(release, copied_files)  # else the takeover does, once the new gateway has booted
-        readiness = Readiness.of(release, plan.argv, is_rollback=evidence.run.kind == "rollback")
+        readiness = Readiness.of(release, plan.argv, is_rollback=evidence.run.kind == "rollback", may_install=True)
         _require_ready(readiness, evidence)
     with evidence.step("fetch"):
         if readiness.pending:  # the programs come first, so that what they show is known before the models' download
@@ -117,6 +122,8 @@ def preflight_and_fetch(
         evidence.note(fetched.text())
         for name, program in fetched.programs.items():
             evidence.add_facts(name, program=program, models=fetched.models.get(name))
+        for name in [name for name in plan.argv if release.services[name].workers]:
+            _require_all(prepare_workers(release, name), evidence)
         is_serving = any(seen.healthy and seen.name != GATEWAY for seen in box.observed) and not journal.run.touched
         if box.live and is_serving and plan.stops_something and box.live.hash != release.hash:
             try:
@@ -130,11 +137,16 @@ def preflight_and_fetch(
 def _require_ready(readiness: Readiness, evidence: Evidence) -> None:
     """Record the checks that can run now. All are reported before any stops the run, so that one run shows each fix."""
     due = list(readiness.pending)
-    checks = [evidence.add_check(check) for check in readiness.run()]
+    checks = readiness.run()
     for name in due:
         if name in readiness.not_judged and name not in readiness.pending:
             evidence.add_not_judged(name, readiness.not_judged[name])
-    if failed := [check.name for check in checks if check.verdict != "pass" and not check.waived]:
+    _require_all(checks, evidence)
+
+
+def _require_all(checks: Iterable[Check], evidence: Evidence) -> None:
+    recorded = [evidence.add_check(check) for check in checks]
+    if failed := [check.name for check in recorded if check.verdict != "pass" and not check.waived]:
         raise Rejected(", ".join(failed))
 
 

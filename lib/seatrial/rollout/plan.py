@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base import paths
+from seatrial.base.cluster import attached
 from seatrial.base.masking import without_url_passwords
 from seatrial.base.verdict import Check, Finding, Verdict
 from seatrial.box.budget_plan import BudgetPlan, plan_budget
 from seatrial.box.changes import Change
 from seatrial.box.differences import shape_differences
+from seatrial.box.hosted_nodes import why_reserved
 from seatrial.box.live import Box
 from seatrial.box.lock import lock_holder
 from seatrial.box.notify import missing_notify_command
@@ -44,9 +46,12 @@ class Plan(command.Result):
     refusals: list[Check] = field(default_factory=list)  # besides the budget's
     replaces: str | None = None  # if another shape is live: that it is, and how to name it
     downtime: Downtime = field(default_factory=lambda: Downtime([], None, ""))
-    no_room: str | None = None  # if the shape insists on `beside`, and its lanes do not fit there
+    no_room: str | None = None  # if the lanes do not fit beside what must stay: the live ones, or another box's node
     turns: list[list[str]] = field(default_factory=lambda: [[]])  # the lanes on demand that are checked together
     stay_awake: list[str] = field(default_factory=list)  # unchanged ones that serve through the others' turns
+    later: list[str] = field(default_factory=list)  # replicas that boot one at a time, once the rest have passed
+    workers: dict[str, list[str]] = field(default_factory=dict)  # by lane: its other boxes, which a plan does not ask
+    cluster: str | None = None
 
     @property
     def beside(self) -> list[str]:
@@ -55,7 +60,7 @@ class Plan(command.Result):
 
     @property
     def interrupts_users(self) -> bool:
-        return any(change.action in ("stop", "restart") and change.strategy != "beside" for change in self.changes)
+        return any(c.action in ("stop", "restart") and c.strategy not in ("beside", "rolling") for c in self.changes)
 
     @property
     def stops_something(self) -> bool:
@@ -72,12 +77,14 @@ class Plan(command.Result):
     def summary(self) -> str:
         lines = [self.replaces] if self.replaces else []
         lines += [f"{self.shape} ({self.release}) on board {self.board}, runtime {self.runtime}, at {self.url}"]
+        lines += [f"On Kubernetes: {self.cluster}"] if self.cluster else []
         if self.differences:
             lines += [f"Differences from the live release ({self.live}):", *(f"  {d}" for d in self.differences)]
         lines += ["In this order:" if self.has_changes else "It is live already:"]
         lines += [f"  {line}" for line in self.steps()]
         if len(self.turns) > 1:
             lines += [f"Lanes on demand are checked in turn: {', then '.join(map(' + '.join, self.turns))}."]
+        lines += [f"{name} also runs on {', '.join(boxes)}." for name, boxes in self.workers.items()]
         lines += [self.downtime.text] if self.live and self.has_changes and not self.no_room else []
         lines += [f"Does not fit beside: {self.no_room}."] if self.no_room else []
         lines += [f"This also recovers the box: {self.interrupted}."] if self.interrupted else []
@@ -99,11 +106,15 @@ def plan_release(release: Release, box: Box, *, is_driver: bool = False) -> Plan
     changes, handover = turns.changes, turns.handover
     starting = [change.service for change in changes if change.action in ("start", "restart")]
     budget, starts_a_lane = plan_budget(release, box.observed), bool(set(starting) & set(release.lanes))
+    no_room = handover.refusal or (why_reserved(release, box.observed) if starts_a_lane else None)
     return Plan(
         # What already runs needs no admission.
-        verdict="fail" if (budget.refusals or handover.refusal) and starts_a_lane else "pass",
-        no_room=handover.refusal,
+        verdict="fail" if (budget.refusals or no_room) and starts_a_lane else "pass",
+        no_room=no_room,
         turns=turns.groups,
+        later=turns.later,
+        cluster=str(cluster) if (cluster := attached()) else None,
+        workers={name: [w.ssh for w in lane.workers] for name, lane in release.shape.lanes.items() if lane.workers},
         stay_awake=[c.service for c in changes if c.action == "keep" and c.service in handover.beside],
         downtime=expected_downtime(release, changes, box.live),
         budget=budget,
@@ -132,6 +143,8 @@ def _how(change: Change) -> list[str]:
     if change.strategy == "beside":
         how = "beside: the live instance serves until the new one has passed"
         return [f"{'':8}{how if change.action == 'restart' else 'it serves until the release has passed'}"]
+    if change.strategy == "rolling":
+        return [f"{'':8}rolling: it stops while another replica serves, since {change.why_replaced}"]
     if change.strategy == "replace":
         return [f"{'':8}{'replace' if change.action == 'restart' else 'it stops first'}, since {change.why_replaced}"]
     return []

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from seatrial.base import paths
+from seatrial.base.cluster import attached
 from seatrial.base.secrets import API_KEY, api_key, secrets_file
 from seatrial.base.verdict import Check
 from seatrial.base.waivers import Waiver, read_waivers
@@ -18,6 +19,7 @@ from seatrial.box.lock import operator
 from seatrial.box.state import load_state
 from seatrial.checks.acceptance import check_names
 from seatrial.checks.readiness import Readiness
+from seatrial.checks.worker_checks import node_check_names
 from seatrial.evidence.writer import Recorded
 from seatrial.render.renderer import render_release, with_routes_file
 from seatrial.render.shapefile import ShapeFile
@@ -50,6 +52,7 @@ class RolloutRequest:
             "budget",
             RESTORABLE,
             *Readiness.of(self.release, self.release.lanes).pending,
+            *node_check_names(self.release),
             *check_names(self.release),
         ]
         self.waivers = [*self.waivers, *read_waivers(checks, reason, approver or operator(), known)]
@@ -72,11 +75,19 @@ class Rollout(Recorded):
 
 
 def example_curl(release: Release) -> str:
+    if (cluster := attached()) is None:
+        return _curl(release, release.url)
+    port = release.shape.gateway.port
+    forward = shlex.join(cluster.argv("port-forward", f"service/{cluster.gateway}", str(port)))
+    return f"{forward} & sleep 3; {_curl(release, f'http://127.0.0.1:{port}')}"
+
+
+def _curl(release: Release, url: str) -> str:
     variable = API_KEY if api_key() else "YOUR_KEY" if paths.keys_file().exists() else None
     key = f' -H "Authorization: Bearer ${variable}"' if variable else ""
     curl = "curl" if os.environ.get(API_KEY) or not api_key() else f". {shlex.quote(str(secrets_file()))} && curl"
     for name, lane in release.shape.lanes.items():
         if lane.kind.is_chat:
             body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}]})
-            return f"{curl} {release.url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'"
-    return f"{curl} {release.url}/v1/models{key}"
+            return f"{curl} {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'"
+    return f"{curl} {url}/v1/models{key}"

@@ -7,6 +7,7 @@ from seatrial.base.errors import BadInput, CheckFailed, NeedsPerson, suggest
 from seatrial.base.secrets import pinned
 from seatrial.base.verdict import Check
 from seatrial.box.boot import boot_lane, restart_gateway, stop
+from seatrial.box.boot_failures import NoPlace
 from seatrial.box.budget import evictions
 from seatrial.box.budget_demands import read_demands
 from seatrial.box.budget_inputs import read_pools
@@ -20,6 +21,7 @@ from seatrial.evidence.writer import Recorded
 from seatrial.rollout.session import BoxSession
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
+from seatrial.spec.replicas import lane_name
 from seatrial.spec.shape import GATEWAY
 
 
@@ -46,7 +48,8 @@ class Restart:
 
     @property
     def interrupts_users(self) -> bool:
-        return bool(self._why_replaced) and bool({self.name, *self._in_the_way} & set(self._running))
+        stopping = {self.name, *self._in_the_way} & set(self._running) if self._why_replaced else set()
+        return bool(set(map(lane_name, stopping)) - set(map(lane_name, self._running.keys() - stopping)))
 
     def run(self) -> Recorded:
         """An error other than a failed boot or check is raised, and the session then restores the box."""
@@ -83,14 +86,14 @@ class Restart:
         booting = [name for name in live.lanes if name == self.name or name in {*self._in_the_way} - {*live.on_demand}]
         journal.router.withdraw([] if old else booting)
         failed = [name for name in booting if not self._boot_and_check(name)]
-        stop([] if failed else old, journal)
+        stop([] if failed or self._why_replaced else old, journal)
         return failed
 
     def _boot_and_check(self, name: str) -> bool:
         """Boot the service, and let users in if it passes its quick checks. One that does not is stopped."""
         journal, evidence, runtime = self.session.journal, self.session.evidence, RUNTIMES[self.live.runtime]
         try:
-            seen = restart_gateway(self.live, journal) if name == GATEWAY else boot_lane(self.live, name, journal)
+            seen = restart_gateway(self.live, journal) if name == GATEWAY else self._boot(name)
             evidence.add_facts(name, program=seen.program_for_evidence)
             if not (name == GATEWAY or any(gateway.healthy for gateway in runtime.instances(GATEWAY))):
                 restart_gateway(self.live, journal)  # the checks go through it
@@ -107,6 +110,18 @@ class Restart:
             journal.state.checked |= {name: last_check(self.live, seen)} if name in self.live.on_demand else {}
             journal.router.admit(self.live, [name])
         return has_passed
+
+    def _boot(self, name: str) -> Observed:
+        journal = self.session.journal
+        try:
+            return boot_lane(self.live, name, journal)
+        except NoPlace as no_place:
+            if self._why_replaced or self.live.shape.rollout.strategy == "beside":
+                raise
+            self._why_replaced = f"Kubernetes has no room for a second instance ({no_place.why})"
+        journal.evidence.note(self.summary())
+        stop([self._running[name]], journal)
+        return boot_lane(self.live, name, journal)
 
     def _passes(self, seen: Observed) -> bool:
         journal, part = self.session.journal, self.live.only([seen.name] if seen.name != GATEWAY else [])

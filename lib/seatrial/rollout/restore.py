@@ -10,13 +10,16 @@ from seatrial.box.boot import bring_up, make_room, stop, take_down
 from seatrial.box.changes import best_instances, changed_files
 from seatrial.box.journal import Journal
 from seatrial.box.live import Box, observe
+from seatrial.box.rolling import turns_of
 from seatrial.box.router import Activity
 from seatrial.box.waking import awake_lanes
 from seatrial.checks.acceptance import run_checks, serving_checks
+from seatrial.client.access import read_routes
 from seatrial.client.api import NO_ANSWER
 from seatrial.evidence.writer import Evidence, Recorded
 from seatrial.rollout.staging import readmit
 from seatrial.spec.release import Release
+from seatrial.spec.shape import GATEWAY
 
 CHECKS_WITHOUT_A_PROMPT = ("release", "health", "context")
 
@@ -59,6 +62,7 @@ def restore(live: Release | None, journal: Journal, record: Callable[[Check], ob
             return True, "No release was live before, so nothing is left running."
         sound = [seen for seen in observe(journal.state) if seen.healthy] if live.on_demand else []
         awake = live.with_awake(awake_lanes(live, sound))
+        _restore_replicas_in_turn(awake, journal)
         kept = make_room(awake, journal, is_restore=True)
         checks, failure = _boot_and_verify(awake, journal)
         # A lane can pass /health and answer nothing. One that was left running is restarted once.
@@ -78,6 +82,22 @@ def restore(live: Release | None, journal: Journal, record: Callable[[Check], ob
     if live:
         _serve_what_is_sound(live, journal)
     return False, _what_to_do(live, journal, where)
+
+
+def _restore_replicas_in_turn(live: Release, journal: Journal) -> None:
+    """Leave the replicas that a rolling change has let users reach, each until one of the live release serves."""
+    if not ((routes := read_routes()) and any(route.replica_of for route in routes.users.lanes.values())):
+        return
+    new = [
+        seen.name
+        for seen in observe(journal.state)
+        if seen.healthy and seen.is_routed and seen.name != GATEWAY and live.replicas_of(seen.name)
+        if seen.name not in live.services or seen.hash != live.services[seen.name].hash
+    ]
+    with suppress(CheckFailed):  # there may be no room for that, and then they all stop first
+        for part, waiting in turns_of(live, new)[:-1]:
+            bring_up(part, journal, is_restore=True, leave=waiting)
+            readmit(live, part, part.lanes, journal)
 
 
 def _boot_and_verify(live: Release, journal: Journal) -> tuple[list[Check], Check | None]:

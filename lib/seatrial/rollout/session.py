@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Literal
 
+from seatrial.base.cluster import attached, require_box
 from seatrial.base.console import confirm, say
-from seatrial.base.errors import NeedsPerson, SeatrialError
+from seatrial.base.errors import BadInput, NeedsPerson, SeatrialError
 from seatrial.base.secrets import pinned
 from seatrial.base.signals import Signals
 from seatrial.base.waivers import Waiver
@@ -25,6 +26,7 @@ from seatrial.spec.board import RuntimeName
 from seatrial.spec.release import Release
 from seatrial.spec.shape import GATEWAY
 
+IN_A_CLUSTER = ("rollout", "rollback", "restart", "boot")  # the others measure, which a tunnel would spoil
 REPAIRS = ("boot", "restart")  # the kinds of run that aim at no other release than the live one
 
 
@@ -99,6 +101,10 @@ class BoxSession:
 
     def begin(self, kind: str, release: Release, waivers: Sequence[Waiver] = (), *, must_write: bool = True) -> None:
         """Start the run. If an earlier one left the box down, a full disk can fail this run but not its restore."""
+        if not release.cluster:
+            require_box(f"{release.title} is for a box. That")
+        elif kind not in IN_A_CLUSTER or not attached():
+            raise BadInput(f"`{kind}` is not supported on Kubernetes.")
         is_down = not must_write or bool(self.box.state.run and self.box.state.run.touched)
         if is_down:
             free_reserve()

@@ -31,13 +31,14 @@ class Stage:
         live, gateway = box.live, box.instances.get(GATEWAY)
         if not (restarts_gateway and live and gateway and gateway.healthy and live.runtime == release.runtime):
             return cls(release, beside)
-        if gateway.hash != live.services[GATEWAY].hash:
+        if gateway.hash != live.services[GATEWAY].hash or not _can_route_for(live, release):
             return cls(release, beside)
         return cls(release.behind_gateway_of(live), [*beside, GATEWAY], borrows_gateway=True)
 
-    def for_lanes_of(self, release: Release) -> "Stage":
-        """Return the stage of another turn, behind the same gateway."""
-        return replace(self, release=release.behind_gateway_of(self.release))
+    def for_lanes_of(self, release: Release, replacing: Collection[str] = ()) -> "Stage":
+        """Return the stage of another turn, behind the same gateway. The live instances of `replacing` now stop."""
+        leave = [name for name in self.leave if name not in replacing]
+        return replace(self, release=release.behind_gateway_of(self.release), leave=leave)
 
     def make_room(self, journal: Journal) -> dict[str, Observed]:
         return boot.make_room(self.release, journal, leave=self.leave)
@@ -49,6 +50,12 @@ class Stage:
         """Leave out the checks of a gateway that is not the release's."""
         borrowed = GATEWAY if self.borrows_gateway else ""
         return {name: check for name, check in checks.items() if self.release.lane_of(name) != borrowed}
+
+
+def _can_route_for(live: Release, release: Release) -> bool:
+    """An earlier Seatrial's gateway knows neither replicas nor the socket of a lane over several boxes."""
+    is_needed = any(lane.replicas > 1 or lane.workers for lane in release.shape.lanes.values())
+    return not is_needed or "seatrial_gateway/balancer.py" in live.gateway_files
 
 
 def take_over_gateway(box: Box, release: Release, journal: Journal) -> Box:

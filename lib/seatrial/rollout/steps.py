@@ -1,12 +1,18 @@
 """The steps of a rollout, which tasks.py chains: plan, fetch, budget, boot, accept, commit and retire."""
 
+from dataclasses import replace
+
+from seatrial.base.cluster import attached
 from seatrial.base.console import say
 from seatrial.base.errors import Rejected
 from seatrial.base.waivers import as_flags
 from seatrial.box import preflight
+from seatrial.box.attachment import attach_for
 from seatrial.box.boot import restart_gateway, stop
+from seatrial.box.boot_failures import NoPlace
 from seatrial.box.live import observe
 from seatrial.box.measured import record_memory
+from seatrial.box.rolling import turns_of
 from seatrial.box.sampler import Sampler
 from seatrial.box.waking import last_check
 from seatrial.checks import adapter_checks
@@ -27,6 +33,8 @@ from seatrial.rollout.plan import Plan, plan_release
 from seatrial.rollout.request import Rollout, RolloutRequest, example_curl
 from seatrial.rollout.session import BoxSession
 from seatrial.runtimes.observed import Observed
+from seatrial.spec.release import Release
+from seatrial.spec.replicas import lane_name
 from seatrial.spec.shape import GATEWAY
 
 
@@ -67,29 +75,35 @@ class RolloutSteps:
                 evidence.note(plan.budget.text(), quiet=not plan.budget.warnings)
             if [change.strategy for change in plan.changes] != [change.strategy for change in before.changes]:
                 evidence.note("\n".join([*plan.steps(), plan.downtime.text]))
-            if plan.starts_a_lane:
+            if plan.starts_a_lane and not self.release.cluster:
                 evidence.require(plan.finding().named("budget"))
 
     def boot(self) -> None:
         """Stop the lanes that are replaced, and boot the candidates one at a time. No user reaches them."""
         session = self.session
-        self._stage = session.stage(self.release.with_awake(self._plan.turns[0]), self._plan.beside)
+        self._stage = session.stage(self._turns()[0], [*self._plan.beside, *self._plan.later])
         self._stage.make_room(session.journal)  # first, so that the replaced lanes' memory is not sampled
         self._sampler = session.resources.enter_context(Sampler(self.release.board))
         self._checks = ChecksInTurns(self._sampler)
         session.resources.callback(lambda: record_box(session.evidence, self._booted, self._sampler))
-        self._healthy = self._stage.bring_up(session.journal)
+        while not self._healthy:
+            try:
+                self._healthy = self._stage.bring_up(session.journal)
+            except NoPlace as no_place:
+                self._replace_instead(no_place)
 
     def accept(self) -> None:
         """Run the release's checks, and stop at the first that does not pass. A gateway that changed restarts last."""
-        session, turns = self.session, self._plan.turns
+        session, turns = self.session, self._turns()
         with session.resources:
-            for awake in turns:
-                if awake is not turns[0]:
-                    self._stage = self._stage.for_lanes_of(self.release.with_awake(awake))
+            for part in turns:
+                new = [] if part is turns[0] else [name for name in part.lanes if name not in self._checks.first_seen]
+                if new:
+                    self._admit_replicas(new)
+                    self._stage = self._stage.for_lanes_of(part, replacing=set(new) & set(self._plan.later))
                     self._healthy = self._stage.bring_up(session.journal)
-                with session.evidence.step("accept", "" if awake is turns[0] else ", ".join(awake)):
-                    self._accept_turn(is_last=awake is turns[-1])
+                with session.evidence.step("accept", ", ".join(new)):
+                    self._accept_turn(is_last=part is turns[-1])
             if self._stage.borrows_gateway:
                 self._restart_gateway()
 
@@ -113,6 +127,32 @@ class RolloutSteps:
     @property
     def _booted(self) -> dict[str, Observed]:
         return self._checks.first_seen | self._healthy
+
+    def _replace_instead(self, no_place: NoPlace) -> None:
+        """Plan again, so that its lane's live instances stop first, or else those of the lanes that are removed."""
+        session, beside, booted = self.session, self._plan.beside, observe(self.session.journal.state)
+        replicas = self.release.replicas_of(no_place.lane)
+        has_candidate = {seen.name for seen in booted if not seen.is_routed}
+        own = [name for name in beside if name in replicas and name not in has_candidate]
+        stopping = own or [name for name in beside if name not in self.release.lanes]
+        if not stopping or self.release.shape.rollout.strategy == "beside":
+            raise no_place
+        why = f"Kubernetes has no room for a candidate beside it ({no_place.why})"
+        session.box = replace(session.box, no_place=session.box.no_place | dict.fromkeys(stopping, why))
+        self._plan = plan = plan_release(self.release, session.box)
+        session.evidence.note("\n".join([*plan.steps(), plan.downtime.text]))
+        self._stage = session.stage(self._turns()[0], [*plan.beside, *plan.later])
+
+    def _turns(self) -> list[Release]:
+        """Return the part of the release that is up in each turn: replicas come one by one, then lanes on demand."""
+        first, *others = map(self.release.with_awake, self._plan.turns)
+        return [*(part for part, _ in turns_of(first, self._plan.later)), *others]
+
+    def _admit_replicas(self, next_to_stop: list[str]) -> None:
+        """Before a replica stops, let users in to those of its lane that have passed all of their checks."""
+        router, lanes = self.session.journal.router, set(map(lane_name, next_to_stop))
+        passed = [seen for seen in router.candidates.values() if lane_name(seen.name) in lanes]
+        router.admit(self.release, [s.name for s in passed if router.instance_of(s.name) in ("", s.instance)])
 
     def _accept_turn(self, *, is_last: bool) -> None:
         stage = self._stage
@@ -186,4 +226,6 @@ def detach_rollout(request: RolloutRequest, *, yes: bool = False) -> Detached:
 
 def _session_for(request: RolloutRequest, yes: bool) -> BoxSession:
     preflight.require_board(request.release)  # before the lock, which would create a home on the wrong machine
+    if not (request.kind == "rollback" and attached()):  # another operator may have named its context otherwise
+        attach_for(request.release)
     return BoxSession(f"the {request.kind} of {request.release.title}", request.release.runtime, yes=yes)

@@ -1,6 +1,6 @@
 """The turns of a rollout. Lanes on demand that cannot be awake together are booted and checked one group at a time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from seatrial.box.budget_demands import read_demands
 from seatrial.box.budget_inputs import read_pools
@@ -8,6 +8,7 @@ from seatrial.box.changes import Change, plan_changes
 from seatrial.box.differences import service_differences
 from seatrial.box.handover import Handover, plan_handover
 from seatrial.box.live import Box
+from seatrial.box.rolling import plan_rolling
 from seatrial.box.sharing import Sharing
 from seatrial.box.waking import awake_lanes
 from seatrial.spec.release import Release
@@ -21,6 +22,7 @@ class Turns:
     groups: list[list[str]]  # of lanes on demand. A shape with none has one empty group
     changes: list[Change]
     handover: Handover
+    later: list[str] = field(default_factory=list)  # replicas that each wait for a turn of their own, after the first
 
 
 def plan_turns(release: Release, box: Box) -> Turns:
@@ -33,11 +35,12 @@ def plan_turns(release: Release, box: Box) -> Turns:
     parts = [release.with_awake(group) for group in groups]
     planned = [plan_changes(part, box.observed, box.live) for part in parts]
     handover = _merged([plan_handover(part, box, changes) for part, changes in zip(parts, planned, strict=True)])
+    handover, later = plan_rolling(parts[0], box, planned[0], handover)
     stops = [c for c in planned[0] if c.action == "stop" and (c.reasons or c.service not in release.on_demand)]
     own = [change for changes in planned for change in changes if change.action != "stop"]
     by_service = {change.service: change for change in sorted(own, key=lambda change: change.action != "keep")}
     changes = [*stops, *(_as_told(by_service[name], release, box, handover) for name in release.services)]
-    return Turns(groups, [handover.marked(change) for change in changes], handover)
+    return Turns(groups, [handover.marked(change) for change in changes], handover, later)
 
 
 def _merged(handovers: list[Handover]) -> Handover:

@@ -3,17 +3,18 @@
 import shutil
 from collections.abc import Iterable
 from subprocess import CompletedProcess
-from typing import Protocol
+from typing import Protocol, cast
 
 from seatrial.base.errors import CouldNotRun
 from seatrial.engines import llamacpp_programs
 from seatrial.engines.common import KnownImage
-from seatrial.runtimes import compose, process
+from seatrial.runtimes import compose, kubernetes, process
 from seatrial.runtimes.common import ImageNeeds, LaneInputs
+from seatrial.runtimes.nodes import WithWorkers
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import Board, RuntimeName
 from seatrial.spec.release import Release, Service
-from seatrial.spec.shape import GatewaySpec
+from seatrial.spec.shape import GatewaySpec, Shape
 
 
 class Runtime(Protocol):
@@ -102,7 +103,15 @@ class Runtime(Protocol):
     def follow_command(self, name: str, lines: int, slot: int | None = None) -> list[str]: ...
 
 
-RUNTIMES: dict[RuntimeName, Runtime] = {"compose": compose, "process": process}
+def _with_workers(name: RuntimeName, runtime: Runtime) -> Runtime:
+    return cast(Runtime, WithWorkers(name, runtime))
+
+
+RUNTIMES: dict[RuntimeName, Runtime] = {
+    "compose": _with_workers("compose", compose),
+    "process": _with_workers("process", process),
+    "kubernetes": kubernetes,
+}
 
 
 def observe_all(runtimes: Iterable[RuntimeName], if_present: Iterable[RuntimeName] = ()) -> list[Observed]:
@@ -122,7 +131,7 @@ def find_instance(runtime: RuntimeName, name: str, slot: int) -> Observed | None
 
 
 def runs_containers(runtime: RuntimeName) -> bool:
-    return runtime == runtime_for(containers=True)
+    return runtime != runtime_for(containers=False)
 
 
 def runtime_for(*, containers: bool) -> RuntimeName:
@@ -132,3 +141,11 @@ def runtime_for(*, containers: bool) -> RuntimeName:
 def can_run_as_process(program: str) -> bool:
     """Tell whether the program is installed, or is one that Seatrial fetches."""
     return program == llamacpp_programs.SERVER or bool(shutil.which(program))
+
+
+def is_in_cluster(runtime: str | None) -> bool:
+    return runtime == "kubernetes"
+
+
+def default_runtime(shape: Shape, board: Board) -> RuntimeName:
+    return shape.runtime or ("kubernetes" if shape.kubernetes else board.runtime)

@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base import paths
+from seatrial.base.errors import BadInput
 from seatrial.base.files import content_hash, write_if_different
 from seatrial.base.secrets import API_KEY, api_key
+from seatrial.engines import ENGINES
+from seatrial.engines.common import known_image
 from seatrial.gateway.routes import LaneRoute, RouteState, RouteTable
 from seatrial.spec.board import Board
 from seatrial.spec.release import ROUTES_FLAG, Adapter, Overlay, Plugin, Release, Service
+from seatrial.spec.replicas import lane_name, split_replica_name
 from seatrial.spec.shape import GATEWAY, GatewaySpec, LaneSpec, Mount
 
 
@@ -25,6 +29,19 @@ class LaneInputs:
     adapter: Adapter | None
     mounts: list[Mount]
     plugin: Plugin | None = None
+    model_fingerprint: str = ""  # of a local model
+
+    @property
+    def image(self) -> str:
+        if image := self.lane.image or self.board.images.get(self.lane.engine):
+            return image
+        key = f"lanes.{lane_name(self.name)}.image"
+        raise BadInput(f"{self.shape_path}: {key}: missing, and the board has none. Name an image.")
+
+    @property
+    def command_in_image(self) -> list[str]:
+        engine = ENGINES[self.lane.engine]
+        return self.lane.command or known_image(self.image, engine.KNOWN_IMAGES).command or engine.CONTAINER_COMMAND
 
 
 @dataclass(frozen=True)
@@ -61,6 +78,8 @@ def route_table(release: Release, addresses: Mapping[str, tuple[str, str]]) -> R
         route = LaneRoute(
             name, url, lane.task, lane.model_id, lane.engine, lane.aliases, lane.max_active, state, instance
         )
+        if name != lane_name(name):
+            route = replace(route, replica_of=lane_name(name), replica=split_replica_name(name)[1])
         lanes[name] = replace(route, on_demand=True, context=lane.context) if lane.on_demand else route
     return RouteTable(lanes, gateway.hold_s, gateway.read_timeout_s, gateway.cors_origins, release.hash)
 

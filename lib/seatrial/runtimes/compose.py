@@ -6,19 +6,26 @@ Going by label means that `status` and `down` need neither the release's file no
 import functools
 import json
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from seatrial.base import paths, runner
 from seatrial.base.console import say
-from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.errors import CouldNotRun
 from seatrial.base.paths import release_folder
 from seatrial.base.secrets import secret
 from seatrial.engines import ENGINES
-from seatrial.engines.common import CONTAINER_HUB, known_image, python_health_command
+from seatrial.engines.common import CONTAINER_HUB, python_health_command, socket_health_command
+from seatrial.engines.vllm_nodes import socket_arguments
 from seatrial.engines.vllm_six_bit import with_plugin
 from seatrial.runtimes.common import LaneInputs, render_gateway, write_gateway_files
-from seatrial.runtimes.compose_file import HASH_LABEL, STOP_GRACE_S, instance_yaml, write_compose_folder
+from seatrial.runtimes.compose_file import (
+    GATEWAY_MOUNT,
+    HASH_LABEL,
+    STOP_GRACE_S,
+    instance_yaml,
+    socket_name,
+    write_compose_folder,
+)
 from seatrial.runtimes.compose_file import lane_url as lane_url
 from seatrial.runtimes.compose_images import docker_info, image_id
 from seatrial.runtimes.compose_images import gpu_access as gpu_access
@@ -29,14 +36,15 @@ from seatrial.runtimes.compose_images import remove_image as remove_image
 from seatrial.runtimes.compose_images import run_once as run_once
 from seatrial.runtimes.observed import Observed, newest_of_each
 from seatrial.spec.release import Release, Service, instance_name, split_instance_name
-from seatrial.spec.shape import GATEWAY, GatewaySpec, Mount
+from seatrial.spec.replicas import lane_name
+from seatrial.spec.shape import GATEWAY, GatewaySpec, LaneSpec, Mount
 
 PROJECT_LABEL = "com.docker.compose.project"
 SERVICE_LABEL = "com.docker.compose.service"
 BINDS_AS_ROOT = True
 CONTAINER_PORT = 8000
 GATEWAY_PACKAGES = "httptools==0.9.0 prometheus-client==0.27.0 uvloop==0.24.0"
-GATEWAY_MOUNT = Path("/etc/seatrial")
+LANE_SOCKETS = "/run/seatrial"
 DOCKERFILE = """\
 FROM {base_image}
 RUN python3 -c "import httptools, prometheus_client, uvloop" 2>/dev/null \\
@@ -53,18 +61,17 @@ _prepared: dict[tuple[str, str], str] = {}  # by instance and hash: the containe
 def lane_service(inputs: LaneInputs) -> Service:
     name, lane, adapter = inputs.name, inputs.lane, inputs.adapter
     engine, port = ENGINES[lane.engine], lane.port or CONTAINER_PORT
-    image = lane.image or inputs.board.images.get(lane.engine)
-    if image is None:
-        raise BadInput(f"{inputs.shape_path}: lanes.{name}.image: missing, and the board has none. Name an image.")
     model, needed = engine.model_mounts(lane, inputs.model, inputs.overlay)
     needed += [(adapter.folder, adapter.folder)] if adapter else []
     needed += [(path, path) for path in (inputs.plugin.folder, inputs.plugin.scales)] if inputs.plugin else []
     health_url = f"http://127.0.0.1:{port}/health"
-    return Service(
+    service = Service(
         name=name,
-        image=image,
-        command=lane.command or known_image(image, engine.KNOWN_IMAGES).command or engine.CONTAINER_COMMAND,
-        arguments=engine.arguments(name, lane, model, "0.0.0.0", port, adapter),
+        image=inputs.image,
+        command=inputs.command_in_image,
+        arguments=engine.arguments(
+            lane_name(name), lane, model, "127.0.0.1" if lane.workers else "0.0.0.0", port, adapter
+        ),
         port=port,
         env=with_plugin(engine.environment(CONTAINER_HUB) | lane.env, inputs.plugin),
         secrets=dict.fromkeys(lane.secrets, True),
@@ -75,6 +82,17 @@ def lane_service(inputs: LaneInputs) -> Service:
         health_url=health_url,
         health_command=engine.health_command(health_url),
         boot_timeout_s=lane.boot_timeout_s,
+    )
+    return _as_head(service, lane) if lane.workers else service
+
+
+def _as_head(service: Service, lane: LaneSpec) -> Service:
+    """A node is on its box's own network. So the head serves its API on a socket, which only the gateway is given."""
+    folder = Mount(source=str(paths.sockets_folder()), target=LANE_SOCKETS, read_only=False)
+    path = f"{LANE_SOCKETS}/{socket_name(service)}"
+    return service.model_copy(
+        update={"workers": lane.workers, "link": lane.link, "is_node": True, "mounts": [folder, *service.mounts]}
+        | {"arguments": [*service.arguments, *socket_arguments(path)], "health_command": socket_health_command(path)}
     )
 
 
@@ -165,6 +183,9 @@ def observe(name: str | None = None) -> dict[str, Observed]:
 
 
 def start(release: Release, service: Service) -> None:
+    if service.workers:
+        paths.sockets_folder().mkdir(parents=True, exist_ok=True)
+        (paths.sockets_folder() / socket_name(service)).unlink(missing_ok=True)  # a killed engine leaves it
     container = _prepared.pop((service.instance, service.hash), None)
     if container is None or runner.attempt(["docker", "start", container], timeout_s=300) is None:
         _compose_up(release, service, "--detach")

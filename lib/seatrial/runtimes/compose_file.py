@@ -22,19 +22,21 @@ HASH_LABEL = "seatrial.hash"
 STOP_GRACE_S = 30
 STACK_BYTES = 64 * 2**20
 GPU_ULIMITS = {"memlock": -1, "stack": STACK_BYTES}
+GATEWAY_MOUNT = Path("/etc/seatrial")
+RDMA_DEVICES = Path("/dev/infiniband")
 COMPOSE_FILE = "compose.yaml"
 # A new volume takes the mode of the image's folder, and this is one that every user may write to.
 COMPILE_CACHE = "/var/tmp"
 
 
 def compose_yaml(release: Release, project: str) -> str:
-    text = _as_yaml(compose_document(release, project))
+    text = as_yaml(compose_document(release, project))
     return f"# Release {release.hash}, rendered by Seatrial. Edit the shape, not this file.\n{text}"
 
 
 def instance_yaml(release: Release, service: Service) -> str:
     """Return a Compose file of one instance, as a rollout starts it."""
-    return _as_yaml(_document(release, paths.project(), [service]))
+    return as_yaml(_document(release, paths.project(), [service]))
 
 
 def compose_document(release: Release, project: str) -> dict[str, Any]:
@@ -51,7 +53,13 @@ def compose_document(release: Release, project: str) -> dict[str, Any]:
 
 
 def lane_url(service: Service) -> str:
+    if service.is_node:
+        return f"unix:{GATEWAY_MOUNT / paths.sockets_folder().name / socket_name(service)}"
     return f"http://{_host(service.instance)}:{service.port}"
+
+
+def socket_name(service: Service) -> str:
+    return f"{service.name}.sock"
 
 
 def _host(instance: str) -> str:
@@ -89,7 +97,7 @@ def _document(release: Release, project: str, instances: list[Service]) -> dict[
     return {"name": project, "services": services} | ({"volumes": volumes} if volumes else {})
 
 
-def _as_yaml(document: dict[str, Any]) -> str:
+def as_yaml(document: dict[str, Any]) -> str:
     yaml, text = YAML(), io.StringIO()
     yaml.width = 2**31  # never fold a value across lines
     yaml.indent(mapping=2, sequence=4, offset=2)
@@ -140,7 +148,12 @@ def _service(service: Service) -> dict[str, Any]:
         },
         "logging": {"driver": "json-file", "options": {"max-size": "20m", "max-file": "3"}},
     }
-    if (host := _host(service.instance)) != service.instance:
+    if not service.health_command:  # a worker's node serves nothing
+        entry["healthcheck"] = {"disable": True}
+    if service.is_node:
+        entry |= {"network_mode": "host", "restart": "no"}
+        entry |= {"devices": [str(RDMA_DEVICES)], "cap_add": ["IPC_LOCK"]} if RDMA_DEVICES.exists() else {}
+    elif (host := _host(service.instance)) != service.instance:
         entry["networks"] = {"default": {"aliases": [host]}}
     if service.publish_on:
         entry["ports"] = [{"host_ip": service.publish_on, "published": str(service.port), "target": service.port}]

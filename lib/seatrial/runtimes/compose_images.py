@@ -13,7 +13,7 @@ from typing import Any
 
 from seatrial.base import paths, runner
 from seatrial.base.errors import CheckFailed, CouldNotRun
-from seatrial.base.files import GIB
+from seatrial.base.files import GIB, content_hash
 from seatrial.engines.common import KnownImage
 from seatrial.runtimes.common import ImageNeeds
 from seatrial.runtimes.compose_file import GPU_ULIMITS
@@ -39,6 +39,11 @@ def docker_info() -> dict[str, Any]:
 def image_id(image: str) -> str | None:
     found = runner.attempt(["docker", "image", "inspect", "--format", "{{.Id}}", image])
     return found.strip() if found else None
+
+
+def image_layers(image: str) -> str:
+    """Identify an image between boxes. Its id would not: that depends on how each Docker stores its images."""
+    return content_hash(runner.run(["docker", "image", "inspect", "--format", "{{json .RootFS.Layers}}", image]))
 
 
 def program_id(service: Service) -> str | None:

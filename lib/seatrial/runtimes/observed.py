@@ -2,9 +2,28 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from seatrial.spec.board import RuntimeName
 from seatrial.spec.release import instance_name
+
+
+@dataclass(frozen=True)
+class ObservedNode:
+    """A worker's node of a lane over several boxes."""
+
+    box: str  # as ssh names it
+    state: Literal["running", "dead", "unreachable"]
+    pid: int | None
+    available_mib: int | None = None
+    why_unreachable: str | None = None
+    link: str = ""  # its end
+
+    def __str__(self) -> str:
+        state = {"running": f"running, pid {self.pid}", "dead": "NOT running"}.get(self.state)
+        return f"{self.box}: {state or f'unknown. {self.why_unreachable}'}" + (
+            f", on {self.link}" if self.link and state else ""
+        )
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,14 @@ class Observed:
     held_by_gpu: list[float] = field(default_factory=list)  # from the box's state, as held_gib is
     slot: int = 0
     is_routed: bool = True  # from the routes file: the gateway sends users to it
+    workers: list[ObservedNode] = field(default_factory=list)
+    pod: str | None = None  # in a cluster, where it has no pid. A new value means a restart
+    why_waiting: str | None = None  # what keeps its pod from starting, if it will not pass by itself
+    has_no_place: bool = False  # that is a lack of room
+
+    @property
+    def dead_worker(self) -> str | None:
+        return next((node.box for node in self.workers if node.state == "dead"), None)
 
     @property
     def instance(self) -> str:

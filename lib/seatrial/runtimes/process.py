@@ -40,6 +40,7 @@ from seatrial.runtimes.process_table import (
 from seatrial.spec.board import Board
 from seatrial.spec.lane_paths import path_on_box
 from seatrial.spec.release import Release, Service, instance_name, split_instance_name
+from seatrial.spec.replicas import lane_name
 from seatrial.spec.shape import GATEWAY, GatewaySpec
 
 # Only what it takes to find programs and libraries. Engines read their flags from variables too
@@ -65,13 +66,18 @@ def lane_service(inputs: LaneInputs) -> Service:
     return Service(
         name=name,
         command=[on_box(word) for word in (program, *leading)],
-        arguments=[on_box(word) for word in engine.arguments(name, lane, model, "127.0.0.1", port, inputs.adapter)],
+        arguments=[
+            on_box(word) for word in engine.arguments(lane_name(name), lane, model, "127.0.0.1", port, inputs.adapter)
+        ],
         port=port,
         env=with_plugin(env, inputs.plugin),
         secrets=dict.fromkeys(lane.secrets, True),
         mounts=inputs.mounts,
         health_url=f"http://127.0.0.1:{port}/health",
         boot_timeout_s=lane.boot_timeout_s,
+        workers=lane.workers,
+        link=lane.link,
+        is_node=bool(lane.workers),
     )
 
 
@@ -146,7 +152,10 @@ def run_once(service: Service, argv: list[str], timeout_s: float) -> subprocess.
 
 def prepare(release: Release) -> dict[str, str]:
     write_gateway_files(release)
-    return {name: process_programs.describe(release.services[name]) for name in (GATEWAY, *release.lanes)}
+    return {
+        name: process_programs.describe(release.services[name])
+        for name in sorted(release.services, key=lambda name: name != GATEWAY)
+    }
 
 
 def program_change(service: Service, seen: Observed) -> str | None:

@@ -10,7 +10,7 @@ from seatrial.base import paths, runner
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.tomlfile import Table, read_toml, validate
 
-RuntimeName = Literal["compose", "process"]
+RuntimeName = Literal["compose", "process", "kubernetes"]
 EngineName = Literal["vllm", "llamacpp"]
 GpuAccess = Literal["none", "runtime", "reservation"]
 

@@ -2,12 +2,17 @@
 
 from collections.abc import Collection
 from string import ascii_uppercase
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, field_serializer, field_validator
 
+from seatrial.base.files import content_hash
+from seatrial.gateway.endpoints import REPLICAS
 from seatrial.spec.board import Board, GpuAccess, RuntimeName
+from seatrial.spec.kubernetes import KubernetesSpec
+from seatrial.spec.replicas import join_lanes, lane_name, split_lanes, split_replica_name
 from seatrial.spec.shape import GATEWAY, Mount, Shape
+from seatrial.spec.workers import WorkerSpec
 
 ROUTES_FLAG = "--routes"
 
@@ -42,6 +47,10 @@ class Service(BaseModel):
     health_url: str
     health_command: list[str] = Field(default_factory=list)
     boot_timeout_s: int = 60
+    workers: list[WorkerSpec] = Field(default_factory=list)  # the boxes of its other nodes
+    link: str | None = None
+    is_node: bool = False  # of a lane over several boxes: it uses its box's own network, and never restarts alone
+    placement: dict[str, Any] = Field(default_factory=dict)  # in a cluster: what its pod needs, and where it may run
     slot: int = Field(default=0, exclude=True)  # chosen as it starts, so that it can run beside another instance
 
     @property
@@ -86,7 +95,7 @@ class Release(BaseModel):
     arm: str | None
     shape_hash: str
     runtime: RuntimeName
-    shape: Shape
+    shape: Shape  # with a lane for each replica. It is stored as it was written
     board: Board
     services: dict[str, Service]  # in boot order, the gateway last
     models: dict[str, str]  # by lane: its repository, or its model's path on the box once fetched
@@ -97,6 +106,19 @@ class Release(BaseModel):
     questions: dict[str, str] = Field(default_factory=dict)  # by lane: the box's copy of its `accept.questions`
     plugins: dict[str, Plugin] = Field(default_factory=dict)  # by lane
     plugin_files: dict[str, str] = Field(default_factory=dict)  # their source, so that a rollback runs the same code
+
+    @field_validator("shape")
+    @classmethod
+    def _split_replicas(cls, shape: Shape) -> Shape:
+        return shape.model_copy(update={"lanes": split_lanes(shape.lanes)})
+
+    @field_serializer("shape", mode="wrap")
+    def _join_replicas(self, _: Shape, serialize: SerializerFunctionWrapHandler) -> Any:
+        return serialize(self.shape_as_written)
+
+    @property
+    def shape_as_written(self) -> Shape:
+        return self.shape.model_copy(update={"lanes": join_lanes(self.shape.lanes)})
 
     @property
     def lanes(self) -> list[str]:
@@ -111,8 +133,14 @@ class Release(BaseModel):
         return [name for name in self.lanes if not self.shape.lanes[name].on_demand]
 
     @property
+    def cluster(self) -> KubernetesSpec | None:
+        """Where it runs, unless that is a box."""
+        return self.shape.kubernetes
+
+    @property
     def url(self) -> str:
-        return self.shape.gateway.url
+        gateway = self.shape.gateway
+        return f"http://{self.cluster.target.gateway_host}:{gateway.port}" if self.cluster else gateway.url
 
     @property
     def title(self) -> str:
@@ -125,7 +153,15 @@ class Release(BaseModel):
 
     def lane_of(self, check: str) -> str | None:
         """Return the service that a check such as `qwen2.5.health` is of."""
-        return next((name for name in self.services if check.startswith(f"{name}.")), None)
+        return max((name for name in self.services if check.startswith(f"{name}.")), key=len, default=None)
+
+    def replicas_of(self, lane: str) -> list[str]:
+        """Return every replica of the lane, which may itself be named by one of them."""
+        return [name for name in self.lanes if lane_name(name) == lane_name(lane)]
+
+    def path_to(self, lane: str) -> str:
+        """Return what goes before a path of the gateway, for a request that only this replica may answer."""
+        return f"{REPLICAS}/{split_replica_name(lane)[1]}" if self.shape.lanes[lane].replicas > 1 else ""
 
     def with_awake(self, lanes: Collection[str]) -> "Release":
         """Return the part of the release that runs while, of its lanes on demand, just these are awake."""
@@ -152,10 +188,11 @@ class Release(BaseModel):
 
     def configuration(self, lane: str) -> dict[str, str]:
         """Return the keys that a lane's measurements are filed under."""
+        hashes = [self.services[name].hash for name in self.replicas_of(lane)]
         return {
             "board": self.shape.board,
             "model": self.shape.lanes[lane].model_id,
             "image": self.services[lane].image or self.shape.lanes[lane].engine,
             "config": "/".join(filter(None, (self.name, self.arm, lane))),
-            "config_hash": self.services[lane].hash,
+            "config_hash": content_hash(hashes) if hashes[1:] else hashes[0],
         }

@@ -1,12 +1,11 @@
 """The shape: all that a box serves. docs/shapes.md describes each key."""
 
 import ipaddress
-import json
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from seatrial.base.errors import BadKey, closest, suggest
 from seatrial.base.masking import SECRET_NAME
@@ -16,8 +15,28 @@ from seatrial.gateway.routes import HOLD_S, READ_TIMEOUT_S
 from seatrial.spec.board import EngineName, RuntimeName
 from seatrial.spec.experiments import AB, Tune
 from seatrial.spec.flags import flag_name
+from seatrial.spec.key_types import (
+    Address,
+    Alias,
+    Amount,
+    Count,
+    Flag,
+    FlagValue,
+    Name,
+    NumberAsText,
+    Origin,
+    Port,
+    Setting,
+    Text,
+    Variable,
+    Word,
+    matching,
+)
+from seatrial.spec.kubernetes import KubernetesSpec, Quantity
 from seatrial.spec.lane_paths import PATH_STARTS
+from seatrial.spec.replicas import MAX_REPLICAS, replica_mistakes
 from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, TASK_KINDS, Task, TaskKind, is_chat
+from seatrial.spec.workers import MAX_WORKERS, WorkerEntry, worker_mistakes
 
 GATEWAY = "gateway"
 MAX_LANES = 64
@@ -26,58 +45,13 @@ IDLE_S = 600
 HASHED_BOOT_TIMEOUT_S = 600  # the default that shapes' hashes were first made with
 
 
-def _matching(pattern: str, rule: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text!r:.60} is not allowed. {rule}")
-        return text
-
-    return AfterValidator(check)
-
-
-def _argument(value: Any) -> Any:
-    try:
-        json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError):
-        raise ValueError("dates, inf and nan cannot be flags. Put the value in quotes.") from None
-    return value
-
-
-def _address(text: str) -> str:
-    try:
-        return str(ipaddress.ip_address("127.0.0.1" if text == "localhost" else text))
-    except ValueError:
-        raise ValueError(f"{text!r:.60} is not an IP address. Write 127.0.0.1, or 0.0.0.0 for all.") from None
-
-
-def _origin(text: str) -> str:
-    origin = text.strip().lower().removesuffix("/")
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
-        raise ValueError(f'{text!r:.60} is not an origin. Write it like "https://chat.example.com", or "*" for any.')
-    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)  # as a browser sends it
-
-
-NAME_RULE = "Use up to 40 of a-z, 0-9, - and _, with single dots between them."
-Name = Annotated[str, _matching(r"(?=.{1,40}$)[a-z0-9][a-z0-9_-]*(\.[a-z0-9_-]+)*", NAME_RULE)]
-Alias = Annotated[str, _matching(r"\S(.{0,126}\S)?", "Use up to 128 characters, with no space at either end.")]
-Variable = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]*", "Name an environment variable.")]
-Flag = Annotated[str, _matching(r"-{0,2}[A-Za-z][\w.-]*", "Write the flag's name, then = and its value.")]
-Word = Annotated[str, _matching(r"[^\s-]\S*", "Write it without spaces.")]
-Text = Annotated[str, _matching(r"(?s).*\S.*", "It cannot be empty.")]
-NumberAsText = BeforeValidator(lambda value: str(value) if type(value) is int else value, str | int)
-Setting = Annotated[str, NumberAsText]
-Port = Annotated[int, Field(ge=1, le=65535)]
-Count = Annotated[int, Field(gt=0)]
-Amount = Annotated[float, Field(ge=0)]
-
-
 class GatewaySpec(Table):
-    bind: Annotated[str, AfterValidator(_address)] = "127.0.0.1"
+    bind: Address = "127.0.0.1"
     port: Port = 8001
     read_timeout_s: float = Field(default=READ_TIMEOUT_S, gt=0)
     base_image: Word = "python:3.12-slim"
     hold_s: float = Field(default=HOLD_S, ge=0, le=86_400)
-    cors_origins: list[Annotated[str, AfterValidator(_origin)]] = Field(default_factory=list, max_length=100)
+    cors_origins: list[Origin] = Field(default_factory=list, max_length=100)
 
     @property
     def is_exposed(self) -> bool:
@@ -109,7 +83,7 @@ class Limits(Table):
 
 class Mount(Table):
     source: Text
-    target: Annotated[str, _matching(r"/.+", "Write an absolute path in the container.")]
+    target: Annotated[str, matching(r"/.+", "Write an absolute path in the container.")]
     read_only: bool = True
 
 
@@ -161,7 +135,7 @@ class LaneSpec(Table):
     idle_s: float = Field(default=IDLE_S, gt=0)
     revision: Word | None = None
     quantization: str | None = None
-    gguf_file: Annotated[str, _matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
+    gguf_file: Annotated[str, matching(r".+\.gguf", "Name a .gguf file of the repository.")] | None = None
     mmproj: str = ""  # a file of the model's repository, or a path
     kv_scales: str = ""  # an arm sets it to "" to go without
     kv_cache: Literal["", "e2m3"] = ""  # the same
@@ -169,12 +143,16 @@ class LaneSpec(Table):
     context: Count
     memory_fraction: float | None = Field(default=None, gt=0, le=1)
     gpus: list[Annotated[int, Field(ge=0, lt=64)]] = Field(default_factory=list)  # as nvidia-smi numbers them
+    replicas: int = Field(default=1, ge=1, le=MAX_REPLICAS)
+    workers: list[WorkerEntry] = Field(default_factory=list, max_length=MAX_WORKERS)
+    link: Word | None = None  # this box's interface to the workers. Unset: the fastest that works
+    resources: dict[Word, Quantity] = Field(default_factory=dict)  # what its pod requests, on Kubernetes
     image: Word | None = None
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     port: Port | None = None
     boot_timeout_s: Count = BOOT_TIMEOUT_S
     answer_timeout_s: int = Field(default=ANSWER_TIMEOUT_S, gt=0, le=86_400)
-    args: dict[Flag, Annotated[Any, AfterValidator(_argument)]] = Field(default_factory=dict)
+    args: dict[Flag, FlagValue] = Field(default_factory=dict)
     env: dict[Variable, Setting] = Field(default_factory=dict)
     secrets: list[Variable] = Field(default_factory=list)
     mounts: list[Mount] = Field(default_factory=list)
@@ -229,6 +207,7 @@ class LaneSpec(Table):
                 yield BadKey(key, f"{twice!r} is given twice. Keep one.")
         for variable in {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"} & set(self.env) if self.gpus else ():
             yield BadKey(f"env.{variable}", "`gpus` chooses the lane's cards. Remove this variable.")
+        yield from (*replica_mistakes(self), *worker_mistakes(self))
         if self.idle_s != IDLE_S and not self.on_demand:
             yield BadKey("idle_s", "only a lane on demand sleeps. Set on_demand = true, or remove this key.")
         if not self.kind.is_chat and self.accept != Accept():
@@ -255,6 +234,7 @@ class Shape(Table):
     summary: str = ""
     runtime: RuntimeName | None = None
     boot_order: list[str] | None = None
+    kubernetes: KubernetesSpec | None = None
     gateway: GatewaySpec = GatewaySpec()
     rollout: RolloutSpec = RolloutSpec()
     watch: WatchSpec = WatchSpec()
@@ -277,6 +257,8 @@ class Shape(Table):
         if GATEWAY in self.lanes:
             yield BadKey(f"lanes.{GATEWAY}", "that name is taken by the gateway. Rename the lane.")
         yield from self._clashing_names()
+        if (engines := sum(lane.replicas for lane in self.lanes.values())) > MAX_LANES:
+            yield BadKey("lanes", f"with their replicas they are {engines} engines, and the limit is {MAX_LANES}.")
         if self.boot_order is not None:
             for name in self.boot_order:
                 if name not in self.lanes:
@@ -292,6 +274,8 @@ class Shape(Table):
                 problem = f"port {lane.port} clashes with {owners[lane.port]}. Change it, or leave it out."
                 yield BadKey(f"lanes.{name}.port", problem)
             owners[lane.port or 0] = f"lane {name!r}"
+            if lane.resources and self.kubernetes is None:
+                yield BadKey(f"lanes.{name}.resources", "these are a pod's. Add a [kubernetes] table, or remove them.")
             if lane.on_demand and not self.watch.enabled:
                 yield BadKey(f"lanes.{name}.on_demand", "the watcher wakes such a lane. Set watch.enabled = true.")
         for name, arm in self.arms.items():

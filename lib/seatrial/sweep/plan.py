@@ -12,7 +12,7 @@ from pydantic import Field, JsonValue, model_validator
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, BadKey, suggest
 from seatrial.base.tomlfile import Table, read_toml, validate
-from seatrial.spec.shape import Name
+from seatrial.spec.key_types import Name
 
 Timer = Literal["ncu", "cuda-events", "wall"]
 

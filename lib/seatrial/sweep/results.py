@@ -9,7 +9,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationErro
 from seatrial.base.errors import BadInput, first_problem
 from seatrial.base.files import read_json
 from seatrial.base.verdict import Check, Verdict
-from seatrial.spec.shape import Name
+from seatrial.spec.key_types import Name
 from seatrial.sweep.plan import Sweep
 
 MAX_MIB = 64

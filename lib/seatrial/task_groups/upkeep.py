@@ -40,3 +40,23 @@ def prune(keep: int = 2, yes: bool = False) -> Result:
     from seatrial.scripts.prune_box import prune_box
 
     return prune_box(keep, yes=yes)
+
+
+@pipeline
+def attach(shape: str = "", context: str = "", namespace: str = "", name: str = "", off: bool = False) -> Result:
+    """Have the other commands act on a deployment in a Kubernetes cluster.
+
+    --name: The shape's kubernetes.name. Default: seatrial.
+    """
+    from seatrial.scripts.attach_cluster import attach_cluster
+
+    return attach_cluster(shape, context, namespace, name, off)
+
+
+@pipeline
+def manifests(shape: str = "", arm: str = "") -> Result:
+    """Print a shape's Kubernetes manifests, to commit or to apply with another tool."""
+    from seatrial.render.shapefile import choose_shape
+    from seatrial.scripts.render_manifests import render_manifests
+
+    return render_manifests(choose_shape("", shape, arm))

@@ -12,6 +12,8 @@ from seatrial.client.local import ask
 from seatrial.engines import ENGINES
 from seatrial.gateway.endpoints import TRAFFIC
 from seatrial.gateway.traffic import LaneTraffic
+from seatrial.spec.release import Release
+from seatrial.spec.replicas import lane_name
 
 SAMPLE = re.compile(rb"^([\w:]+)(?:\{.*\})? (\S+)$", re.MULTILINE)
 Progress = dict[str, float]  # by the names of an engine's PROGRESS. Empty if the lane has no such metrics
@@ -22,8 +24,9 @@ class NoTraffic(CouldNotRun):
 
 
 class GatewayClient:
-    def __init__(self, url: str, api_key: str) -> None:
-        self._url, self._api_key, self._alarms = url, api_key, -1
+    def __init__(self, url: str, api_key: str, live: Release | None = None) -> None:
+        """With the `live` release, each replica of a lane is asked about by itself."""
+        self._url, self._api_key, self._live, self._alarms = url, api_key, live, -1
 
     def traffic(self, timeout_s: float) -> dict[str, LaneTraffic]:
         return self._read_traffic("", timeout_s)[1]
@@ -37,14 +40,18 @@ class GatewayClient:
     def progress(self, lane: str, engine: str, timeout_s: float) -> Progress | None:
         """Return None if the lane does not answer."""
         with suppress(CouldNotRun):
-            status, page = self._get(f"/metrics?model={lane}", timeout_s)
+            status, page = self._get(self._about(lane, "/metrics"), timeout_s)
             return None if status in (502, 503, 504) else parse_progress(page, engine)
         return None
 
     def is_answering(self, lane: str, timeout_s: float) -> bool:
         with suppress(CouldNotRun, ValueError, LookupError):
-            return bool(json.loads(self._get(f"/ready?model={lane}", timeout_s)[1])["lanes"][lane] != "down")
+            _, body = self._get(self._about(lane, "/ready"), timeout_s)
+            return bool(json.loads(body)["lanes"][lane_name(lane)] != "down")
         return False
+
+    def _about(self, lane: str, path: str) -> str:
+        return f"{self._live.path_to(lane) if self._live else ''}{path}?model={lane_name(lane)}"
 
     def _read_traffic(self, query: str, timeout_s: float) -> tuple[int, dict[str, LaneTraffic]]:
         status, body = self._get(TRAFFIC + query, timeout_s)

@@ -12,11 +12,13 @@ from seatrial.box.changes import drift
 from seatrial.box.notify import Announcer
 from seatrial.gateway.traffic import LaneTraffic
 from seatrial.runtimes import RUNTIMES
+from seatrial.runtimes.observed import ObservedNode
 from seatrial.spec.shape import GATEWAY
 from seatrial.watch.back_off import BackOff
 from seatrial.watch.gateway_client import GatewayClient
 from seatrial.watch.hangs import HangMonitor, lead_s
 from seatrial.watch.watched_box import WatchedBox
+from seatrial.watch.workers import MAX_POLL_S, WorkerMonitor, unreachable_worker
 
 KEPT_LINES = 2000
 THE_BOX = ""  # in place of a service's name
@@ -29,6 +31,8 @@ class Healer:
         self.back_offs = defaultdict[str, BackOff](BackOff)
         self._watched, self._announcer = watched, announcer
         self._monitors: dict[tuple[str, int | None], HangMonitor] = {}
+        self._workers: dict[tuple[str, int | None], WorkerMonitor] = {}
+        self._out_of_reach: set[str] = set()  # the workers that this has been announced of
         self._down: set[str] = set()  # the services whose fault has been announced
         self._gateway_pid: int | None = None
 
@@ -41,6 +45,10 @@ class Healer:
             self._monitors.pop(key).end()
         for key in watched.keys() - self._monitors.keys():
             self._monitors[key] = HangMonitor(live, watched[key], gateway)
+        for key in self._workers.keys() - watched.keys():
+            self._workers.pop(key).end()
+        for key in [key for key, seen in watched.items() if seen.workers and key not in self._workers]:
+            self._workers[key] = WorkerMonitor(key[0], live.shape.watch.hung_after_s)
         if (seen := sound.get(GATEWAY)) and seen.restarts and self._gateway_pid not in (None, seen.pid):
             self._announcer.warn("died", GATEWAY, "The gateway died, and its runtime has restarted it.")
         self._gateway_pid = seen.pid if seen else None
@@ -53,6 +61,17 @@ class Healer:
     def stand_aside(self) -> None:
         while self._monitors:
             self._monitors.popitem()[1].end()
+        while self._workers:
+            self._workers.popitem()[1].end()
+
+    def has_lost_a_worker(self) -> bool:
+        """One out of reach is only announced, since ssh can fail while the lane serves. Without it the lane hangs."""
+        nodes = [(name, node) for (name, _), monitor in self._workers.items() for node in monitor.nodes]
+        for name, node in nodes:
+            self._note_reach(name, node, "The lane is left running, unless it hangs.")
+        if has_lost := any(node.state == "dead" for _, node in nodes):
+            self.stand_aside()
+        return has_lost
 
     def restore(self) -> bool:
         """End the run of a driver that died. Nothing else is done before that, even if it fails."""
@@ -103,6 +122,10 @@ class Healer:
         due = (name for name in names if name in self._down and self.back_offs[name].is_due(time.monotonic()))
         if (name := next(due, None)) is None:
             return False
+        if node := unreachable_worker(self._watched.live.services[name]):  # as while it reboots. That is no failed try
+            self._note_reach(name, node, "The lane is restarted once it can.")
+            self.back_offs[name].retry_at = time.monotonic() + MAX_POLL_S
+            return False
         self.boot_and_check(name, "restarted")
         return True
 
@@ -134,6 +157,14 @@ class Healer:
             else:
                 (router.put_to_sleep if name in self._watched.live.on_demand else router.withdraw)([name])
         return bool(wrong)
+
+    def _note_reach(self, name: str, node: ObservedNode, then: str) -> None:
+        if not node.why_unreachable:
+            self._out_of_reach.discard(node.box)
+        elif node.box not in self._out_of_reach:
+            self._out_of_reach.add(node.box)
+            message = f"{name}'s worker {node.box} cannot be reached: {node.why_unreachable} {then}"
+            self._announcer.warn("unreachable", name, message)
 
     def _is_given_up(self, name: str) -> bool:
         return self.back_offs[name].is_given_up(time.monotonic())

@@ -90,7 +90,7 @@ class Watcher:
             watched.hold("ending")
             forget_watcher()
             return "The live release has no watcher." if watched.box.live else "No release is live."
-        self._gateway = GatewayClient(watched.live.url, watched.api_key)
+        self._gateway = GatewayClient(watched.live.url, watched.api_key, watched.live)
         self._announcer.follow(watched.live)
         self._healer.follow(self._gateway)
         self._lanes.follow(self._gateway)
@@ -108,7 +108,7 @@ class Watcher:
             return False
         was_fresh, is_heard = self._is_fresh, self._listen()
         watched.find_dead()
-        if healer.end_hangs(time.monotonic() - self._heard_at) or healer.take_out_dead():
+        if healer.end_hangs(time.monotonic() - self._heard_at) or healer.take_out_dead() or healer.has_lost_a_worker():
             return True
         if self._traffic and (healer.mark_given_up(self._traffic) or self._sleep_idle()):
             return True

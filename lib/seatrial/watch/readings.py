@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import psutil
 
@@ -12,6 +12,8 @@ from seatrial.base.files import MIB
 from seatrial.box import sensors
 from seatrial.box.budget_inputs import memory_by_pool
 from seatrial.gateway.traffic import LaneTraffic
+from seatrial.runtimes.nodes import started_nodes
+from seatrial.runtimes.observed import ObservedNode
 from seatrial.spec.board import Board
 from seatrial.spec.shape import LaneSpec
 from seatrial.watch.gateway_client import GatewayClient, NoTraffic, Progress
@@ -29,6 +31,7 @@ class LaneReading:
     first_token_s: float | None = None
     cache_use: float | None = None  # from 0 to 1
     cache_peak: float | None = None  # of an engine that reports only its longest request: that, over the context
+    workers: list[ObservedNode] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,17 @@ class LaneReader:
         self._last: dict[str, tuple[float, Progress]] = {}
 
     def read(self) -> dict[str, LaneReading]:
+        """Return a reading for each lane, and for each further replica."""
+        lanes = self._read_lanes()
+        for nodes in [nodes for nodes in started_nodes() if nodes.lane in lanes]:
+            lane = replace(lanes[nodes.lane], workers=nodes.look())
+            is_dead = lane.state == "serving" and any(node.state == "dead" for node in lane.workers)
+            lanes[nodes.lane] = replace(lane, state="down") if is_dead else lane
+        return lanes
+
+    def _read_lanes(self) -> dict[str, LaneReading]:
         watched, live = self._watched, self._watched.live
-        gateway, lanes = GatewayClient(live.url, watched.api_key), live.shape.lanes
+        gateway, lanes = GatewayClient(live.url, watched.api_key, live), live.shape.lanes
         watched.find_dead()
         alive = {name for name, seen in watched.box.instances.items() if seen.running} - watched.died
         try:

@@ -13,6 +13,7 @@ from typing import BinaryIO
 import psutil
 
 from seatrial.base import paths, runner
+from seatrial.base.cluster import attached
 from seatrial.base.errors import NeedsPerson
 from seatrial.base.secrets import API_KEY, secret
 from seatrial.box.live import Box, read_box
@@ -67,7 +68,7 @@ class WatchedBox:
 
     @property
     def is_stale(self) -> bool:
-        return self._version != _state_version()
+        return self._version != _state_version() or bool(attached())
 
     def look(self) -> None:
         version = _state_version()

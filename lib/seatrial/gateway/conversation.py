@@ -1,0 +1,73 @@
+"""Recognizing a conversation from one turn to the next, by hashes of how its requests start. No text is kept."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from .body import RequestBody
+
+READ_BYTES = 2**20  # of a body. Conversations that are the same for half of that count as one
+MAX_MESSAGES = 2000
+BLOCK_CHARS = 256  # of a prompt that is plain text
+# A quote in a text is escaped, so no text can match.
+STARTS = [re.compile(rf'"{key}"\s*:\s*(?=[\["])') for key in ("messages", "input", "prompt")]
+SEPARATOR = re.compile(r"\s*[\[,]\s*")
+TEXT = re.compile(r'"((?:[^"\\]+|\\.)*)')
+
+
+@dataclass(frozen=True)
+class Conversation:
+    prefixes: tuple[int, ...] = ()  # a hash for each point at which an earlier request may have ended, longest first
+    marks: tuple[int, ...] = ()  # those by which its next turn is recognized
+
+
+NO_CONVERSATION = Conversation()
+
+
+def read_conversation(body: RequestBody) -> Conversation:
+    """Only whole requests leave a mark. So a shared system prompt does not draw every new chat to one replica."""
+    head = body.start(READ_BYTES).decode("latin-1")
+    if (start := next(filter(None, (pattern.search(head) for pattern in STARTS)), None)) is None:
+        return NO_CONVERSATION
+    text = head[start.end() :][: READ_BYTES // 2]
+    pieces, chain = _blocks(text) if text.startswith('"') else [*_messages(text)], [0]
+    for piece in pieces:
+        chain.append(hash((chain[-1], piece)))
+    # Some clients add documents to the newest message, and leave them out once it is history.
+    has_history = any(role == "assistant" for role, _ in pieces[:-1])
+    prefixes = tuple(reversed(chain[1:]))
+    return Conversation(prefixes, prefixes[: 2 if has_history else 1])
+
+
+def _blocks(text: str) -> list[tuple[str, str]]:
+    """Leave out the last block, which the next request makes longer."""
+    prompt = found[1] if (found := TEXT.match(text)) else ""
+    return [("", prompt[end - BLOCK_CHARS : end]) for end in range(BLOCK_CHARS, len(prompt) + 1, BLOCK_CHARS)]
+
+
+def _messages(text: str) -> Iterator[tuple[str, str]]:
+    """Yield each message's role and content, and last whatever is cut off or is not valid."""
+    at, decoder = 0, json.JSONDecoder()
+    with suppress(ValueError, RecursionError):
+        for _ in range(MAX_MESSAGES):
+            if (separator := SEPARATOR.match(text, at)) is None:
+                return
+            message, at = decoder.raw_decode(text, separator.end())
+            if not isinstance(message, dict):  # token ids, or a batch of prompts
+                break
+            yield str(message.get("role")), _content(message.get("content", message))
+        else:
+            return
+    yield "", text[at:]
+
+
+def _content(content: Any) -> str:
+    """Clients move their cache markers from turn to turn, and write a text bare or as a part."""
+    parts = content if isinstance(content, list) else [content]
+    return "".join(
+        str(part.get("text") or part | {"cache_control": None}) if isinstance(part, dict) else str(part)
+        for part in parts
+    )
