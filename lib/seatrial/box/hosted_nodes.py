@@ -4,6 +4,7 @@ They live in a home of their own inside the box's, so that its own rollouts neit
 """
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,7 +63,9 @@ def nodes_home() -> Iterator[None]:
 def stop_hosted(node: HostedNode) -> None:
     with nodes_home():
         RUNTIMES[node.runtime].kill(node.lane)
-    save_hosted_nodes([other for other in hosted_nodes() if other.lane != node.lane])
+    save_hosted_nodes(others := [other for other in hosted_nodes() if other.lane != node.lane])
+    if not others:  # so that `prune` no longer spares their models
+        shutil.rmtree(_file().with_name("releases"), ignore_errors=True)
 
 
 def why_reserved(release: Release, observed: list[Observed]) -> str | None:

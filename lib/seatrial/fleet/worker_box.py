@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from seatrial.base import paths
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.secrets import pinned
 from seatrial.base.verdict import Finding
@@ -20,6 +19,7 @@ from seatrial.box.page_cache import drop_caches
 from seatrial.box.state import boot_id
 from seatrial.checks.readiness import Readiness
 from seatrial.checks.worker_checks import node_identity
+from seatrial.render.store import record_release
 from seatrial.rollout.fetch import fetch_release
 from seatrial.runtimes import RUNTIMES, find_instance
 from seatrial.runtimes.links import connect_to_head, describe_network
@@ -68,7 +68,7 @@ def start_node(head: str, packed: dict[str, Any], secrets: dict[str, str]) -> di
         node = HostedNode(head=head, lane=name, runtime=release.runtime, holds_gib=holds_gib, memory_before=memory)
         save_hosted_nodes([*hosted_nodes(), node])
         with nodes_home(), pinned(secrets):
-            paths.release_folder(release.hash).mkdir(parents=True, exist_ok=True)  # Compose's project folder
+            record_release(release)
             runtime.start(release, release.services[name])
             seen = find_instance(release.runtime, name, 0)
     with suppress(OSError):

@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -18,11 +19,18 @@ from seatrial.spec.release import Release
 
 
 def store_release(release: Release, copied_files: dict[str, bytes]) -> None:
-    with suppress(OSError):  # so that another home's `prune` spares what this one needs. A cache may be read-only
-        write_if_different(homes_folder() / project(), os.fsencode(home().resolve()))
     write_copies(copied_files)
     write_plugin_files(release)
-    _write_release(release)
+    _make_folder(release)
+    RUNTIMES[release.runtime].store(release)
+    record_release(release)
+
+
+def record_release(release: Release) -> None:
+    """Write the release's own file, and leave word of it in the cache, so that another home's `prune` spares it."""
+    with suppress(OSError):  # a cache may be read-only
+        write_if_different(homes_folder() / project(), os.fsencode(home().resolve()))
+    write_whole(_make_folder(release) / "release.json", release.model_dump_json(indent=2, by_alias=True))
 
 
 def write_copies(copied_files: dict[str, bytes]) -> None:
@@ -31,18 +39,16 @@ def write_copies(copied_files: dict[str, bytes]) -> None:
         shutil.copymode(source, copy_path(source, content))
 
 
-def _write_release(release: Release, *, is_new: bool = True) -> None:
-    release_folder(release.hash).mkdir(parents=True, exist_ok=True)
-    make_private(release_folder(release.hash))  # a proxy's URL may hold its password
-    if is_new:
-        RUNTIMES[release.runtime].store(release)
-    write_whole(release_folder(release.hash) / "release.json", release.model_dump_json(indent=2, by_alias=True))
+def _make_folder(release: Release) -> Path:
+    (folder := release_folder(release.hash)).mkdir(parents=True, exist_ok=True)
+    make_private(folder)  # a proxy's URL may hold its password
+    return folder
 
 
 def load_release(release_hash: str) -> Release:
     path = release_folder(release_hash) / "release.json"
     if not path.exists() and attached() and (release := read_stored_release(release_hash)):
-        _write_release(release, is_new=False)  # another operator's
+        record_release(release)  # another operator's
     try:
         return Release.model_validate_json(path.read_bytes())
     except (OSError, ValidationError):

@@ -151,7 +151,7 @@ def instances(name: str | None = None) -> list[Observed]:
     if (cluster := attached()) is None:
         return []
     found = cluster.find("deployments,pods,secrets", f"{ROLE}=service")
-    every = [observed(cluster, deployment, found) for deployment in found if deployment["kind"] == "Deployment"]
+    every = [observed(deployment, found) for deployment in found if deployment["kind"] == "Deployment"]
     return [seen for seen in every if name in (None, seen.name)]
 
 

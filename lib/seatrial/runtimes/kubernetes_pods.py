@@ -2,21 +2,19 @@
 
 import base64
 import re
-from contextlib import suppress
-from json import loads
 
-from seatrial.base.cluster import ClusterTarget, KubectlFailed, Manifest
+from seatrial.base.cluster import Manifest
 from seatrial.runtimes.kubernetes_objects import HASH, INSTANCE
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import split_instance_name
 
 PASSING_WAITS = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff", "ErrImagePull")  # the last is tried again
 LACKS_ROOM = re.compile(r"Insufficient |Too many pods|exceeded quota")
-UNITS = {"": 1, "m": 1e-3, "k": 1e3} | {unit: 1000**power for power, unit in enumerate("MGTP", 2)}
-UNITS |= {f"{unit}i": 1024**power for power, unit in enumerate("KMGTP", 1)}
+# The scheduler's words if, on every node, no other pod is in the way.
+FITS_NOWHERE = re.compile(r"preemption: 0/\d+ nodes are available: \d+ Preemption is not helpful for scheduling\.")
 
 
-def observed(cluster: ClusterTarget, deployment: Manifest, related: list[Manifest]) -> Observed:
+def observed(deployment: Manifest, related: list[Manifest]) -> Observed:
     """`related` holds the pods and Secrets of any instances."""
     metadata = deployment["metadata"]
     own = [found for found in related if found["metadata"]["labels"].get(INSTANCE) == metadata["name"]]
@@ -48,7 +46,7 @@ def observed(cluster: ClusterTarget, deployment: Manifest, related: list[Manifes
         program=f"{container['image']} {now.get('imageID', '')}".strip(),
         pod=pod["metadata"]["name"] if pod else None,
         why_waiting=why_waiting,
-        has_no_place=bool(why_waiting and LACKS_ROOM.search(why_waiting)) and _fits_an_empty_node(cluster, container),
+        has_no_place=_lacks_room((_condition(pod, "PodScheduled", "False") if pod else why_waiting) or ""),
     )
 
 
@@ -77,18 +75,9 @@ def _condition(found: Manifest, kind: str, status: str) -> str | None:
     )
 
 
-def _fits_an_empty_node(cluster: ClusterTarget, container: Manifest) -> bool:
-    """If it does not, stopping a live lane would not help. An operator who may not list the nodes gets a yes."""
-    requests = container.get("resources", {}).get("requests", {})
-    with suppress(KubectlFailed, ValueError):
-        nodes = [node["status"]["allocatable"] for node in loads(cluster.kubectl("get", "nodes", "-o=json"))["items"]]
-        return any(all(_amount(node.get(key, "0")) >= _amount(requests[key]) for key in requests) for node in nodes)
-    return True
-
-
-def _amount(quantity: str) -> float:
-    number = quantity.rstrip("mkKMGTPi")
-    return float(number) * UNITS[quantity[len(number) :]]
+def _lacks_room(refusal: str) -> bool:
+    """Tell whether stopping another pod could help."""
+    return bool(LACKS_ROOM.search(refusal)) and not FITS_NOWHERE.search(refusal)
 
 
 def _unescaped(text: str) -> str:
