@@ -63,3 +63,8 @@ def test_the_librarys_own_evidence_package_is_not_taken_for_the_evidence_folder(
     monkeypatch.delenv("SEATRIAL_EVIDENCE")
     monkeypatch.chdir(library := paths.packaged("__init__.py").parent)
     assert paths.evidence() != library / "evidence"
+
+
+def test_a_user_in_an_ssh_address_is_not_taken_for_a_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/root")
+    assert Scrubber().text("ssh://root@box /root/a file:///root/a") == "ssh://root@box ~/a file://~/a"

@@ -13,7 +13,7 @@ from seatrial.base.errors import BadInput
 from seatrial.gate import CleanWindow
 from seatrial.gateway.balancer import MAX_MARKS, Balancer
 from seatrial.gateway.body import RequestBody
-from seatrial.gateway.conversation import READ_BYTES, Conversation, read_conversation
+from seatrial.gateway.conversation import LEAST_CHARS, READ_BYTES, Conversation, read_conversation
 from seatrial.gateway.replica_metrics import merge_pages
 from seatrial.gateway.routes import LaneRoute
 from seatrial.render.renderer import render_release
@@ -22,11 +22,12 @@ from seatrial.spec.release import Release
 from tests.support.servers import fake_engine, free_port, gateway
 
 FOUR = [LaneRoute(f"r{number}", f"http://r{number}", replica_of="chat", replica=number) for number in range(1, 5)]
+PADDING = "." * LEAST_CHARS
 SYSTEM = {"role": "system", "content": "Be brief. " * 500}
 
 
 def user(text):
-    return {"role": "user", "content": text}
+    return {"role": "user", "content": text + PADDING}
 
 
 def talk(**body):
@@ -51,7 +52,10 @@ def test_new_conversations_spread_despite_one_system_prompt_and_each_stays_where
 
 
 ANSWER = {"role": "assistant", "content": "Hi"}
-MARKED = {"role": "user", "content": [{"type": "text", "text": "one", "cache_control": {"type": "ephemeral"}}]}
+MARKED = {
+    "role": "user",
+    "content": [{"type": "text", "text": f"one{PADDING}", "cache_control": {"type": "ephemeral"}}],
+}
 HUGE = user("word " * READ_BYTES)
 
 
@@ -89,6 +93,11 @@ def test_a_conversation_leaves_a_much_busier_replica_and_then_stays_on_the_new_o
     assert chosen(balancer, {"r1": 30, "r2": 20, "r3": 21, "r4": 22}, messages=messages) == home == "r1"
     assert chosen(balancer, {"r1": 33, "r2": 21, "r3": 20, "r4": 22}, messages=messages) == "r3"
     assert chosen(balancer, messages=messages) == "r3"
+
+
+def test_a_tiny_request_that_is_sent_again_and_again_spreads():
+    balancer = Balancer()
+    assert len({chosen(balancer, messages=[{"role": "user", "content": "ping"}]) for _ in FOUR}) == len(FOUR)
 
 
 def test_the_balancer_forgets_the_oldest_conversations():

@@ -65,7 +65,7 @@ class Scrubber:
         self._mask = Mask(values)
         self._names = {str(folder): name for folder, name in folders.items() if folder != Path("/")}
         longest_first = "|".join(map(re.escape, sorted(self._names, key=len, reverse=True)))
-        self._folders = re.compile(rf"(?<![\w.-])({longest_first})(?![\w-])")
+        self._folders = re.compile(rf"(?<![\w.-])(?<!:/)({longest_first})(?![\w-])")  # not in ssh://root@box
 
     def hide(self, values: Iterable[str]) -> None:
         self._mask.hide(values)

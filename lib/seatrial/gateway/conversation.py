@@ -11,6 +11,7 @@ from .body import RequestBody
 
 READ_BYTES = 2**20  # of a body. Conversations that are the same for half of that count as one
 MAX_MESSAGES = 2000
+LEAST_CHARS = 256  # a shorter request is computed sooner than it would wait for its replica
 BLOCK_CHARS = 256  # of a prompt that is plain text
 # A quote in a text is escaped, so no text can match.
 STARTS = [re.compile(rf'"{key}"\s*:\s*(?=[\["])') for key in ("messages", "input", "prompt")]
@@ -34,6 +35,8 @@ def read_conversation(body: RequestBody) -> Conversation:
         return NO_CONVERSATION
     text = head[start.end() :][: READ_BYTES // 2]
     pieces, chain = _blocks(text) if text.startswith('"') else [*_messages(text)], [0]
+    if sum(len(content) for _, content in pieces) < LEAST_CHARS:
+        return NO_CONVERSATION
     for piece in pieces:
         chain.append(hash((chain[-1], piece)))
     # Some clients add documents to the newest message, and leave them out once it is history.
