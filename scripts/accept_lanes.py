@@ -19,6 +19,7 @@ from seatrial.box.sampler import Sampler
 from seatrial.checks.acceptance import (
     CheckList,
     check_names,
+    each_replica,
     quick_checks,
     record_box,
     run_checks,
@@ -55,7 +56,7 @@ def accept_lanes(
             if model not in (names := [name for subject in subjects for name in subject.names]):
                 raise BadInput(f"--model: {shape} has no lane {model!r}. {suggest(model, names)}")
             subjects = [subject for subject in subjects if model in subject.names]
-        subjects = [replace(subject, may_wake=True) for subject in subjects]
+        subjects = [replace(subject, may_wake=True) for subject in each_replica(subjects)]
         checks = quick_checks(subjects) | slow_checks(subjects)
         evidence = accept([checks], list(checks), None)
         return evidence.finish(f"Checked {server.root}. This does not validate a shape.")

@@ -15,13 +15,14 @@ from seatrial.box.attachment import look_at
 from seatrial.box.preflight import require_key_if_exposed
 from seatrial.cli import command
 from seatrial.gateway.routes import Routes
+from seatrial.models.hub_lookup import hub_token
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile, choose_shape
 from seatrial.render.store import write_copies
 from seatrial.runtimes import kubernetes
 from seatrial.runtimes.common import route_table
 from seatrial.runtimes.compose_file import as_yaml
-from seatrial.runtimes.kubernetes_fetch import fetch_job, volume_models
+from seatrial.runtimes.kubernetes_fetch import fetch_job, token_secret_name, volume_models
 from seatrial.runtimes.kubernetes_objects import claim_object, instance_objects, object_name, spec_of
 
 
@@ -56,6 +57,7 @@ def render_manifests(source: ShapeFile) -> Manifests:
     objects += [each for service in release.services.values() for each in instance_objects(cluster, release, service)]
     needed = {name: [key for key in each.secrets if each.secrets[key]] for name, each in release.services.items()}
     secrets = {object_name(cluster, name): keys for name, keys in needed.items() if keys}
+    secrets |= {token_secret_name(cluster): ["HF_TOKEN"]} if hub_token() else {}
     return Manifests(
         release.hash, secrets, [*{(each["kind"], each["metadata"]["name"]): each for each in objects}.values()]
     )

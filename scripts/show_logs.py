@@ -24,7 +24,7 @@ from seatrial.runtimes.node_calls import ask_worker
 from seatrial.runtimes.nodes import started_nodes, worker_logs
 from seatrial.runtimes.observed import newest_of_each
 from seatrial.spec.release import split_instance_name
-from seatrial.spec.replicas import lane_name
+from seatrial.spec.replicas import lane_name, replica_name, split_replica_name
 from seatrial.spec.workers import node_name, split_node_name
 
 
@@ -49,6 +49,7 @@ def show_logs(lane: str = "", lines: int = 100, *, follow: bool = False) -> Logs
     slots |= {name: seen.slot for name, seen in newest.items()}
     lane, rank = split_node_name(lane)
     lane, slot = split_instance_name(lane)
+    is_whole_lane, lane = lane == lane_name(lane) and not slot, replica_name(*split_replica_name(lane))
     slots |= {lane: slot} if slot else {}
     if not runtimes:
         raise BadInput("Nothing is running. The transcript of a failed boot holds the end of its log.")
@@ -76,7 +77,7 @@ def show_logs(lane: str = "", lines: int = 100, *, follow: bool = False) -> Logs
     if rank:
         return Logs({node_name(lane, rank): mask(worker_logs(lane, lines)[rank])})
     logs = {}
-    for name in [name for name in runtimes if lane in ("", name) or (lane == lane_name(name) and not slot)]:
+    for name in [name for name in runtimes if lane in ("", name) or (is_whole_lane and lane == lane_name(name))]:
         logs[name] = RUNTIMES[runtimes[name]].logs(name, lines, slots.get(name))
         logs |= {node_name(name, rank): log for rank, log in worker_logs(name, lines).items()}
     return Logs({name: mask(log) for name, log in logs.items()})

@@ -19,6 +19,7 @@ from seatrial.cli import command
 from seatrial.client.access import read_routes
 from seatrial.gateway.routes import LaneRoute
 from seatrial.render.store import load_release
+from seatrial.runtimes.nodes import unstopped_nodes
 from seatrial.runtimes.observed import Observed, ObservedNode
 from seatrial.spec.replicas import lane_name
 from seatrial.spec.shape import GATEWAY
@@ -116,6 +117,8 @@ def show_status() -> Status:
     if status.watcher.state in ("gone", "frozen") and box.live:
         status.drift.append(f"the watcher is {status.watcher.state}, {WITHOUT_A_WATCHER}")
         status.verdict = "fail"
+    if left := unstopped_nodes():
+        status.drift, status.verdict = [*status.drift, *map(str, left)], "fail"
     status.events = recent_events(SHOWN_EVENTS) if box.live and not cluster else []
     if run and holder:
         status.step, status.verdict = run.step, "inconclusive"

@@ -3,11 +3,12 @@
 python scripts/stop_release.py --yes
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from seatrial.base import paths
 from seatrial.base.cluster import attached
 from seatrial.base.console import confirm
+from seatrial.base.errors import CouldNotRun
 from seatrial.base.shared_files import delete_shared, where_shared
 from seatrial.box.hosted_nodes import hosted_nodes, stop_hosted
 from seatrial.box.lock import locked
@@ -16,16 +17,21 @@ from seatrial.box.state_repair import rebuild_state, save_smaller_state, set_dam
 from seatrial.box.watcher import stop_watcher
 from seatrial.cli import command
 from seatrial.runtimes import RUNTIMES, is_in_cluster, observe_all
+from seatrial.runtimes.nodes import unstopped_nodes
 
 
 @dataclass
 class Stopped(command.Result):
     stopped: list[str]
     note: str | None = None  # what became of a state that could not be read
+    may_still_run: list[str] = field(default_factory=lambda: [*map(str, unstopped_nodes())])
 
     def text(self) -> str:
         stopped = f"Stopped {', '.join(self.stopped)}." if self.stopped else "Nothing was running."
-        return "\n".join(filter(None, [stopped, self.note]))
+        return "\n".join(filter(None, [stopped, self.note, *(f"But {node}" for node in self.may_still_run)]))
+
+    def exit_status(self) -> int:
+        return CouldNotRun.exit_code if self.may_still_run else 0
 
 
 def stop_release(*, yes: bool = False) -> Stopped:
@@ -61,6 +67,8 @@ def _stop_all(state: State, yes: bool) -> list[str]:
     stop_watcher()
     for node in hosted:
         stop_hosted(node)
+    for left in unstopped_nodes():
+        left.stop()
     for seen in observed:
         RUNTIMES[seen.runtime].stop(seen.name, seen.slot)
     delete_shared(paths.routes_file())

@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 import requests
 
+from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.lease import LEASE_S
+from seatrial.render.shapefile import load_shape
+from seatrial.runtimes import kubernetes_fetch
+from seatrial.scripts.fetch_shape import fetch_shape
 from tests.support.box import failed, steps
 from tests.support.cluster_node import NODE
 from tests.support.fake_hub import COMMIT, fake_hub
@@ -78,8 +82,9 @@ def test_a_candidate_with_no_room_replaces_its_lane_and_one_that_never_fits_stop
 
 def test_replicas_with_no_spare_gpu_are_replaced_one_at_a_time(box, node):
     node.pretend_gpus(2)
-    box.roll_out({"chat": signing_lane(box, "a", replicas=2, **GPU)}, gateway={"hold_s": 0})
+    box.roll_out({"chat": signing_lane(box, "one", **GPU)}, gateway={"hold_s": 0})
     with Users(box.url) as users:
+        box.roll_out({"chat": signing_lane(box, "a", replicas=2, **GPU)}, gateway={"hold_s": 0})
         result = box.roll_out({"chat": signing_lane(box, "b", replicas=2, **GPU)}, gateway={"hold_s": 0})
     assert steps(result).index("accept") < steps(result).index("stop chat.R2")
     assert (users.failed(), mark_of(users.replies[-1])) == ([], "b")
@@ -169,3 +174,26 @@ def test_the_printed_manifests_download_and_serve_by_themselves(box, monkeypatch
         "main": COMMIT.encode(),
         "q4_0.gguf": b"GGUF 4",
     }
+
+
+def test_a_volume_that_cannot_be_mounted_ends_the_fetch(box, monkeypatch):
+    source = {
+        "hostPath": {"path": "/nowhere", "type": "Directory"},
+        "claimRef": {"namespace": box.namespace, "name": "own"},
+    }
+    modes, size = {"accessModes": ["ReadWriteOnce"]}, {"storage": "1Gi"}
+    for kind, spec in (
+        ("PersistentVolume", source | {"capacity": size}),
+        ("PersistentVolumeClaim", {"resources": {"requests": size}}),
+    ):
+        box.kubectl(
+            "create",
+            "-f",
+            "-",
+            given={"apiVersion": "v1", "kind": kind, "metadata": {"name": "own"}, "spec": spec | modes},
+        )
+    monkeypatch.setattr(kubernetes_fetch, "PLACE_TIMEOUT_S", 25)
+    with pytest.raises(CouldNotRun, match="its volume was not mounted"):
+        fetch_shape(load_shape(box.shape(kubernetes={"claim": "own"})))
+    with pytest.raises(BadInput, match="is ReadWriteOnce, and that cannot change"):
+        fetch_shape(load_shape(box.shape(kubernetes={"claim": "own", "access_mode": "ReadWriteMany"})))

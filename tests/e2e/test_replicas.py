@@ -1,5 +1,6 @@
 """A lane's replicas: killed, replaced one at a time, and rejected halfway, while users keep sending."""
 
+import json
 import signal
 import time
 
@@ -66,6 +67,7 @@ def test_adding_and_removing_replicas_restarts_no_other_and_a_restart_takes_them
         three = {name: seen.pid for name, seen in read_box().instances.items()}
         assert (len(three), three["chat"]) == (4, first["chat"])
         assert list(box.run("logs", "--lane", "chat")["logs"]) == ["chat", "chat.R2", "chat.R3"]
+        assert list(box.run("logs", "--lane", "chat.R1")["logs"]) == ["chat"]
         box.run("restart", "--lane", "chat")
         assert {seen.pid for seen in read_box().observed} & set(three.values()) == {three["gateway"]}
         box.run("accept")
@@ -92,6 +94,7 @@ def test_a_replica_that_answers_wrongly_is_not_covered_by_a_sound_one(box):
     box.roll_out({"chat": box.fake_lane(replicas=2)})
     requests.post(f"http://127.0.0.1:{read_box().instances['chat.R2'].ports[0]}/script", json={"answer": "Lyon"})
     assert list(failed(box.run("accept", code=1))) == ["chat.R2.known_answer.1"]
+    assert next(iter(failed(box.run("accept", "--url", box.url, code=1)))) == "chat.R2.known_answer.1"
     box.run("accept", "--waive", "chat.known_answer", "--reason", "a test")
 
 
@@ -104,3 +107,28 @@ def test_an_ab_measures_all_replicas_of_each_arm(box):
     said = "".join(process.communicate())
     assert ("two: PASS  chat.R2.known_answer.1" in said, "round 2 of two" in said) == (True, True), said
     assert box.status()["release"] == live["release"]
+
+
+@pytest.mark.drill
+def test_a_rollback_after_a_killed_driver_keeps_a_replica_serving(box):
+    old = box.roll_out({"chat": signing_lane(box, "a", replicas=2)}, **ONE_AT_A_TIME)
+    with Users(box.url, long_tokens=30) as users:
+        shape = box.shape({"chat": signing_lane(box, "b", {"boot_s": 2}, replicas=2)}, **ONE_AT_A_TIME)
+        rollout = box.start("rollout", "--shape", shape)
+        next(line for line in rollout.stderr if "boot chat.R2" in line)
+        rollout.kill()
+        rollout.communicate()
+        assert (box.run("rollback")["live"], mark_of(users.settle())) == (old["release"], "a")
+    assert users.failed() == []
+
+
+@pytest.mark.drill
+def test_a_new_replica_that_dies_under_users_stops_the_roll_before_the_next_old_one_goes(box):
+    box.roll_out({"chat": signing_lane(box, "a", replicas=3)}, **ONE_AT_A_TIME)
+    last = read_box().instances["chat.R3"].pid
+    shape = box.shape({"chat": signing_lane(box, "b", {"boot_s": 2}, replicas=3)}, **ONE_AT_A_TIME)
+    rollout = box.start("rollout", "--shape", shape, "--json")
+    next(line for line in rollout.stderr if "boot chat.R2" in line)
+    box.signal("chat", signal.SIGKILL)
+    assert list(failed(json.loads(rollout.communicate()[0]))) == ["chat.stayed_up"]
+    assert read_box().instances["chat.R3"].pid == last

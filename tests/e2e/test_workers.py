@@ -2,10 +2,15 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
+from seatrial.base.errors import CouldNotRun
+from seatrial.box.live import read_box
+from seatrial.runtimes.node_calls import ask_worker
+from seatrial.runtimes.nodes import part_for_worker, started_nodes
 from tests.support.box import compose_as_a_drill, failed, steps
 from tests.support.nodes import node_of, processes_with, worker_boxes
 from tests.support.servers import free_port, wait_until
@@ -75,6 +80,9 @@ def test_a_dead_worker_is_a_dead_lane_and_the_watcher_restarts_every_node(box, w
     wait_until(lambda: happened("unreachable", "chat"))
     assert "cannot be reached" in str(box.run("status", code=1)["drift"])
     assert (box.ask(), running(box, "old")) == ("Paris.", serving)
+    assert "may still run on" in box.run("down", code=3)["may_still_run"][0]
+    assert (len(running(box, "old")), box.run("status", code=1)["verdict"]) == (1, "fail")
+    shutil.rmtree(box.folder / "home" / "nodes")
 
 
 @pytest.mark.drill
@@ -136,3 +144,15 @@ def test_a_workers_failed_boot_is_explained_from_its_own_log(box, workers):
     result = box.roll_out(lanes(box, workers, "new", {"worker_dies": "2"}), code=1)
     assert "NCCL error: unhandled system error" in failed(result)["retry chat"]
     assert running(box, "new") == []
+
+
+@pytest.mark.drill
+def test_a_restart_compares_the_nodes_again_and_a_start_that_comes_after_its_stop_starts_nothing(box, workers):
+    box.roll_out(lanes(box, workers[:1], "old"))
+    nodes, live = started_nodes("chat")[0], read_box().live
+    (workers[0].home / "hosted" / "version").write_text("0.29.0")
+    assert "it has version 0.29.0" in str(failed(box.run("restart", "--lane", "chat", code=4)))
+    late = part_for_worker(live, live.services["chat"]) | {"boot": nodes.boot, "identity": {}}
+    with pytest.raises(CouldNotRun, match="called this start off"):
+        ask_worker(nodes.workers[0], "node_start", **late)
+    assert running(box, "old") == []

@@ -40,6 +40,8 @@ def shape(box):
         ({}, {"limits": {"max_temp_c": 90}}, "limits.max_temp_c: not supported on Kubernetes"),
         ({}, {"watch": {"hung_after_s": 9}}, "watch.hung_after_s: not supported on Kubernetes"),
         ({}, {"gateway": {"bind": "0.0.0.0"}}, "gateway.bind: not supported on Kubernetes"),
+        ({"resources": {"gpu": 1}}, {}, 'a device such as "nvidia.com/gpu"'),
+        ({}, {"runtime": "compose"}, "runtime: it is 'compose', and the shape has a [kubernetes] table"),
         ({"gpus": [0]}, {}, "lanes.chat.gpus: not supported on Kubernetes"),
         ({"on_demand": True}, {"watch": {}}, "lanes.chat.on_demand: not supported on Kubernetes"),
         ({"workers": ["b"], "args": {"tp": 2}}, {}, "lanes.chat.workers: not supported on Kubernetes"),
@@ -75,10 +77,15 @@ def test_a_shape_for_another_place_than_the_attached_one_is_refused(shape):
 def test_manifests_request_the_gpus_allow_a_long_boot_and_hold_no_secret(shape, hub, monkeypatch):
     hub.add("org/model", {"config.json": {}, "model.safetensors": 10**9})
     monkeypatch.setenv("LICENCE", "a-secret-value")
-    printed = render_manifests(shape({"args": {"tp": 2}, "boot_timeout_s": 30, "secrets": ["LICENCE"]}))
+    printed = render_manifests(
+        shape({"args": {"tp": 2}, "boot_timeout_s": 30, "resources": {"rdma/hca": 1, "cpu": 2}, "secrets": ["LICENCE"]})
+    )
     lane = next(each for each in printed.objects if each["kind"] == "Deployment")["spec"]["template"]["spec"]
     probe, resources = (lane["containers"][0][key] for key in ("startupProbe", "resources"))
-    assert (resources["limits"], probe["periodSeconds"] * probe["failureThreshold"]) == ({"nvidia.com/gpu": "2"}, 600)
+    assert (resources["limits"], probe["periodSeconds"] * probe["failureThreshold"]) == (
+        {"nvidia.com/gpu": "2", "rdma/hca": "1"},
+        600,
+    )
     assert printed.secrets == {"seatrial-lane-chat": ["LICENCE"]}
     assert "a-secret-value" not in printed.text()
     assert {each["metadata"]["namespace"] for each in printed.objects} == {"llm"}

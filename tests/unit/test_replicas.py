@@ -42,7 +42,7 @@ def chosen(balancer, loads=None, **body):
 
 def test_new_conversations_spread_despite_one_system_prompt_and_each_stays_where_it_began():
     balancer, order = Balancer(), random.Random(0)
-    chats = [[SYSTEM, user(f"I am {number}")] for number in range(12)]
+    chats = [[SYSTEM, {"role": "assistant", "content": "Welcome"}, user(f"I am {number}")] for number in range(12)]
     homes = [chosen(balancer, messages=chat) for chat in chats]
     assert set(Counter(homes).values()) == {3}
     for turn in range(60):
@@ -63,10 +63,6 @@ HUGE = user("word " * READ_BYTES)
     ("first", "then"),
     [
         ({"messages": [MARKED]}, {"messages": [user("one"), ANSWER, MARKED]}),
-        (
-            {"messages": [user("a"), ANSWER, user("b, and a document")]},
-            {"messages": [user("a"), ANSWER, user("b"), ANSWER]},
-        ),
         ({"messages": [HUGE]}, {"model": "a longer name", "messages": [HUGE, ANSWER, user("b")]}),
         ({"tools": [{"prompt": "x"}], "messages": [user("é")]}, {"messages": [user("é"), ANSWER]}),
         ({"input": [user("a")]}, {"input": [user("a"), {"type": "function_call_output", "output": "1"}]}),
@@ -103,9 +99,9 @@ def test_a_tiny_request_that_is_sent_again_and_again_spreads():
 def test_the_balancer_forgets_the_oldest_conversations():
     balancer = Balancer()
     for mark in range(MAX_MARKS + 1):
-        balancer.choose(FOUR[:1], Conversation((mark,), (mark,)), lambda _: 0)
-    found = [balancer.choose(FOUR, Conversation((mark,)), lambda _: 0).name for mark in (0, 1)]
-    assert found == ["r2", "r1"]
+        balancer.choose(FOUR[:1], Conversation((mark,)), lambda _: 0)
+    found = [balancer.choose(FOUR, Conversation((mark,)), lambda _: 0).name for mark in (1, 0)]
+    assert found == ["r1", "r2"]
 
 
 @pytest.fixture(params=["llamacpp", "vllm"])

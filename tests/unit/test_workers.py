@@ -3,13 +3,14 @@
 import pytest
 
 from seatrial.base.errors import BadInput
-from seatrial.checks.worker_checks import node_identity
 from seatrial.engines import vllm_nodes
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import load_shape
+from seatrial.runtimes import process
 from seatrial.runtimes.compose_file import instance_yaml
 from seatrial.runtimes.links import Interface, connect_to_head, shared_links
 from seatrial.runtimes.node_calls import process_mark
+from seatrial.runtimes.node_identity import node_identity
 from seatrial.scripts.render_compose import render_compose
 from tests.support.servers import free_port
 
@@ -88,5 +89,7 @@ def test_weights_that_differ_in_one_byte_are_told_apart(box):
     for content in (b"0" * 10**6, b"0" * 500_000 + b"1" + b"0" * 499_999, b"0" * 10**6):
         weights.write_bytes(content)
         lane = box.fake_lane(engine="vllm", model="./model")
-        identities.append(node_identity(render_release(load_shape(box.shape({"chat": lane}))), "chat")["weights"])
+        identities.append(
+            node_identity(process, render_release(load_shape(box.shape({"chat": lane}))), "chat")["weights"]
+        )
     assert identities[0] == identities[2] != identities[1]

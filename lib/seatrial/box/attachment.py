@@ -1,6 +1,6 @@
 """What a home's commands act on: its box, or one deployment in a cluster. That never changes by accident."""
 
-from seatrial.base.cluster import ClusterTarget, remember, remembered, use
+from seatrial.base.cluster import ClusterTarget, KubectlFailed, remember, remembered, use
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.box.lock import lock_holder
 from seatrial.box.state import load_state
@@ -35,5 +35,10 @@ def attach(cluster: ClusterTarget | None) -> None:
         if not cluster.has_namespace():
             raise CouldNotRun(f"The context {cluster.context} has no namespace {cluster.namespace}. Create it first.")
         use(cluster)
-        load_state()
+        try:
+            load_state()
+        except KubectlFailed as error:
+            raise CouldNotRun(
+                f"{error}\nCheck the namespace's name, and that you have Seatrial's Role in it."
+            ) from None
     remember(cluster)

@@ -12,6 +12,7 @@ from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
 
+NOT_SERVING = "it is not serving"
 ESTIMATE_MARGIN = 0.1  # of a size that was not measured: a wrong guess here could cost the live lane its life
 
 
@@ -47,7 +48,9 @@ def plan_handover(release: Release, box: Box, changes: list[Change]) -> Handover
     for name in box.live.lanes:
         if (seen := box.instances.get(name)) is None or kept.get(name) is seen:
             continue
-        why = why_it_must_stop(release, box.live, seen, starting, changes) or box.no_place.get(name)
+        why = why_it_must_stop(release, seen, starting, changes) or box.no_place.get(name)
+        if why != NOT_SERVING and seen.hash != box.live.services[name].hash:
+            why = "a run that died has left it"
         if not why and starting and (no_room := lack_of_room(release, box, [*staying, seen], kept)):
             why = no_room.why if strategy == "auto" or no_room.is_shown or name in box.live.on_demand else None
             refusal = refusal or (why if strategy == "beside" and name not in box.live.on_demand else None)
@@ -59,14 +62,12 @@ def plan_handover(release: Release, box: Box, changes: list[Change]) -> Handover
     return Handover([seen.name for seen in staying], replaced, refusal and f"{refusal}. {fix}")
 
 
-def why_it_must_stop(
-    release: Release, live: Release, seen: Observed, starting: list[str], changes: list[Change]
-) -> str | None:
+def why_it_must_stop(release: Release, seen: Observed, starting: list[str], changes: list[Change]) -> str | None:
     runtime, lane = RUNTIMES[release.runtime], release.shape.lanes.get(seen.name)
     needed_ports = {service.port for service in release.services.values() if runtime.listen_address(service)}
     own_port = {release.services[seen.name].port} if lane else set()
     reasons = {
-        "it is not serving": not (seen.healthy and seen.is_routed and seen.hash == live.services[seen.name].hash),
+        NOT_SERVING: not (seen.healthy and seen.is_routed),
         "the runtime changes": seen.runtime != release.runtime,
         "it runs over several boxes": bool(seen.workers or (lane and lane.workers)),
         "it has a fixed port": lane is not None and lane.port is not None,

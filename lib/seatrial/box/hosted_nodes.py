@@ -6,14 +6,15 @@ They live in a home of their own inside the box's, so that its own rollouts neit
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from seatrial.base import paths
-from seatrial.base.errors import NeedsPerson
-from seatrial.base.files import write_even_if_full
+from seatrial.base.errors import CouldNotRun, NeedsPerson
+from seatrial.base.file_locks import open_lock, try_lock
+from seatrial.base.files import write_even_if_full, write_whole
 from seatrial.box.budget_inputs import read_pools
 from seatrial.box.budget_plan import plan_budget
 from seatrial.runtimes import RUNTIMES
@@ -21,10 +22,14 @@ from seatrial.runtimes.observed import Observed
 from seatrial.spec.board import RuntimeName
 from seatrial.spec.release import Release
 
+TURN_TIMEOUT_S = 360
+KEPT_BOOTS = 100
+
 
 class HostedNode(BaseModel):
     head: str
     lane: str
+    boot: str  # the head's name for this start
     runtime: RuntimeName
     holds_gib: float | None  # as predicted
     memory_before: list[tuple[float, float]]  # each pool's total and use, in GiB, as it started
@@ -58,6 +63,25 @@ def nodes_home() -> Iterator[None]:
         yield
     finally:
         os.environ["SEATRIAL_HOME"] = before
+
+
+@contextmanager
+def changing_nodes() -> Iterator[None]:
+    """Take turns, so that no stop comes in the middle of a start."""
+    with open_lock(_file().with_name("nodes.lock")) as lock:
+        if not try_lock(lock, TURN_TIMEOUT_S):
+            raise CouldNotRun("Another node is starting or stopping on it.")
+        yield
+
+
+def cancel_boot(boot: str) -> None:
+    """Keep a start that is still on its way from happening."""
+    with suppress(OSError):
+        write_whole(_file().with_name("cancelled"), "\n".join([*cancelled_boots()[-KEPT_BOOTS:], boot]))
+
+
+def cancelled_boots() -> list[str]:
+    return path.read_text().split() if (path := _file().with_name("cancelled")).exists() else []
 
 
 def stop_hosted(node: HostedNode) -> None:

@@ -15,12 +15,12 @@ def plan_rolling(release: Release, box: Box, changes: list[Change], handover: Ha
 
     The others boot first. A replica that waits goes on serving until those before it have passed, and users reach them.
     """
-    if (live := box.live) is None:
+    if box.live is None:
         return handover, []
     kept, later, rolling = kept_instances(release, box.observed, changes), list[str](), list[str]()
     for lane in dict.fromkeys(map(lane_name, handover.replaced)):
         replaced = [name for name in release.replicas_of(lane) if name in handover.replaced]
-        serving = [name for name in replaced if not why_it_must_stop(release, live, box.instances[name], [], changes)]
+        serving = [name for name in replaced if not why_it_must_stop(release, box.instances[name], [], changes)]
         first = [name for name in release.replicas_of(lane) if name not in (*kept, *serving, *handover.beside)]
         # Better to boot the replicas that have nothing to replace first. That takes more room.
         orders = [*([serving] if first else []), *([serving[1:] + first] if serving[1:] else [])]

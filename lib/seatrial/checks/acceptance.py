@@ -1,6 +1,8 @@
 """Acceptance: which checks a release gets, in what order, and running them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from copy import copy
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +16,7 @@ from seatrial.checks import box_checks, lane_checks, scales_checks, six_bit_chec
 from seatrial.checks.adapter_checks import checks_of_adapters
 from seatrial.client.api import BadReply, Refused, ServedModel, Server, Silent
 from seatrial.evidence.writer import Evidence
+from seatrial.gateway.endpoints import REPLICAS
 from seatrial.models.questions import read_questions
 from seatrial.probes.agent_sessions import run_sessions
 from seatrial.probes.needle_cell import NeedleWork, probe_cell
@@ -24,7 +27,7 @@ from seatrial.quality.record import answered_rows
 from seatrial.runtimes import find_instance
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
-from seatrial.spec.replicas import lane_name
+from seatrial.spec.replicas import lane_name, replica_name
 from seatrial.spec.shape import BOOT_TIMEOUT_S, Accept, Shape
 from seatrial.spec.task_kinds import TASK_KINDS
 
@@ -204,6 +207,18 @@ def _subjects_of_release(release: Release) -> Iterator[Subject]:
         server.root += release.path_to(name)
         names = [lane_name(name), *subject.names[1:]]
         yield replace(subject, names=names, replica=name, questions=release.questions.get(name, ""))
+
+
+def each_replica(subjects: Iterable[Subject]) -> Iterator[Subject]:
+    """Split the subjects that a gateway says have replicas."""
+    for subject in subjects:
+        count = 1
+        with suppress(CouldNotRun):  # its checks say why
+            count = max((model.replicas for model in subject.server.models() if model.id in subject.names), default=1)
+        for number in range(1, count + 1):
+            server = copy(subject.server)
+            server.root += f"{REPLICAS}/{number}" if count > 1 else ""
+            yield replace(subject, server=server, replica=replica_name(subject.names[0], number))
 
 
 def subjects_as_served(server: Server, model: str) -> list[Subject]:

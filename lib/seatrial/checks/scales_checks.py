@@ -28,7 +28,8 @@ def unscaled_caches(release: Release) -> Iterator[str]:
                 has_own = any(key.endswith((".k_scale", ".kv_scale")) for key in Checkpoint(name, folder).tensors)
         if not has_own:
             unless = ", unless its checkpoint has scales of its own" if has_own is None else ""
-            yield f"{name}'s fp8 cache runs at scale 1.0{unless}. Run `seatrial calibrate`, and set its kv_scales."
+            fix = "" if lane.workers or release.cluster else " Run `seatrial calibrate`, and set its kv_scales."
+            yield f"{name}'s fp8 cache runs at scale 1.0{unless}.{fix}"
 
 
 def scales_in_use(release: Release, name: str, seen: Observed | None) -> Finding:

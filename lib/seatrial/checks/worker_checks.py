@@ -1,25 +1,17 @@
 """What is asked of a lane's workers before anything stops: that they are free, linked, alike and large enough."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
-from seatrial.base import paths, wheel
-from seatrial.base.console import Elapsed, plain, say
-from seatrial.base.errors import CheckFailed, CouldNotRun, NotJudged, SeatrialError
-from seatrial.base.files import content_hash, file_hash, write_json
+from seatrial.base import wheel
+from seatrial.base.console import Elapsed, say
+from seatrial.base.errors import CheckFailed, NotJudged, SeatrialError
 from seatrial.base.ssh import ABSENT, read_answer
 from seatrial.base.verdict import Check, Finding, passes_if
-from seatrial.checks.engine_checks import TIMEOUT_S
-from seatrial.engines import ENGINES
-from seatrial.engines.vllm_nodes import version_command
 from seatrial.runtimes import RUNTIMES
-from seatrial.runtimes.compose_images import image_layers
 from seatrial.runtimes.links import choose_link
 from seatrial.runtimes.node_calls import CALL_TIMEOUT_S, ask_worker, head_id, on_each
+from seatrial.runtimes.node_identity import identity_differences, node_identity
 from seatrial.runtimes.nodes import part_for_worker
 from seatrial.spec.release import Release
 from seatrial.spec.workers import WorkerSpec, node_name
@@ -27,7 +19,7 @@ from seatrial.spec.workers import WorkerSpec, node_name
 SLOW = "Warning: that is a slow link, and every token waits for it. Give the fast ports addresses in one subnet."
 NODE_CHECKS = (
     *("driver", "toolkit", "gpus", "power_mode", "drop_caches", "disk", "model", "gpu", "image_files", "flags"),
-    *("image", "weights", "budget"),
+    "budget",
 )
 
 
@@ -87,54 +79,15 @@ def node_check_names(release: Release) -> list[str]:
 def prepare_workers(release: Release, name: str) -> Iterator[Check]:
     """Have each worker fetch its part and check its own box, and compare what it would run with the head's."""
     service = release.services[name]
-    part = part_for_worker(release, service)
+    others = [other for other in release.lanes if other != name and release.services[other].workers]
+    part = part_for_worker(release, service) | {"other_lanes": others}
     with Elapsed(f"fetching on {name}'s workers"):
-        own = node_identity(release, name)
+        own = node_identity(RUNTIMES[release.runtime], release, name)
         answers = on_each(lambda worker: ask_worker(worker, "node_prepare", None, **part), service.workers)
     for rank, (worker, told) in enumerate(zip(service.workers, answers, strict=True), 1):
         findings = {key: Finding(*found) for key, found in told["findings"].items()}
-        for key, fix in (
-            ("image", "Pin `image`, or install the same"),
-            ("weights", "Pin `revision`, or copy the files"),
-        ):
-            if theirs := told["identity"].get(key):
-                differs = f"it has {theirs}, and this box has {own[key]}. {fix}"
-                findings[key] = Finding(passes_if(theirs == own[key]), theirs if theirs == own[key] else differs)
+        differences = identity_differences(own, told["identity"])
+        for key, theirs in told["identity"].items():
+            findings[key] = Finding(passes_if(key not in differences), differences.get(key, theirs))
         for key, found in findings.items():
             yield Check(f"{node_name(name, rank)}.{key}", found.verdict, f"{worker.ssh}: {found.detail}")
-
-
-def node_identity(release: Release, name: str) -> dict[str, str]:
-    """Name the lane's engine and its weights, in words that are the same on two boxes only if those are."""
-    lane, service = release.shape.lanes[name], release.services[name]
-    origins = ENGINES[lane.engine].fetch_model(lane, release.models[name])
-    weights = [
-        f"{Path(origin).name} {_files_hash(Path(origin))}" if origin.startswith("/") else origin for origin in origins
-    ]
-    image = f"{service.image} with layers {image_layers(service.image)}" if service.image else _version(release, name)
-    return {"image": image, "weights": ", ".join(weights)}
-
-
-def _version(release: Release, name: str) -> str:
-    service = release.services[name]
-    done = RUNTIMES[release.runtime].run_once(service, version_command(service.command), TIMEOUT_S)
-    versions = [
-        line.strip() for line in plain(done.stdout).splitlines() if line[:1].isdigit() and " " not in line.strip()
-    ]
-    if done.returncode or not versions:
-        raise CouldNotRun(f"{name}: its engine did not print its version, so its nodes cannot be compared.")
-    return f"version {versions[-1]}"
-
-
-def _files_hash(model: Path) -> str:
-    """Hash every byte, once for each state of the files: two fine-tunes may differ in one layer alone."""
-    found = [path for path in sorted(model.rglob("*")) if path.is_file()] if model.is_dir() else [model]
-    files = {str(path.relative_to(model)): path for path in found if "/." not in f"/{path.relative_to(model)}"[:-1]}
-    state: list[Any] = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in files.values()]
-    stored = paths.cache() / "hashes" / f"{content_hash(state)}.json"
-    with suppress(OSError, ValueError):
-        return str(json.loads(stored.read_text()))
-    digest = content_hash({name: file_hash(path) for name, path in files.items()})
-    with suppress(OSError):
-        write_json(stored, digest)
-    return digest

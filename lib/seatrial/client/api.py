@@ -16,6 +16,7 @@ from seatrial.base.tunnel import reachable
 from seatrial.client.access import key_for
 from seatrial.client.local import Silent as Silent
 from seatrial.client.local import is_healthy as is_healthy
+from seatrial.spec.replicas import MAX_REPLICAS
 from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, is_chat
 
 CONNECT_TIMEOUT_S = 10
@@ -55,6 +56,7 @@ class ServedModel:
     ready: bool
     aliases: tuple[str, ...] = ()  # the other names that the server lists for the same model
     is_asleep: bool = False  # a gateway's lane on demand, which is ready for a request and does not run yet
+    replicas: int = 1  # behind a gateway's lane
 
     @property
     def repository(self) -> str | None:
@@ -203,4 +205,5 @@ def _served(entry: dict[str, Any], base: dict[str, Any], entries: list[dict[str,
         ready=entry.get("ready", True),
         aliases=(*(str(other["id"]) for other in twins if other is not entry), *map(str, own)),
         is_asleep=entry.get("state") in ("asleep", "booting") and entry.get("ready") is True,
+        replicas=entry["replicas"] if entry.get("task") and entry.get("replicas") in range(2, MAX_REPLICAS + 1) else 1,
     )

@@ -12,26 +12,35 @@ from seatrial.base.verdict import Finding
 from seatrial.box import preflight
 from seatrial.box.budget_inputs import memory_by_pool, rise_since
 from seatrial.box.budget_plan import BudgetPlan, plan_budget
-from seatrial.box.hosted_nodes import HostedNode, hosted_nodes, nodes_home, save_hosted_nodes, stop_hosted
+from seatrial.box.hosted_nodes import (
+    HostedNode,
+    cancel_boot,
+    cancelled_boots,
+    changing_nodes,
+    hosted_nodes,
+    nodes_home,
+    save_hosted_nodes,
+    stop_hosted,
+)
 from seatrial.box.live import read_box
 from seatrial.box.lock import locked
 from seatrial.box.page_cache import drop_caches
 from seatrial.box.state import boot_id
 from seatrial.checks.readiness import Readiness
-from seatrial.checks.worker_checks import node_identity
 from seatrial.render.store import record_release
 from seatrial.rollout.fetch import fetch_release
 from seatrial.runtimes import RUNTIMES, find_instance
 from seatrial.runtimes.links import connect_to_head, describe_network
 from seatrial.runtimes.node_calls import process_mark
+from seatrial.runtimes.node_identity import identity_differences, node_identity
 from seatrial.runtimes.portable import unpack_release
 from seatrial.spec.board import RuntimeName
 from seatrial.spec.release import Release
 
 
-def prepare_node(head: str, packed: dict[str, Any], secrets: dict[str, str]) -> dict[str, Any]:
+def prepare_node(head: str, packed: dict[str, Any], secrets: dict[str, str], other_lanes: list[str]) -> dict[str, Any]:
     """Check the box as a rollout does, fetch the lane, and say what its node would run. Nothing stops."""
-    own, hosted = read_box(), hosted_nodes()
+    own, leaving = read_box(), [node for node in hosted_nodes() if node.lane not in other_lanes]
     with nodes_home(), pinned(secrets):
         release = unpack_release(packed)
         name, runtime = release.lanes[0], RUNTIMES[release.runtime]
@@ -42,7 +51,11 @@ def prepare_node(head: str, packed: dict[str, Any], secrets: dict[str, str]) -> 
         checks = readiness.run()
         if all(check.verdict == "pass" or check.name != "disk" for check in checks):
             fetch_release(release, [*own.observed, *runtime.instances()])
-            checks, identity, budget = checks + readiness.run(), node_identity(release, name), _budget(release, hosted)
+            checks, identity, budget = (
+                checks + readiness.run(),
+                node_identity(runtime, release, name),
+                _budget(release, leaving),
+            )
             fits = budget.finding()
             if own.live and fits.verdict == "pass" and not budget.is_sure_to_fit:
                 fits = Finding("fail", f"it serves {own.live.title}, and may have no room beside it. {fits.detail}")
@@ -53,19 +66,28 @@ def prepare_node(head: str, packed: dict[str, Any], secrets: dict[str, str]) -> 
     return {"findings": findings, "identity": identity}
 
 
-def start_node(head: str, packed: dict[str, Any], secrets: dict[str, str]) -> dict[str, Any]:
-    with locked(f"a node for {head}"):
+def start_node(
+    head: str, boot: str, packed: dict[str, Any], secrets: dict[str, str], identity: dict[str, str]
+) -> dict[str, Any]:
+    with changing_nodes(), locked(f"a node for {head}"):
+        if boot in cancelled_boots():
+            raise CouldNotRun("Its head has called this start off.")
         if other := next((node for node in hosted_nodes() if node.head != head), None):
             raise CouldNotRun(f"It runs {other}.")
-        with nodes_home():
+        with nodes_home(), pinned(secrets):
             release = unpack_release(packed)
-        name, runtime = release.lanes[0], RUNTIMES[release.runtime]
-        stop_node(head, name)
+            name, runtime = release.lanes[0], RUNTIMES[release.runtime]
+            for difference in identity_differences(identity, node_identity(runtime, release, name)).values():
+                raise CouldNotRun(f"{difference}.")
+        for earlier in [node for node in hosted_nodes() if node.lane == name]:
+            stop_hosted(earlier)
         if release.board.unified_memory:
             drop_caches()
         holds_gib = lane.holds_gib if (lane := plan_budget(release, []).lanes.get(name)) else None
         memory = memory_by_pool(release.board)
-        node = HostedNode(head=head, lane=name, runtime=release.runtime, holds_gib=holds_gib, memory_before=memory)
+        node = HostedNode(
+            head=head, lane=name, boot=boot, runtime=release.runtime, holds_gib=holds_gib, memory_before=memory
+        )
         save_hosted_nodes([*hosted_nodes(), node])
         with nodes_home(), pinned(secrets):
             record_release(release)
@@ -77,9 +99,10 @@ def start_node(head: str, packed: dict[str, Any], secrets: dict[str, str]) -> di
     return {"pid": None, "mark": None}
 
 
-def stop_node(head: str, lane: str) -> dict[str, Any]:
-    for node in hosted_nodes():
-        if (node.head, node.lane) == (head, lane):
+def stop_node(lane: str, boot: str) -> dict[str, Any]:
+    with changing_nodes():
+        cancel_boot(boot)
+        for node in [node for node in hosted_nodes() if node.boot == boot]:
             stop_hosted(node)
     return {"stopped": lane}
 
@@ -89,13 +112,14 @@ def node_logs(lane: str, runtime: RuntimeName, lines: int) -> dict[str, Any]:
         return {"log": RUNTIMES[runtime].logs(lane, lines), "follow": RUNTIMES[runtime].follow_command(lane, lines)}
 
 
-def _budget(release: Release, hosted: list[HostedNode]) -> BudgetPlan:
-    """The node that this one replaces gives its memory back. On a GPU, that is the rise since it started."""
-    observed = RUNTIMES[release.runtime].instances(release.lanes[0])
-    for node in [node for node in hosted if node.lane == release.lanes[0]]:
+def _budget(release: Release, leaving: list[HostedNode]) -> BudgetPlan:
+    """The nodes that stop first give their memory back. On a GPU, that is the rise since each started."""
+    observed = []
+    for node in leaving:
         held_gib, held_by_gpu = rise_since(node.memory_before, release.board)
         held_gib = held_gib and min(held_gib, node.holds_gib or held_gib)
-        observed = [replace(seen, held_gib=held_gib, held_by_gpu=held_by_gpu) for seen in observed]
+        instances = RUNTIMES[node.runtime].instances(node.lane)
+        observed += [replace(seen, held_gib=held_gib, held_by_gpu=held_by_gpu) for seen in instances]
     return plan_budget(release, observed)
 
 

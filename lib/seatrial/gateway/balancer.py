@@ -25,8 +25,9 @@ class Balancer:
         chosen = by_name.get(next(filter(None, known), ""))
         if chosen is None or load(chosen) > BUSIER_TIMES * load(least) + BUSIER_BY:
             chosen, self._last_given[least.name] = least, next(self._turns)
-        for mark in [hash((lane, mark)) for mark in talk.marks]:
-            self._last_saw[mark] = chosen.name
+        # Only whole requests leave a mark, or a shared system prompt or greeting would draw every chat to one replica.
+        if talk.prefixes:
+            self._last_saw[mark := hash((lane, talk.prefixes[0]))] = chosen.name
             self._last_saw.move_to_end(mark)
         while len(self._last_saw) > MAX_MARKS:
             self._last_saw.popitem(last=False)

@@ -21,15 +21,16 @@ TEXT = re.compile(r'"((?:[^"\\]+|\\.)*)')
 
 @dataclass(frozen=True)
 class Conversation:
-    prefixes: tuple[int, ...] = ()  # a hash for each point at which an earlier request may have ended, longest first
-    marks: tuple[int, ...] = ()  # those by which its next turn is recognized
+    """A hash for each point at which an earlier request may have ended. The first is of the whole request."""
+
+    prefixes: tuple[int, ...] = ()
 
 
 NO_CONVERSATION = Conversation()
 
 
 def read_conversation(body: RequestBody) -> Conversation:
-    """Only whole requests leave a mark. So a shared system prompt does not draw every new chat to one replica."""
+    """Hash the request up to the end of each message."""
     head = body.start(READ_BYTES).decode("latin-1")
     if (start := next(filter(None, (pattern.search(head) for pattern in STARTS)), None)) is None:
         return NO_CONVERSATION
@@ -39,10 +40,7 @@ def read_conversation(body: RequestBody) -> Conversation:
         return NO_CONVERSATION
     for piece in pieces:
         chain.append(hash((chain[-1], piece)))
-    # Some clients add documents to the newest message, and leave them out once it is history.
-    has_history = any(role == "assistant" for role, _ in pieces[:-1])
-    prefixes = tuple(reversed(chain[1:]))
-    return Conversation(prefixes, prefixes[: 2 if has_history else 1])
+    return Conversation(tuple(reversed(chain[1:])))
 
 
 def _blocks(text: str) -> list[tuple[str, str]]:

@@ -75,7 +75,9 @@ class RouteTable:
         return found
 
     def only_replica(self, number: int) -> RouteTable:
-        return replace(self, lanes={name: route for name, route in self.lanes.items() if route.is_replica(number)})
+        if not (lanes := {name: route for name, route in self.lanes.items() if route.is_replica(number)}):
+            raise HttpError(404, "model_not_found", f"No lane has a replica number {number}.")
+        return replace(self, lanes=lanes)
 
     def find(self, model: str | None, path: str = "") -> LaneRoute:
         """Return the lane that a request for this model and path goes to. Of replicas, the first stands for all."""

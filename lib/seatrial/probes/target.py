@@ -11,12 +11,13 @@ from math import inf
 from typing import Any
 from urllib.parse import urlencode
 
-from seatrial.base.console import Elapsed
+from seatrial.base.console import Elapsed, say
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.client.api import Refused, ServedModel, Server, send
 from seatrial.client.thinking import has_thinking
 from seatrial.engines import ENGINES
 from seatrial.gate import CleanWindow
+from seatrial.gateway.endpoints import REPLICAS
 from seatrial.probes import prose
 from seatrial.probes.reply import Reply
 from seatrial.probes.stream import DEFAULT_SILENCE_S, Client
@@ -40,7 +41,11 @@ class Target:
     @classmethod
     def at(cls, url: str, model: str = "", silence_s: float = DEFAULT_SILENCE_S) -> Target:
         server = Server(url)
-        return cls(server, awake(server, server.chat_model(model), silence_s), silence_s)
+        served = awake(server, server.chat_model(model), silence_s)
+        if served.replicas > 1:
+            how = f"`seatrial accept` checks each, and --url {server.root}{REPLICAS}/2 asks the second alone"
+            say(f"Note: each request goes to any one of {served.id}'s {served.replicas} replicas. {how}.")
+        return cls(server, served, silence_s)
 
     def request(
         self, prompt: str, at_least: int, at_most: int, *, stream: bool = True, salt: str = "", warm: bool = False

@@ -24,6 +24,8 @@ GATEWAY_LAUNCHER = "from seatrial_gateway.main import main\n\nraise SystemExit(m
 
 def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = True) -> Release:
     """Render a shape. With `own_copies`, small mounts come from the box's copies, which a later edit cannot reach."""
+    if source.shape.kubernetes and not is_in_cluster(own := default_runtime(source.shape, source.board)):
+        raise BadInput(f"{source.path}: runtime: it is {own!r}, and the shape has a [kubernetes] table. Keep one.")
     chosen = runtime_named(runtime or default_runtime(source.shape, source.board))
     renderer, cluster = RUNTIMES[chosen], _cluster_of(source) if is_in_cluster(chosen) else None
     inputs = {name: _lane_inputs(source, name, lane) for name, lane in split_lanes(source.shape.lanes).items()}

@@ -129,12 +129,13 @@ class RolloutSteps:
         return self._checks.first_seen | self._healthy
 
     def _replace_instead(self, no_place: NoPlace) -> None:
-        """Plan again, so that its lane's live instances stop first, or else those of the lanes that are removed."""
+        """Plan again, with more live instances stopping first. Its own lane's come first, and other lanes' last."""
         session, beside, booted = self.session, self._plan.beside, observe(self.session.journal.state)
         replicas = self.release.replicas_of(no_place.lane)
         has_candidate = {seen.name for seen in booted if not seen.is_routed}
         own = [name for name in beside if name in replicas and name not in has_candidate]
-        stopping = own or [name for name in beside if name not in self.release.lanes]
+        removed = [name for name in beside if name not in self.release.lanes]
+        stopping = own or removed or [name for name in beside if name in replicas] or beside[-1:]
         if not stopping or self.release.shape.rollout.strategy == "beside":
             raise no_place
         why = f"Kubernetes has no room for a candidate beside it ({no_place.why})"
@@ -152,6 +153,12 @@ class RolloutSteps:
         """Before a replica stops, let users in to those of its lane that have passed all of their checks."""
         router, lanes = self.session.journal.router, set(map(lane_name, next_to_stop))
         passed = [seen for seen in router.candidates.values() if lane_name(seen.name) in lanes]
+        # One that has died under users' requests since must not cost the next replica its place.
+        own = {f"{seen.name}.stayed_up" for seen in passed}
+        checks = stability_checks(self.release, self._checks.first_seen, self._sampler)
+        for check in run_checks({name: check for name, check in checks.items() if name in own}):
+            if check.verdict != "pass":
+                self.session.evidence.require(check)
         router.admit(self.release, [s.name for s in passed if router.instance_of(s.name) in ("", s.instance)])
 
     def _accept_turn(self, *, is_last: bool) -> None:

@@ -50,7 +50,7 @@ def lane_service(inputs: LaneInputs) -> Service:
     lane, engine, port = inputs.lane, ENGINES[inputs.lane.engine], inputs.lane.port or CONTAINER_PORT
     gpus = {GPU: str(engine.cache(lane, True).gpu_count)} if inputs.board.gpu_access != "none" else {}
     model = model_on_volume(lane, inputs.model, inputs.model_fingerprint)
-    has_own_device = any("/" in key for key in lane.resources)
+    names_its_gpu = any(key.startswith("nvidia.com/") or key.endswith("/gpu") for key in lane.resources)
     mounts = [mount.model_copy(update={"source": _within(mount.source, paths.home())}) for mount in inputs.mounts]
     return Service(
         name=inputs.name,
@@ -63,7 +63,7 @@ def lane_service(inputs: LaneInputs) -> Service:
         mounts=mounts,
         health_url=f"http://127.0.0.1:{port}/health",
         boot_timeout_s=lane.boot_timeout_s,
-        placement={"resources": lane.resources if has_own_device else gpus | lane.resources},
+        placement={"resources": lane.resources if names_its_gpu else gpus | lane.resources},
     )
 
 

@@ -35,7 +35,7 @@ from seatrial.runtimes.kubernetes_objects import (
     secret_object,
     spec_of,
 )
-from seatrial.runtimes.kubernetes_pods import newest_pod, why_pod_waits
+from seatrial.runtimes.kubernetes_pods import is_mounting, newest_pod, why_pod_waits
 from seatrial.spec.lane_paths import PATH_STARTS
 from seatrial.spec.release import Release
 from seatrial.spec.shape import LaneSpec
@@ -127,7 +127,7 @@ def fetch_job(cluster: ClusterTarget, release: Release, models: list[VolumeModel
         "imagePullPolicy": "IfNotPresent",
         "command": [*map(literal, command)],
     }
-    filler["env"] = [from_secret(name, "HF_TOKEN", is_required=False)]
+    filler["env"] = [from_secret(token_secret_name(cluster), "HF_TOKEN", is_required=False)]
     pod = pod_spec(cluster, release, [filler], is_writer=True) | {"restartPolicy": "Never"}
     pod["terminationGracePeriodSeconds"] = 0
     pod["initContainers"] = [  # so that an image which cannot be pulled shows now
@@ -147,22 +147,39 @@ def fetch_job(cluster: ClusterTarget, release: Release, models: list[VolumeModel
 
 def fetch_to_volume(release: Release) -> dict[str, list[str]]:
     """Return the origin of each lane's models."""
-    cluster, spec, by_lane = require_attached(), spec_of(release), volume_models(release)
+    cluster, by_lane = require_attached(), volume_models(release)
     models = list(dict.fromkeys(model for own in by_lane.values() for model in own))
-    if not cluster.kubectl("get", "pvc", spec.claim_name, "--ignore-not-found", "--output=name"):
-        if spec.claim:
-            raise BadInput(f"{release.source}: kubernetes.claim: {cluster.namespace} has no claim {spec.claim!r}.")
-        cluster.apply(claim_object(cluster, spec))
-    job = fetch_job(cluster, release, models)
-    name, own = job["metadata"]["name"], (f"{ROLE}=fetch", f"{INSTANCE}={job['metadata']['name']}")
+    _require_claim(cluster, release)
+    job, token = fetch_job(cluster, release, models), token_secret_name(cluster)
+    own = (f"{ROLE}=fetch", f"{INSTANCE}={job['metadata']['name']}")
     cluster.delete("jobs", *own)  # that of a run which died
     try:
-        cluster.apply(secret_object(cluster, name, "fetch", {"HF_TOKEN": hub_token() or ""}), job)
+        cluster.apply(secret_object(cluster, token, "fetch", {"HF_TOKEN": hub_token() or ""}), job)
         origins = dict(zip(models, _follow(cluster, own, models), strict=True))
     finally:
         with suppress(SeatrialError):
-            cluster.delete("jobs,secrets", *own)
+            cluster.delete("jobs,secrets", f"{ROLE}=fetch", f"{INSTANCE} in ({job['metadata']['name']},{token})")
     return {lane: [origins[model] for model in own] for lane, own in by_lane.items()}
+
+
+def _require_claim(cluster: ClusterTarget, release: Release) -> None:
+    spec = spec_of(release)
+    if not (found := cluster.kubectl("get", "pvc", spec.claim_name, "--ignore-not-found", "--output=json")):
+        if spec.claim:
+            raise BadInput(f"{release.source}: kubernetes.claim: {cluster.namespace} has no claim {spec.claim!r}.")
+        cluster.apply(claim_object(cluster, spec))
+        return
+    claim = json.loads(found)["spec"]
+    if spec.access_mode == "ReadWriteMany" and spec.access_mode not in claim["accessModes"]:
+        problem = f"the claim {spec.claim_name} is {claim['accessModes'][0]}, and that cannot change"
+        raise BadInput(f"{release.source}: kubernetes.access_mode: {problem}. Name another in kubernetes.claim.")
+    made = (claim["resources"]["requests"]["storage"], spec.storage_class and claim.get("storageClassName"))
+    if not spec.claim and made != (spec.storage, spec.storage_class):
+        say(f"Warning: `storage` and `storage_class` are for a new claim, and {spec.claim_name} stays at {made[0]}.")
+
+
+def token_secret_name(cluster: ClusterTarget) -> str:
+    return f"{cluster.name}-fetch"
 
 
 def _follow(cluster: ClusterTarget, selectors: tuple[str, ...], models: list[VolumeModel]) -> list[str]:
@@ -172,6 +189,9 @@ def _follow(cluster: ClusterTarget, selectors: tuple[str, ...], models: list[Vol
             pod, waited_s = newest_pod(cluster.find("pods", *selectors)), time.monotonic() - began
             why = why_pod_waits(pod) if pod else "it has no pod. The namespace's quota or policy may refuse one"
             if why and (waited_s > PLACE_TIMEOUT_S or (pod and pod["spec"].get("nodeName"))):
+                raise CouldNotRun(f"The Job that fetches the models cannot start: {why}")
+            if pod and is_mounting(pod) and waited_s > PLACE_TIMEOUT_S:
+                why = f"its volume was not mounted in {PLACE_TIMEOUT_S} s. `kubectl get events` says why."
                 raise CouldNotRun(f"The Job that fetches the models cannot start: {why}")
             phase, last = pod["status"]["phase"] if pod else "Pending", ""
             with suppress(KubectlFailed):

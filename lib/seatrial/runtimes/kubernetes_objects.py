@@ -20,6 +20,7 @@ VOLUME = PurePosixPath("/models")
 GATEWAY_SOURCE = "/opt/seatrial"
 INSTANCE, HASH = "seatrial/instance", "seatrial/hash"
 GPU = "nvidia.com/gpu"
+SHARED = ("cpu", "memory", "ephemeral-storage")
 LEAST_BOOT_S = 600
 BOOT_PROBE_S = 2
 
@@ -121,7 +122,10 @@ def _container(name: str, service: Service) -> Manifest:
         "env": [*({"name": key, "value": literal(value)} for key, value in sorted(service.env.items())), *secrets],
         "ports": [{"containerPort": service.port}],
         # A device must have a limit. Memory gets none, since a model's files count towards it.
-        "resources": {"requests": requests, "limits": {key: amount for key, amount in requests.items() if "/" in key}},
+        "resources": {
+            "requests": requests,
+            "limits": {key: amount for key, amount in requests.items() if key not in SHARED},
+        },
         "startupProbe": health
         | {"periodSeconds": BOOT_PROBE_S, "failureThreshold": math.ceil(_boot_s(service) / BOOT_PROBE_S)},
         "readinessProbe": health | {"periodSeconds": 2, "failureThreshold": 5},

@@ -68,6 +68,11 @@ def why_pod_waits(pod: Manifest) -> str | None:
     return unscheduled and re.split(r"\.? (?:no new claims|preemption:)", unscheduled)[0]
 
 
+def is_mounting(pod: Manifest) -> bool:
+    """Tell whether the pod has a node, and still lacks its volumes or its network."""
+    return _condition(pod, "PodReadyToStartContainers", "False") is not None and pod["status"]["phase"] == "Pending"
+
+
 def _condition(found: Manifest, kind: str, status: str) -> str | None:
     conditions = found.get("status", {}).get("conditions", [])
     return next(

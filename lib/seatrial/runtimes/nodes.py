@@ -4,21 +4,24 @@ The head keeps a file for each such lane, written before any node starts. So wha
 """
 
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from secrets import token_hex
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from seatrial.base import paths
 from seatrial.base.console import say
 from seatrial.base.errors import CheckFailed, CouldNotRun
-from seatrial.base.files import write_whole
+from seatrial.base.files import content_hash, write_whole
 from seatrial.base.secrets import secret
 from seatrial.engines import vllm_nodes
 from seatrial.runtimes.links import NodeLink, choose_link
 from seatrial.runtimes.node_calls import ask_worker, ask_workers, head_id, look_at_node, on_each
+from seatrial.runtimes.node_identity import node_identity
 from seatrial.runtimes.observed import Observed, ObservedNode, newest_of_each
 from seatrial.runtimes.portable import pack_release
 from seatrial.spec.board import RuntimeName
@@ -26,10 +29,13 @@ from seatrial.spec.release import Release, Service
 from seatrial.spec.shape import GATEWAY
 from seatrial.spec.workers import WorkerSpec
 
+Stored = TypeVar("Stored", bound=BaseModel)
+
 
 class StartedNodes(BaseModel):
     version: int = 1
     lane: str
+    boot: str  # names this start, so that a late start or a late stop cannot act on another
     runtime: RuntimeName
     workers: list[WorkerSpec]
     link: NodeLink
@@ -46,12 +52,38 @@ class StartedNodes(BaseModel):
         write_whole(_file(self.lane), self.model_dump_json(indent=2))
 
 
+class UnstoppedNode(BaseModel):
+    """A node whose worker could not be reached when it had to stop."""
+
+    lane: str
+    boot: str
+    worker: WorkerSpec
+
+    @property
+    def file(self) -> Path:
+        return _folder() / "unstopped" / f"{content_hash(self.model_dump())}.json"
+
+    def __str__(self) -> str:
+        fix = f"`seatrial down`, here or there, stops it. If that box is gone for good, delete {self.file}"
+        return f"a node of {self.lane} may still run on {self.worker.ssh}, which could not be reached. {fix}"
+
+    def stop(self) -> None:
+        try:
+            ask_worker(self.worker, "node_stop", lane=self.lane, boot=self.boot)
+        except CouldNotRun as error:
+            say(f"Warning: {error} Its node of {self.lane} may still run.")
+            with suppress(OSError):
+                write_whole(self.file, self.model_dump_json(indent=2))
+        else:
+            self.file.unlink(missing_ok=True)
+
+
 def started_nodes(lane: str | None = None) -> list[StartedNodes]:
-    found = []
-    for path in [_file(lane)] if lane else sorted(_file("*").parent.glob("*.json")):
-        with suppress(FileNotFoundError, ValidationError):
-            found.append(StartedNodes.model_validate_json(path.read_bytes()))
-    return found
+    return _read_all(StartedNodes, [_file(lane)] if lane else _folder().glob("*.json"))
+
+
+def unstopped_nodes() -> list[UnstoppedNode]:
+    return _read_all(UnstoppedNode, _folder().glob("unstopped/*.json"))
 
 
 def part_for_worker(release: Release, service: Service) -> dict[str, Any]:
@@ -122,7 +154,9 @@ class WithWorkers:
 
     def _start_workers(self, release: Release, service: Service) -> Service:
         """Return the head's service. The link is chosen for each boot, since addresses can change with a reboot."""
-        link, workers = choose_link(service.workers, service.link), service.workers
+        workers = service.workers
+        on_each(UnstoppedNode.stop, [left for left in unstopped_nodes() if left.worker in workers])
+        link = choose_link(workers, service.link)
         with socket.create_server((link.ends[0].address, 0)) as free:
             master = free.getsockname()
 
@@ -134,27 +168,40 @@ class WithWorkers:
             arguments = vllm_nodes.node_arguments(service.arguments, rank, *master)
             return service.model_copy(update={"arguments": arguments, "env": service.env | env})
 
-        unstarted = [(None, None)] * len(workers)
-        nodes = StartedNodes(lane=service.name, runtime=self._name, workers=workers, link=link, processes=unstarted)
+        nodes = StartedNodes(
+            lane=service.name,
+            boot=token_hex(8),
+            runtime=self._name,
+            workers=workers,
+            link=link,
+            processes=[(None, None)] * len(workers),
+        )
         nodes.save()
-        parts = [part_for_worker(release, node(rank)) for rank in range(1, len(workers) + 1)]
+        identity = node_identity(self._runtime, release, service.name)
+        start = {"boot": nodes.boot, "identity": identity}
+        parts = [part_for_worker(release, node(rank)) | start for rank in range(1, len(workers) + 1)]
         nodes.processes = [(told["pid"], told["mark"]) for told in ask_workers(workers, "node_start", parts)]
         nodes.save()
         return node(0)
 
     def _kill_workers(self, name: str) -> None:
         """They get no SIGTERM, which a headless vLLM can outlive. One out of reach must not hold up a restore."""
-
-        def kill(worker: WorkerSpec) -> None:
-            try:
-                ask_worker(worker, "node_stop", head=head_id(), lane=name)
-            except CouldNotRun as error:
-                say(f"Warning: {error} Its node of {name} may still run. `seatrial down` on that box stops it.")
-
         for nodes in self._nodes(name):
-            on_each(kill, nodes.workers)
+            on_each(UnstoppedNode.stop, [UnstoppedNode(lane=name, boot=nodes.boot, worker=w) for w in nodes.workers])
             _file(name).unlink()
 
 
+def _read_all(kind: type[Stored], files: Iterable[Path]) -> list[Stored]:
+    found = []
+    for path in sorted(files):
+        with suppress(FileNotFoundError, ValidationError):
+            found.append(kind.model_validate_json(path.read_bytes()))
+    return found
+
+
+def _folder() -> Path:
+    return paths.home() / "nodes"
+
+
 def _file(lane: str) -> Path:
-    return paths.home() / "nodes" / f"{lane}.json"
+    return _folder() / f"{lane}.json"

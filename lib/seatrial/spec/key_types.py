@@ -44,7 +44,7 @@ Name = Annotated[str, matching(r"(?=.{1,40}$)[a-z0-9][a-z0-9_-]*(\.[a-z0-9_-]+)*
 Alias = Annotated[str, matching(r"\S(.{0,126}\S)?", "Use up to 128 characters, with no space at either end.")]
 Variable = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "Name an environment variable.")]
 Flag = Annotated[str, matching(r"-{0,2}[A-Za-z][\w.-]*", "Write the flag's name, then = and its value.")]
-Word = Annotated[str, matching(r"[^\s-]\S*", "Write it without spaces.")]
+Word = Annotated[str, matching(r"[^\s-]\S*", "Write it without spaces, and with no dash at its start.")]
 Text = Annotated[str, matching(r"(?s).*\S.*", "It cannot be empty.")]
 NumberAsText = BeforeValidator(lambda value: str(value) if type(value) is int else value, str | int)
 Setting = Annotated[str, NumberAsText]

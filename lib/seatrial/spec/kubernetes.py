@@ -22,6 +22,13 @@ ObjectName = Annotated[str, matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "N
 Quantity = Annotated[
     str, NumberAsText, matching(r"\d+(\.\d+)?(m|k|[KMGTP]i|[MGTP])?", 'Write an amount, such as "500m" or "8Gi".')
 ]
+Resource = Annotated[
+    str,
+    matching(
+        r"cpu|memory|ephemeral-storage|hugepages-\w+|[a-z0-9.-]+/[\w.-]+",
+        'Name cpu, memory, ephemeral-storage, hugepages-SIZE, or a device such as "nvidia.com/gpu".',
+    ),
+]
 NOT_IN_A_CLUSTER = {
     "gpus": 'Kubernetes chooses the cards. For several, set resources."nvidia.com/gpu"',
     "workers": "a lane there runs on one node",

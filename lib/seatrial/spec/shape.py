@@ -32,7 +32,7 @@ from seatrial.spec.key_types import (
     Word,
     matching,
 )
-from seatrial.spec.kubernetes import KubernetesSpec, Quantity
+from seatrial.spec.kubernetes import KubernetesSpec, Quantity, Resource
 from seatrial.spec.lane_paths import PATH_STARTS
 from seatrial.spec.replicas import MAX_REPLICAS, replica_mistakes
 from seatrial.spec.task_kinds import ANSWER_TIMEOUT_S, TASK_KINDS, Task, TaskKind, is_chat
@@ -146,7 +146,7 @@ class LaneSpec(Table):
     replicas: int = Field(default=1, ge=1, le=MAX_REPLICAS)
     workers: list[WorkerEntry] = Field(default_factory=list, max_length=MAX_WORKERS)
     link: Word | None = None  # this box's interface to the workers. Unset: the fastest that works
-    resources: dict[Word, Quantity] = Field(default_factory=dict)  # what its pod requests, on Kubernetes
+    resources: dict[Resource, Quantity] = Field(default_factory=dict)  # what its pod requests, on Kubernetes
     image: Word | None = None
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     port: Port | None = None
