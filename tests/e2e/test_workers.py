@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from seatrial.box.live import read_box
 from seatrial.runtimes.node_calls import ask_worker
 from seatrial.runtimes.nodes import part_for_worker, started_nodes
 from tests.support.box import compose_as_a_drill, failed, steps
+from tests.support.networks import new_network, on_network_of
 from tests.support.nodes import node_of, processes_with, worker_boxes
 from tests.support.servers import free_port, wait_until
 from tests.support.watching import happened
@@ -156,3 +159,30 @@ def test_a_restart_compares_the_nodes_again_and_a_start_that_comes_after_its_sto
     with pytest.raises(CouldNotRun, match="called this start off"):
         ask_worker(nodes.workers[0], "node_start", **late)
     assert running(box, "old") == []
+
+
+@pytest.mark.drill
+def test_boxes_on_two_networks_take_the_link_that_works_and_are_warned_that_it_is_slow(box, tmp_path):
+    with new_network() as head, new_network() as other, on_network_of(head), worker_boxes(tmp_path, 1) as workers:
+        there = f"nsenter --target {other} --net"
+        for name, subnet in (("unplugged", "10.1.0"), ("cable", "10.2.0")):
+            ends = (f"ip address add {subnet}.1/24 dev {name}", f"{there} ip address add {subnet}.2/24 dev {name}")
+            for line in (
+                f"ip link add {name} up type veth peer {name} netns {other}",
+                *ends,
+                f"{there} ip link set {name} up",
+            ):
+                subprocess.run(line.split(), check=True)
+        subprocess.run(f"{there} ip route add blackhole 10.1.0.1".split(), check=True)
+        (program := tmp_path / "bin" / "seatrial").parent.mkdir()
+        program.write_text(f'#!/bin/sh\nexec {there} {shlex.join(box.command)} "$@"\n')
+        program.chmod(0o755)
+        workers[0].entry["env"]["PATH"] = f"{program.parent}:{os.environ['PATH']}"
+
+        refused = box.roll_out(lanes(box, workers, "old", link="unplugged"), code=1)
+        assert "10.1.0.2 cannot connect to 10.1.0.1" in failed(refused)["chat.link"]
+        checks = {check["name"]: check["detail"] for check in box.roll_out(lanes(box, workers, "old"))["checks"]}
+        assert checks["chat.link"].startswith("cable (10.2.0.1) to cable (10.2.0.2)")
+        assert ("no RDMA. Warning: that is a slow link" in checks["chat.link"], box.ask()) == (True, "Paris.")
+        assert {node.environ()["VLLM_HOST_IP"] for node in running(box, "old")} == {"10.2.0.1", "10.2.0.2"}
+        box.take_down()

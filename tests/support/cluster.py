@@ -1,6 +1,5 @@
 """A real Kubernetes of one node, with no route out. Inside `cluster()`, the calling thread is on the node's network."""
 
-import ctypes
 import hashlib
 import io
 import json
@@ -22,6 +21,7 @@ from seatrial.engines import llamacpp_programs
 from tests.support import cluster_node
 from tests.support.box import IMAGE, ScratchBox, unavailable
 from tests.support.image import VARIABLES, write_root
+from tests.support.networks import on_network_of
 from tests.support.servers import wait_until
 
 PACKAGES = ("kubernetes-server ==1.34.3", "kubernetes-client ==1.34.3", "coredns ==1.8.4", "etcd")
@@ -108,7 +108,7 @@ def cluster():
         node = stack.enter_context(subprocess.Popen(argv, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL))
         wait_until(lambda: node.poll() is not None or (folder / "ready").exists(), 300)
         assert node.poll() is None, "the node did not start"
-        stack.enter_context(_on_network_of(node.pid))
+        stack.enter_context(on_network_of(node.pid))
         yield Node(folder)
 
 
@@ -160,14 +160,3 @@ def _is_removed(cgroup):
         for folder, _, _ in os.walk(cgroup, topdown=False):
             Path(folder).rmdir()
     return not cgroup.exists()
-
-
-@contextmanager
-def _on_network_of(pid):
-    libc = ctypes.CDLL(None)
-    with Path("/proc/thread-self/ns/net").open("rb") as own, Path(f"/proc/{pid}/ns/net").open("rb") as nodes:
-        assert libc.setns(nodes.fileno(), 0) == 0
-        try:
-            yield
-        finally:
-            libc.setns(own.fileno(), 0)

@@ -24,8 +24,7 @@ GATEWAY_LAUNCHER = "from seatrial_gateway.main import main\n\nraise SystemExit(m
 
 def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = True) -> Release:
     """Render a shape. With `own_copies`, small mounts come from the box's copies, which a later edit cannot reach."""
-    if source.shape.kubernetes and not is_in_cluster(own := default_runtime(source.shape, source.board)):
-        raise BadInput(f"{source.path}: runtime: it is {own!r}, and the shape has a [kubernetes] table. Keep one.")
+    _refuse_half_a_cluster(source)
     chosen = runtime_named(runtime or default_runtime(source.shape, source.board))
     renderer, cluster = RUNTIMES[chosen], _cluster_of(source) if is_in_cluster(chosen) else None
     inputs = {name: _lane_inputs(source, name, lane) for name, lane in split_lanes(source.shape.lanes).items()}
@@ -125,6 +124,13 @@ def _lane_service(
     fingerprints = [source.file_fingerprints.get(file) for file in files]
     hashed = _hashed(_placed(runtime.lane_service(replace(inputs, mounts=copies)), cluster), fingerprints)
     return hashed if own_copies else runtime.lane_service(inputs).model_copy(update={"hash": hashed.hash})
+
+
+def _refuse_half_a_cluster(source: ShapeFile) -> None:
+    if source.shape.kubernetes and not is_in_cluster(own := default_runtime(source.shape, source.board)):
+        raise BadInput(f"{source.path}: runtime: it is {own!r}, and the shape has a [kubernetes] table. Keep one.")
+    for name in [name for name, lane in source.shape.lanes.items() if lane.resources and not source.shape.kubernetes]:
+        raise BadInput(f"{source.path}: lanes.{name}.resources: these are a pod's, and there is no [kubernetes] table.")
 
 
 def _cluster_of(source: ShapeFile) -> KubernetesSpec:

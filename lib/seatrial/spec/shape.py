@@ -274,8 +274,6 @@ class Shape(Table):
                 problem = f"port {lane.port} clashes with {owners[lane.port]}. Change it, or leave it out."
                 yield BadKey(f"lanes.{name}.port", problem)
             owners[lane.port or 0] = f"lane {name!r}"
-            if lane.resources and self.kubernetes is None:
-                yield BadKey(f"lanes.{name}.resources", "these are a pod's. Add a [kubernetes] table, or remove them.")
             if lane.on_demand and not self.watch.enabled:
                 yield BadKey(f"lanes.{name}.on_demand", "the watcher wakes such a lane. Set watch.enabled = true.")
         for name, arm in self.arms.items():
