@@ -24,7 +24,7 @@ from seatrial.runtimes.nodes import unstopped_nodes
 class Stopped(command.Result):
     stopped: list[str]
     note: str | None = None  # what became of a state that could not be read
-    may_still_run: list[str] = field(default_factory=lambda: [*map(str, unstopped_nodes())])
+    may_still_run: list[str] = field(default_factory=list)  # nodes on workers that could not be reached
 
     def text(self) -> str:
         stopped = f"Stopped {', '.join(self.stopped)}." if self.stopped else "Nothing was running."
@@ -51,7 +51,7 @@ def stop_release(*, yes: bool = False) -> Stopped:
         state.live, state.run, state.runtimes, state.booted, state.unset_secrets = None, None, [], {}, []
         state.checked, state.rollback_to = {}, None
         save_smaller_state(state)
-    return Stopped(stopped)
+    return Stopped(stopped, may_still_run=[*map(str, unstopped_nodes())])
 
 
 def _stop_all(state: State, yes: bool) -> list[str]:

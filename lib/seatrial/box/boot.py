@@ -175,12 +175,14 @@ def _boot(release: Release, service: Service, journal: Journal) -> Observed:
 
 
 def _failure(release: Release, service: Service, journal: Journal, how: str, seen: Observed | None) -> BootFailed:
-    log, evidence = RUNTIMES[release.runtime].logs(service.name, WHOLE_LOG_LINES, service.slot), journal.evidence
-    for rank, own in worker_logs(service.name, WHOLE_LOG_LINES).items():
-        if seen and seen.running and seen.workers[rank - 1].box == seen.dead_worker:  # the cause is in that one
-            log, own, rank = own, log, 0
-        evidence.keep_log(node_name(service.name, rank), own)
+    """Explain it from the log of the node that died. The other nodes' logs are kept too."""
+    evidence, head_log = journal.evidence, RUNTIMES[release.runtime].logs(service.name, WHOLE_LOG_LINES, service.slot)
+    logs = {0: head_log} | worker_logs(service.name, WHOLE_LOG_LINES)
+    states = [node.state for node in seen.workers] if seen and seen.running else []
+    log = logs.pop(rank := states.index("dead") + 1 if "dead" in states else 0)
+    for other, text in logs.items():
+        evidence.keep_log(node_name(service.name, other), text)
     evidence.note("\n".join(f"| {line:.400}" for line in log.splitlines()[-QUOTED_LINES:]), quiet=True)
-    kept = evidence.keep_log(service.name, log)
+    kept = evidence.keep_log(node_name(service.name, rank), log)
     where = f"Its whole log is {kept}" if kept else "The transcript has the end of its log."
     return explained(release, service.name, how, log, where)
