@@ -50,7 +50,7 @@ def life(box):
         is_seen = bool(box.run("status", code=1)["interrupted"]) and serving() == CHANGED
         recovered = box.run("rollback")
         is_back = (recovered["live"], box.status()["drift"]) == (second["release"], [])
-        yield held("killed", "Killed driver", is_seen and is_back, "`status` showed it, and `rollback` cleaned up")
+        yield held("killed", "Killed driver", is_seen and is_back, "status showed it, and a rollback cleaned up")
 
         is_back = (box.run("rollback")["live"], serving()) == (first["release"], FIRST)
         yield held("rollback", "Rollback", is_back, "users moved back to the first release")
@@ -60,7 +60,7 @@ def life(box):
     yield held("accepted", "Who answered", marks == {FIRST, CHANGED}, f"{len(marks)} releases, of 2 accepted and 2 not")
     box.run("down")
     left = box.names("all,networkpolicies")
-    yield held("down", "`down`", not left, f"{len(left)} pods, Deployments and Services are left")
+    yield held("down", "Down", not left, f"{len(left)} pods, Deployments and Services are left")
 
 
 def on_kubernetes():
