@@ -48,20 +48,15 @@ def prepare_node(head: str, packed: dict[str, Any], secrets: dict[str, str], oth
         preflight.require_files(release, {})
         runtime.versions(release)
         readiness = Readiness.of(release, [name])
-        checks = readiness.run()
-        if all(check.verdict == "pass" or check.name != "disk" for check in checks):
+        checks, identity = readiness.run(), {}
+        if all(check.verdict == "pass" for check in checks if check.name == "disk"):
             fetch_release(release, [*own.observed, *runtime.instances()])
-            checks, identity, budget = (
-                checks + readiness.run(),
-                node_identity(runtime, release, name),
-                _budget(release, leaving),
-            )
-            fits = budget.finding()
-            if own.live and fits.verdict == "pass" and not budget.is_sure_to_fit:
-                fits = Finding("fail", f"it serves {own.live.title}, and may have no room beside it. {fits.detail}")
-            checks.append(fits.named("budget"))
-        else:
-            identity = {}
+            checks += readiness.run()
+            identity = node_identity(runtime, release, name)
+        fits = (budget := _budget(release, leaving)).finding()
+        if own.live and fits.verdict == "pass" and not budget.is_sure_to_fit:
+            fits = Finding("fail", f"it serves {own.live.title}, and may have no room beside it. {fits.detail}")
+        checks.append(fits.named("budget"))
     findings = {check.name.removeprefix(f"{name}."): (check.verdict, check.detail) for check in checks}
     return {"findings": findings, "identity": identity}
 
