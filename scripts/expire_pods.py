@@ -1,14 +1,14 @@
-"""End the pods that are past their deadline, in every fleet of this home, even if its target file is broken or gone.
+"""End pods that are past their deadline or have not joined Ray, in every fleet, even if its target file is gone.
 
 python scripts/expire_pods.py
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from seatrial.base.errors import BadInput, SeatrialError
 from seatrial.base.verdict import Verdict
 from seatrial.cli import command
-from seatrial.fleet.pods import Pods
+from seatrial.fleet.pods import NOT_JOINED, Pods
 from seatrial.fleet.targetfile import TargetFile, TargetSpec, load_target, state_owners
 
 
@@ -17,13 +17,15 @@ class Expired(command.Result):
     verdict: Verdict
     ended: list[str]
     problems: list[str]
+    reasons: dict[str, str] = field(default_factory=dict)
 
     def text(self) -> str:
-        return "\n".join([*self.problems, f"Ended: {', '.join(self.ended) or 'none'}."])
+        reasons = [f"{name} was {why}." for name, why in self.reasons.items()]
+        return "\n".join([*self.problems, *reasons, f"Ended: {', '.join(self.ended) or 'none'}."])
 
 
 def expire_pods() -> Expired:
-    ended, problems = [], []
+    ended, problems = dict[str, str](), []
     for folder, path in state_owners().items():
         try:
             target = load_target(path).target
@@ -31,10 +33,11 @@ def expire_pods() -> Expired:
             target = TargetSpec.model_validate({"schema": 1})
         try:
             with Pods.locked(TargetFile(path, target, folder)) as pods:
-                ended += pods.stop_overdue()
+                ended |= pods.why_ended(pods.stop_overdue())
         except SeatrialError as error:
             problems.append(f"{path}: {error}")
-    return Expired("inconclusive" if problems else "pass", ended, problems)
+    verdict: Verdict = "inconclusive" if problems else "fail" if NOT_JOINED in ended.values() else "pass"
+    return Expired(verdict, list(ended), problems, ended)
 
 
 def main(argv: list[str] | None = None) -> int:

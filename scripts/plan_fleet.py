@@ -1,4 +1,4 @@
-"""Show what a fleet's hosts and pods need in order to match the target file. It changes nothing.
+"""Show what a fleet's hosts, pods and services need in order to match the target file. It changes nothing.
 
 python scripts/plan_fleet.py --target mission.target.toml --out plan.json
 """

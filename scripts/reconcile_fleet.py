@@ -1,4 +1,4 @@
-"""Bring a fleet to its target file: a canary, then batches, then removals and pods. It stops at the first failure.
+"""Bring a fleet to its target file: a canary, then batches, then services and pods. It stops at the first failure.
 
 python scripts/reconcile_fleet.py --target mission.target.toml [--plan plan.json] [--yes]
 """
@@ -18,11 +18,14 @@ from seatrial.base.verdict import EXIT_CODES, Check, Verdict
 from seatrial.box.lock import exclusive
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence
-from seatrial.fleet import hosts
+from seatrial.fleet import detached, hosts
 from seatrial.fleet.audit import audit
-from seatrial.fleet.hosts import Member
+from seatrial.fleet.hosts import Member, PlannedChange
 from seatrial.fleet.plan import CHANGING, OPEN, FleetPlan, label, make_plan, read_saved, require_unmoved
+from seatrial.fleet.pod_provider import PodProvider
 from seatrial.fleet.pods import Pods
+from seatrial.fleet.provider import Provider
+from seatrial.fleet.service_provider import ServiceProvider
 from seatrial.fleet.targetfile import TargetFile, load_target
 
 
@@ -50,16 +53,18 @@ def reconcile_fleet(target: str = "", saved_plan: str = "", forget: str = "", *,
     file.claim()
     stopped = _stop_overdue(file)  # first, since nothing below may keep a pod billing
     with exclusive(file.folder / "apply.lock", f"Another apply of {file.name}"):
+        services = ServiceProvider(file)
         if forget:
-            hosts.forget(file, [forget])
+            services.forget(forget) if "/" in forget else hosts.forget(file, [forget])
             audit(file.name, forget, "forget")
         members = hosts.read_members(file)
-        plan = make_plan(file, members, Pods(file))
+        plan = make_plan(file, members, Pods(file), services)
         say(plan.text())
         if saved is not None:
             require_unmoved({name: step for name, step in saved.items() if name not in stopped}, plan)
         _confirm_plan(plan, yes)
         _catch_up(file, members)
+        services.catch_up()
         if not plan.has_changes:
             still_open = ", ".join(name for name, step in plan.steps.items() if step.action in OPEN)
             outcome = f"Nothing can be done for: {still_open}." if still_open else "The fleet matches its target."
@@ -67,7 +72,20 @@ def reconcile_fleet(target: str = "", saved_plan: str = "", forget: str = "", *,
         with Signals(), Evidence("fleet", file.name) as evidence:
             evidence.describe(plan.text())
             evidence.attach(plan, "plan", without="check")
-            return _apply(file, members, plan, evidence)
+            return _apply(file, members, plan, evidence, services)
+
+
+def detach_reconcile(target: str = "", saved_plan: str = "", forget: str = "", *, yes: bool = False) -> command.Result:
+    """Plan and ask here, and apply that plan in the background."""
+    if forget:
+        raise BadInput("--forget cannot be detached. Apply with it once in the foreground.")
+    file = load_target(target)
+    plan = make_plan(file, hosts.read_members(file), Pods(file))
+    say(plan.text())
+    if saved_plan:
+        require_unmoved(read_saved(Path(saved_plan)), plan)
+    _confirm_plan(plan, yes)
+    return detached.progress_of(detached.start_apply(file.path, plan.as_json(), yes=yes))
 
 
 def _stop_overdue(file: TargetFile) -> list[str]:
@@ -77,17 +95,16 @@ def _stop_overdue(file: TargetFile) -> list[str]:
         except SeatrialError as error:  # the plan will show them
             say(f"Warning: {error}")
             return []
-    for name in stopped:
-        say(f"Ended {name}, which was past its deadline.")
+    for name, why in pods.why_ended(stopped).items():
+        say(f"Ended {name}, which was {why}.")
     return stopped
 
 
 def _confirm_plan(plan: FleetPlan, yes: bool) -> None:
     if plan.refusals:
         raise CheckFailed(f"Nothing was changed: {'; '.join(plan.refusals)}.")
-    removed = [name for name, step in plan.steps.items() if step.action == "remove"]
-    if removed and not yes:
-        raise BadInput(f"Nothing was changed: removing {', '.join(removed)} needs --yes.")
+    if plan.removals and not yes:
+        raise BadInput(f"Nothing was changed: removing {', '.join(plan.removals)} needs --yes.")
     if plan.has_changes and not yes:
         confirm("Apply this plan?")
 
@@ -101,8 +118,8 @@ def _catch_up(file: TargetFile, members: Sequence[Member]) -> None:
                 hosts.finish_rollout(member.remote, member.seen.record, file.name)
 
 
-def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: Evidence) -> Applied:
-    fleet, codes = file.target.fleet, [0]
+def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: Evidence, services: Provider) -> Applied:
+    fleet, codes, pods = file.target.fleet, [0], PodProvider(Pods(file))
     rolling = [member for member in members if plan.hosts[label(member)].action in ("add", "change")]
     leaving = [member for member in members if plan.hosts[label(member)].action == "remove"]
     batches = [rolling[:1], *(rolling[at : at + fleet.batch] for at in range(1, len(rolling), fleet.batch))]
@@ -118,15 +135,25 @@ def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: E
                 for check in _in_parallel(batch, work, file.name):
                     codes.append(evidence.add_check(check).figures.get("exit_code", 0))
 
-    _change_pods(file, plan, "remove", evidence)  # no host's trouble may keep them billing
+    def change(provider: Provider, *actions: str, even_after_a_failure: bool = False) -> None:
+        for name, step in getattr(plan, provider.kind).items():
+            if step.action in actions and (even_after_a_failure or may_go_on()):
+                with evidence.step(step.action, name):
+                    evidence.add_check(_change_rented(provider, name, step))
+
+    change(pods, "remove", even_after_a_failure=True)  # nothing may keep them billing
     for number, batch in enumerate(batches):
         take("batch" if number else "canary", batch, lambda member: _roll_out(member, file.name))
     if not unknown.keys() & fleet.hosts.keys():  # an unknown host may be one of these, at a new address
         take("remove", leaving, lambda member: _remove(member, file.name))
     done = {check.name for check in evidence.checks if check.verdict == "pass"}
     hosts.forget(file, [member.remote.name for member in leaving if label(member) in done])
-    if may_go_on():
-        _change_pods(file, plan, "add", evidence)
+    change(services, "add", "change")
+    if not unknown.keys() & {
+        f"{account}/{name}" for account, table in fleet.railway.items() for name in table.services
+    }:
+        change(services, "remove")  # last, since its successor should run first
+    change(pods, "add")
     tried = {check.name for check in evidence.checks}
     untouched = [name for name, step in plan.steps.items() if step.action in CHANGING and name not in tried]
     for name, step in unknown.items():
@@ -178,27 +205,21 @@ def _remove(member: Member, fleet: str) -> Check:
     return Check(label(member), "pass", f"stopped {', '.join(stopped) or 'nothing'}")
 
 
-def _change_pods(file: TargetFile, plan: FleetPlan, action: str, evidence: Evidence) -> None:
-    if not (steps := {name: step for name, step in plan.pods.items() if step.action == action}):
-        return
-    with evidence.step(action, "pods"), Pods.locked(file) as pods:
-        name = "all pods"
-        try:
-            pods.refresh()
-            for name, step in steps.items():
-                if action == "remove":
-                    pods.end([rental for rental in pods.live if rental.name == name], step.reasons[0])
-                    evidence.add_check(Check(name, "pass", f"ended: {step.reasons[0]}"))
-                else:
-                    made = pods.add(step.facts["count"], step.facts["usd_per_hour"])
-                    evidence.add_check(Check(name, "pass", "; ".join(f"{rental.name}: {rental}" for rental in made)))
-        except SeatrialError as error:
-            evidence.add_check(Check(name, "inconclusive" if error.exit_code == 3 else "fail", str(error)))
+def _change_rented(provider: Provider, name: str, step: PlannedChange) -> Check:
+    try:
+        return Check(name, "pass", provider.apply(name, step))
+    except SeatrialError as error:
+        return Check(name, "inconclusive" if error.exit_code == 3 else "fail", str(error))
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = command.parser(__doc__, "target", "plan", "forget", yes="Do not ask, and allow removals.").parse_args(argv)
-    return command.run(lambda: reconcile_fleet(args.target, args.plan, args.forget, yes=args.yes), args.json)
+    helps = {
+        "yes": "Do not ask, and allow removals.",
+        "detach": "Run in the background. `seatrial fleet.follow` shows it.",
+    }
+    args = command.parser(__doc__, "target", "plan", "forget", **helps).parse_args(argv)
+    job = detach_reconcile if args.detach else reconcile_fleet
+    return command.run(lambda: job(args.target, args.plan, args.forget, yes=args.yes), args.json)
 
 
 if __name__ == "__main__":

@@ -120,11 +120,11 @@ class Driver:
                 self.tell(("pods", str(error)))
 
     def _stop_overdue_pods(self) -> None:
-        if not Pods(self.file).overdue():
+        if not ((pods := Pods(self.file)).overdue() or pods.late()):
             return
         with Pods.locked(self.file) as pods:
-            for name in pods.stop_overdue():
-                self.tell(("pods", f"ended {name}, which was past its deadline"))
+            for name, why in pods.why_ended(pods.stop_overdue()).items():
+                self.tell(("pods", f"ended {name}, which was {why}"))
 
 
 def run_wave(target: str = "", address: str = "", *, check: bool = False) -> Waved:

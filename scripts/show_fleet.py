@@ -1,9 +1,9 @@
-"""Show a fleet's hosts and pods against its target, and how its wave stands. It changes nothing.
+"""Show a fleet's hosts, pods and services against its target, and how its wave stands. It changes nothing.
 
 python scripts/show_fleet.py --target mission.target.toml
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from seatrial.base.verdict import Verdict, worst
 from seatrial.cli import command
@@ -18,7 +18,7 @@ VERDICTS: dict[str, Verdict] = {"keep": "pass", **dict.fromkeys(OPEN, "inconclus
 OUTCOMES = {
     "pass": "The fleet matches its target.",
     "fail": "The fleet differs from its target, or a wave's rule has failed.",
-    "inconclusive": "A host, a pod or a wave's rule is still undecided.",
+    "inconclusive": "A host, a pod, a service or a wave's rule is still undecided.",
 }
 
 
@@ -29,9 +29,12 @@ class FleetStatus(command.Result):
     pods: dict[str, PlannedChange]
     spent_usd: float | None
     wave: WaveStatus | None
+    services: dict[str, PlannedChange] = field(default_factory=dict)
+    refusals: list[str] = field(default_factory=list)
 
     def text(self) -> str:
-        lines = [step.line(name) for name, step in (self.hosts | self.pods).items()]
+        lines = [step.line(name) for name, step in (self.hosts | self.pods | self.services).items()]
+        lines += [f"An apply would be refused: {refusal}." for refusal in self.refusals]
         lines += [] if self.spent_usd is None else [f"Pods have cost ${self.spent_usd:.2f} so far."]
         if self.wave:
             lines += [self.wave.summary(), *map(str, self.wave.checks)]
@@ -46,7 +49,8 @@ def show_fleet(target: str = "") -> FleetStatus:
         wave = standing(file.target, store) if file.target.queue else None
     verdicts = [VERDICTS.get(step.action, "fail") for step in plan.steps.values()]
     verdicts += [check.verdict for check in wave.checks] if wave else []
-    return FleetStatus("fail" if plan.refusals else worst(verdicts), plan.hosts, plan.pods, plan.spent_usd, wave)
+    verdict = "fail" if plan.refusals else worst(verdicts)
+    return FleetStatus(verdict, plan.hosts, plan.pods, plan.spent_usd, wave, plan.services, plan.refusals)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 
 import pytest
 from filelock import FileLock
@@ -12,11 +13,14 @@ from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import load_shape
 from seatrial.runtimes import compose
 from seatrial.scripts.fetch_shape import fetch_shape
+from tests.support import fake_railway
 from tests.support.box import ScratchBox, unavailable
 from tests.support.fake_hub import fake_hub
+from tests.support.fake_runpod import GPU, KEY, fake_runpod
 from tests.support.image import ensure_image
 from tests.support.released import unpack_release
 from tests.support.servers import fake_engine
+from tests.support.targets import queue, write_target
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -117,3 +121,42 @@ def real_model(tmp_path_factory):
 def released(tmp_path_factory):
     """The folder of the released Seatrial's files."""
     return unpack_release(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture
+def railway(monkeypatch):
+    monkeypatch.setenv("RAILWAY_API_TOKEN", fake_railway.TOKEN)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    for name, value in fake_railway.QUICK.items():
+        monkeypatch.setattr(f"seatrial.fleet.{name}", value)
+    with fake_railway.fake_railway() as fake:
+
+        def declare(services, readonly=False, **keys):
+            write_target(
+                fleet={"readonly": readonly, "railway": {"main": fake_railway.account(fake, services, **keys)}}
+            )
+
+        fake.declare = declare
+        yield fake
+
+
+@pytest.fixture
+def runpod(monkeypatch):
+    monkeypatch.setenv("RUNPOD_API_KEY", KEY)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with fake_runpod() as fake:
+
+        def declare(readonly=False, **keys):
+            spec = {"count": 2, "gpu_type": GPU, "image": "i", "max_usd_per_hour": 1.0, "max_usd_total": 10.0}
+            trials = {"q": queue("out(loss=1)")}
+            write_target(fleet={"readonly": readonly, "runpod": spec | {"api_url": fake.url} | keys}, queue=trials)
+
+        fake.declare, fake.ours = declare, lambda: [name for name in fake.pods if name.startswith("pod_")]
+        yield fake
+        assert len(fake.pods) - len(fake.ours()) == 3  # no test may touch the others
+
+
+@pytest.fixture
+def later(monkeypatch):
+    now = time.time
+    return lambda hours: monkeypatch.setattr(time, "time", lambda: now() + hours * 3600)

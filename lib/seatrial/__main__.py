@@ -19,7 +19,7 @@ GROUPS = {
     "Measure and compare": ("load", "needle", "quality", "ab", "tune", "accept", "report"),
     "Look after the box": ("doctor", "follow", "keys", "prune", "unit", "watch", "schema"),
     "Improve a model": ("calibrate", "adapt"),
-    "Run several boxes": ("fleet", "wave", "attach", "manifests"),
+    "Run several boxes": ("fleet", "mcp", "wave", "attach", "manifests"),
     "Tune the decode kernel": ("research",),
 }
 USAGE = """Usage: seatrial COMMAND [FLAGS]

@@ -49,7 +49,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "evidence": "evidence.writer evidence.record",
     "fleet.hosts": "Step=PlannedChange Remembered=KnownHost",
     "fleet.remote": "base.ssh Seen=HostStatus",
-    "fleet.targetfile": "Target=TargetSpec",
+    "fleet.targetfile": "fleet.target_types fleet.provider_tables Target=TargetSpec",
     "fleet.wheel": "base.wheel",
     "kv.lanes": "checks.scales_checks rollout.fetch",
     "kv.overlay": "models.overlay",

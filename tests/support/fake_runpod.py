@@ -26,6 +26,13 @@ class CreatePodRequest(BaseModel, extra="forbid", strict=True):
     env: dict[str, str] = {}
     entrypoint: list[str] = []
     cmd: list[str] = []
+    ports: list[str] = []
+    dataCenterIds: list[str] = []
+    globalNetworking: bool = False
+
+
+def private_network(address):
+    return {"enabled": True, "ip": address} if address else {"enabled": False}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -56,12 +63,16 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(fault)
         fake.made += 1
         pod = fake.pods[f"pod_{fake.made}"] = asked | {"id": f"pod_{fake.made}", "status": "RUNNING", "cost": fake.cost}
+        pod["globalNetworking"] = private_network(f"10.65.0.{fake.made + 10}" if asked["globalNetworking"] else None)
+        fake.on_create(pod)
         if fault == "late":
             fake.unlisted.add(pod["id"])
         return None if fault == "cut" else self.answer(502) if fault else self.answer(201, pod)
 
     def do_DELETE(self):
-        self.answer(204 if self.server.pods.pop(self.path.removeprefix("/v2/pods/"), None) else 404)
+        if pod := self.server.pods.pop(self.path.removeprefix("/v2/pods/"), None):
+            self.server.on_terminate(pod)
+        self.answer(204 if pod else 404)
 
     def answer(self, status, body=None):
         problem = {"title": self.responses[status][0], "status": status, "detail": self.responses[status][0].lower()}
@@ -84,6 +95,7 @@ def fake_runpod():
         theirs = [{"id": f"other_{n}", "name": f"seatrial-{n}", "status": "RUNNING", "cost": 9.0} for n in range(3)]
         server.pods, server.url = {pod["id"]: pod for pod in theirs}, f"http://127.0.0.1:{server.server_port}"
         server.made, server.cost, server.faults, server.unlisted = 0, 0.5, [], set()
+        server.on_create = server.on_terminate = lambda pod: None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield server

@@ -1,5 +1,4 @@
 import json
-import time
 from pathlib import Path
 
 import pytest
@@ -12,30 +11,8 @@ from seatrial.scripts.expire_pods import expire_pods
 from seatrial.scripts.plan_fleet import plan_fleet
 from seatrial.scripts.reconcile_fleet import reconcile_fleet
 from seatrial.scripts.run_wave import run_wave
-from tests.support.fake_runpod import GPU, KEY, fake_runpod
-from tests.support.targets import queue, write_target
-
-
-@pytest.fixture
-def runpod(monkeypatch):
-    monkeypatch.setenv("RUNPOD_API_KEY", KEY)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with fake_runpod() as fake:
-
-        def declare(readonly=False, **keys):
-            spec = {"count": 2, "gpu_type": GPU, "image": "i", "max_usd_per_hour": 1.0, "max_usd_total": 10.0}
-            trials = {"q": queue("out(loss=1)")}
-            write_target(fleet={"readonly": readonly, "runpod": spec | {"api_url": fake.url} | keys}, queue=trials)
-
-        fake.declare, fake.ours = declare, lambda: [name for name in fake.pods if name.startswith("pod_")]
-        yield fake
-        assert len(fake.pods) - len(fake.ours()) == 3  # no test may touch the others
-
-
-@pytest.fixture
-def later(monkeypatch):
-    now = time.time
-    return lambda hours: monkeypatch.setattr(time, "time", lambda: now() + hours * 3600)
+from tests.support.fake_runpod import KEY
+from tests.support.targets import write_target
 
 
 def test_pods_run_the_declared_command_and_share_the_total(runpod, monkeypatch):
@@ -56,6 +33,11 @@ def test_pods_run_the_declared_command_and_share_the_total(runpod, monkeypatch):
     assert [json.loads(line)["event"] for line in (paths.home() / "audit.jsonl").read_text().splitlines()] == [
         "create"
     ] * 2
+
+
+def test_a_released_tables_pods_keep_their_hash(runpod):
+    runpod.declare()
+    assert load_target().target.fleet.runpod.pod_hash == "086564284326"
 
 
 def test_a_plan_over_the_hourly_cap_or_a_readonly_one_is_refused(runpod):

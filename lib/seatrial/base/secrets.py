@@ -52,9 +52,13 @@ def pinned(values: dict[str, str]) -> Iterator[None]:
 
 
 def api_key() -> str:
-    key = secret(API_KEY).strip()
-    if not (key.isascii() and key.isprintable()):
-        raise BadInput(f"{API_KEY} must be printable ASCII, because it travels in an HTTP header.")
+    return for_header(API_KEY, secret(API_KEY))
+
+
+def for_header(name: str, value: str) -> str:
+    """Return a key as it can be sent. requests would quote any other in its error."""
+    if not ((key := value.strip()).isascii() and key.isprintable()):
+        raise BadInput(f"{name} must be printable ASCII, because it travels in an HTTP header.")
     return key
 
 

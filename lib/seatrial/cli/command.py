@@ -65,9 +65,10 @@ HELP = {
     "host": "Do it on this box, over ssh, such as ops@bench.",
     "target": "The target file. Default: mission.target.toml.",
     "plan": "Apply this saved plan, unless the fleet has changed since.",
+    "run": "The id that `fleet.apply --detach` printed. Default: the last.",
     "address": "Run the trials on this Ray cluster, such as head:6379. Default: in processes here.",
     "of": "shape, board or target. Default: shape.",
-    "forget": "A host that has left the target and is gone for good. Nothing on it is stopped.",
+    "forget": "A host, or an ACCOUNT/SERVICE, that has left the target and is gone for good. Nothing is stopped.",
     "qlora": "Load the base in four bits (NF4), in about a third of the memory.",
     "probes": "Questions to score base and adapter on, in the form that `quality` takes.",
     "regression": "General chats that must not get worse. Default: a small set that comes with Seatrial.",
@@ -106,7 +107,7 @@ def parser(doc: str | None, *shared_flags: str, **own_help: str) -> argparse.Arg
         doc = re.sub(r"python scripts/(\w+)\.py", r"python -m seatrial.scripts.\1", doc)
     made = Parser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
     helps = HELP | own_help
-    for flag in (*shared_flags, *own_help, "json"):
+    for flag in dict.fromkeys((*shared_flags, *own_help, "json")):
         if flag in SWITCHES:
             made.add_argument(f"--{flag}", action="store_true", help=helps[flag])
         elif flag in REPEATED:

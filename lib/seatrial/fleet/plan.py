@@ -1,17 +1,20 @@
-"""A fleet's plan: what each host and pod needs to match the target, and whether a saved plan still holds."""
+"""A fleet's plan: what each host, pod and service needs to match the target, and whether a saved plan still holds."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.base.errors import BadInput, CheckFailed
 from seatrial.base.files import read_json
 from seatrial.base.verdict import Verdict
 from seatrial.box.differences import differences
 from seatrial.cli import command
 from seatrial.fleet.hosts import Member, PlannedChange
+from seatrial.fleet.pod_provider import PodProvider
 from seatrial.fleet.pods import Pods
+from seatrial.fleet.provider import Provider
+from seatrial.fleet.service_provider import ServiceProvider
 from seatrial.fleet.targetfile import TargetFile
 
 CHANGING, OPEN = ("add", "change", "remove"), ("unknown", "unmet")
@@ -29,38 +32,52 @@ class FleetPlan(command.Result):
     order: dict[str, Any]
     version: int = 1
     check: bool = False
+    services: dict[str, PlannedChange] = field(default_factory=dict)
 
     @property
     def steps(self) -> dict[str, PlannedChange]:
-        return self.hosts | self.pods
+        return self.hosts | self.pods | self.services
+
+    @property
+    def removals(self) -> list[str]:
+        """All that an apply would take away, for which it needs --yes."""
+        removed = [name for name, step in self.steps.items() if step.action == "remove"]
+        deletes = {name: step.facts.get("deletes", ()) for name, step in self.services.items()}
+        return removed + [f"the variable {variable} of {name}" for name in deletes for variable in deletes[name]]
 
     def text(self) -> str:
-        lines = [step.line(name) for name, step in self.steps.items()] or ["The target has no hosts and no pods."]
+        lines = [step.line(name) for name, step in self.steps.items()]
+        lines += [] if lines or self.refusals else ["The target has no hosts, pods or services."]
         lines += [] if self.spent_usd is None else [f"Pods have cost ${self.spent_usd:.2f} so far."]
         counts = {action: sum(s.action == action for s in self.steps.values()) for action in (*CHANGING, "unknown")}
         summary = "{add} to add, {change} to change, {remove} to remove, {unknown} unknown.".format(**counts)
         return "\n".join([*lines, *(f"Refused: {refusal}." for refusal in self.refusals), summary])
 
     def as_json(self) -> dict[str, Any]:
-        return {key: value for key, value in super().as_json().items() if key != "check"}
+        return {key: value for key, value in super().as_json().items() if key != "check"} | {"removals": self.removals}
 
     def exit_status(self) -> int:
         return super().exit_status() or int(self.check and self.has_changes)
 
 
-def make_plan(file: TargetFile, members: list[Member], pods: Pods) -> FleetPlan:
+def make_plan(
+    file: TargetFile, members: list[Member], pods: Pods, services: ServiceProvider | None = None
+) -> FleetPlan:
     hosts = {label(member): member.step for member in members}
-    try:
-        pod_steps, refusals = pods.plan()
-    except CouldNotRun as error:
-        pod_steps, refusals = {"all pods": PlannedChange("unknown", [str(error)])}, []
-    actions = {step.action for step in (hosts | pod_steps).values()}
+    providers: list[Provider] = [PodProvider(pods), services or ServiceProvider(file)]
+    rented, refusals = {}, []
+    for provider in providers:
+        rented[provider.kind], refused = provider.plan()
+        refusals += refused
+    actions = {step.action for steps in (hosts, *rented.values()) for step in steps.values()}
     has_changes = bool(actions & set(CHANGING))
     refusals += ["fleet.readonly is true"] if has_changes and file.target.fleet.readonly else []
     verdict: Verdict = "fail" if refusals else "inconclusive" if actions & set(OPEN) else "pass"
     spent = round(pods.spent_usd, 2) if pods.ledger.rentals else None
     order = file.target.fleet.model_dump(include={"canary", "batch"})
-    return FleetPlan(verdict, file.name, has_changes, hosts, pod_steps, spent, refusals, order)
+    return FleetPlan(
+        verdict, file.name, has_changes, hosts, rented["pods"], spent, refusals, order, services=rented["services"]
+    )
 
 
 def label(member: Member) -> str:
@@ -84,6 +101,6 @@ def require_unmoved(saved: dict[str, Any], plan: FleetPlan) -> None:
 
 
 def _comparable(plan: dict[str, Any]) -> dict[str, Any]:
-    steps = (plan["hosts"] | plan["pods"]).items()
+    steps = (plan["hosts"] | plan["pods"] | plan.get("services", {})).items()
     facts = {name: {"action": step["action"], "drift": step["drift"], **step["facts"]} for name, step in steps}
     return facts | {"[fleet]": dict(plan["order"])}

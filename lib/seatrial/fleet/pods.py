@@ -7,26 +7,29 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from seatrial.base.errors import CheckFailed, CouldNotRun, NeedsPerson
+from seatrial.base.errors import CheckFailed, CouldNotRun, NeedsPerson, SeatrialError
 from seatrial.base.files import locked_folder, write_whole
-from seatrial.base.secrets import required
 from seatrial.client.api import Refused
 from seatrial.fleet.audit import audit
 from seatrial.fleet.hosts import PlannedChange
+from seatrial.fleet.provider_tables import RunPod
+from seatrial.fleet.ray_head import Unjoinable, ask_head, pod_env, worker_command
+from seatrial.fleet.ray_layout import PRIVATE_DOMAIN
 from seatrial.fleet.runpod import Api, Pod
-from seatrial.fleet.targetfile import RunPod, TargetFile
+from seatrial.fleet.targetfile import TargetFile
 
 HOUR = 3600
 SETTLE_S = 600  # a pod that is not listed this long after it was asked for does not exist
 SHORTEST_S = 300  # no pod is made for less: it would not have started
 STOPPED = ("EXITED", "ERROR", "MISSING")
+PAST_DEADLINE, NOT_JOINED = "past its deadline", "not in Ray's cluster in time"
 
 
 class Rental(BaseModel):
@@ -39,13 +42,15 @@ class Rental(BaseModel):
     id: str | None = None  # none until RunPod has confirmed it
     status: str = "unconfirmed"
     ended: float | None = None
+    why_ended: str | None = None
+    address: str | None = None  # on the private network
+    join_by: float | None = None  # set while a worker is not in Ray's cluster. It is ended then
 
     def usd(self, until: float) -> float:
         return self.usd_per_hour * max((self.ended or until) - self.made, 0) / HOUR
 
     def __str__(self) -> str:
-        until = datetime.fromtimestamp(self.deadline, timezone.utc)
-        return f"{self.status.lower()}, ${self.usd_per_hour:.2f} an hour until {until:%Y-%m-%d %H:%M}Z"
+        return f"{self.status.lower()}, ${self.usd_per_hour:.2f} an hour until {_clock(self.deadline)}"
 
 
 class Ledger(BaseModel):
@@ -56,6 +61,7 @@ class Ledger(BaseModel):
 class Pods:
     def __init__(self, file: TargetFile) -> None:
         self.file, self.spec, self.path = file, file.target.fleet.runpod, file.folder / "pods.json"
+        self._seen_working: Collection[str] = ()
         try:
             self.ledger = Ledger.model_validate_json(self.path.read_bytes()) if self.path.exists() else Ledger()
         except ValidationError:
@@ -80,6 +86,46 @@ class Pods:
         is_spent = self.spec is not None and self.spent_usd >= self.spec.max_usd_total
         return [rental for rental in self.live if is_spent or rental.deadline <= time.time()]
 
+    def late(self) -> list[Rental]:
+        """Return the workers whose time to join Ray is over."""
+        return [rental for rental in self.live if rental.join_by is not None and rental.join_by <= time.time()]
+
+    @property
+    def workers(self) -> list[Rental]:
+        """The pods that should be in the cluster of the target's head."""
+        spec = self.spec
+        return [rental for rental in self.live if spec and spec.ray and rental.spec == spec.pod_hash]
+
+    @property
+    def unproven_addresses(self) -> list[str]:
+        return [rental.address for rental in self.workers if rental.address and rental.join_by is not None]
+
+    def head_pod(self) -> Pod | None:
+        assert self.spec is not None and self.spec.ray is not None
+        return Api(self.spec.api_url, self.spec.api_key_env).pods().get(self.spec.ray.host.removesuffix(PRIVATE_DOMAIN))
+
+    def note_working(self, addresses: Collection[str]) -> None:
+        """Record which workers are in Ray's cluster. One that has left it gets as long to come back as a new one."""
+        assert self.spec is not None and self.spec.ray is not None
+        self._seen_working = addresses
+        for rental in self.workers:
+            is_working = rental.address in addresses
+            rental.join_by = None if is_working else rental.join_by or time.time() + self.spec.ray.join_within
+
+    def check_workers(self) -> None:
+        """Ask RunPod and the head about the workers, and store it. If either cannot say, it raises."""
+        assert self.spec is not None
+        self.refresh()
+        working: list[str] = []
+        if (head := self.head_pod()) and head.status == "RUNNING":
+            try:
+                working = ask_head(self.spec, self.unproven_addresses).working
+            except Unjoinable as error:
+                if not error.is_down:
+                    raise
+        self.note_working(working)
+        self.save()
+
     def refresh(self) -> None:
         """Update the rentals from RunPod's list, in memory only, so that a plan writes nothing."""
         now = time.time()
@@ -101,15 +147,24 @@ class Pods:
     def plan(self) -> tuple[dict[str, PlannedChange], list[str]]:
         """Return each pod's step, and why the plan cannot be applied."""
         self.refresh()
-        spec, overdue, steps, kept = self.spec, self.overdue(), {}, list[Rental]()
+        return self.steps()
+
+    def steps(self) -> tuple[dict[str, PlannedChange], list[str]]:
+        """Plan from the rentals as they were last refreshed."""
+        spec, overdue, late, steps, kept = self.spec, self.overdue(), self.late(), {}, list[Rental]()
         for rental in self.live:
-            reason = "past its deadline" if rental in overdue else _unwanted(rental, spec, len(kept))
+            reason = PAST_DEADLINE if rental in overdue else NOT_JOINED if rental in late else None
+            reason = reason or _unwanted(rental, spec, len(kept))
             kept += [] if reason else [rental]
             facts: dict[str, Any] = {"id": rental.id, "overdue": rental in overdue}
             if reason:
                 step = PlannedChange("remove", [reason, str(rental)], facts)
+            elif rental.join_by is not None:
+                waiting = f"it is not in Ray's cluster, and is ended unless it joins by {_clock(rental.join_by)}"
+                step = PlannedChange("unknown", [waiting, str(rental)], facts)
             else:
-                step = PlannedChange("keep", [str(rental)], facts)
+                seen = ", in Ray's cluster" if rental.address in self._seen_working else ""
+                step = PlannedChange("keep", [f"{rental}{seen}"], facts)
             steps[rental.name] = step if rental.id else PlannedChange("unknown", ["RunPod has not confirmed it"], facts)
         if spec is None:
             return steps, []
@@ -133,12 +188,22 @@ class Pods:
         return steps, [refusal] if is_over else []
 
     def stop_overdue(self) -> list[str]:
-        if self.overdue() and self.file.target.fleet.readonly:
-            raise CheckFailed("A pod is past its deadline and still billing, since fleet.readonly is true.")
-        if any(rental.id is None for rental in self.overdue()):
+        """End the pods that are past their deadline, and the workers that have not joined Ray in time."""
+        if self.file.target.fleet.readonly:
+            if self.overdue() or self.late():
+                raise CheckFailed("A pod is past its deadline and still billing, since fleet.readonly is true.")
+            return []
+        if any(rental.id is None for rental in (*self.overdue(), *self.late())):
             self.refresh()
             self.save()
-        return self.end([rental for rental in self.overdue() if rental.id], "past its deadline")
+        ended = self.end([rental for rental in self.overdue() if rental.id], PAST_DEADLINE)
+        if self.workers:
+            with suppress(SeatrialError):  # then a worker that had joined stays, and one that had not is ended in time
+                self.check_workers()
+        return ended + self.end([rental for rental in self.late() if rental.id], NOT_JOINED)
+
+    def why_ended(self, names: Collection[str]) -> dict[str, str]:
+        return {rental.name: str(rental.why_ended) for rental in self.ledger.rentals if rental.name in names}
 
     def end(self, rentals: list[Rental], reason: str) -> list[str]:
         """Terminate pods. A failure with one does not stop the others from being terminated."""
@@ -151,17 +216,17 @@ class Pods:
                 errors.append(f"Pod {rental.id} may still be billing. {error}")
                 audit(self.file.name, rental.name, "error", error=str(error))
                 continue
-            rental.ended = time.time()
+            rental.ended, rental.why_ended = time.time(), reason
             self.save()
         if errors:
             raise CouldNotRun(" ".join(errors))
         return [rental.name for rental in rentals]
 
-    def add(self, count: int, price: float) -> Iterator[Rental]:
+    def add(self, count: int, price: float, still_to_come: int = 0) -> Iterator[Rental]:
+        """Rent pods. They share what is left of the total, among themselves and with those still to come."""
         spec = self.spec
         assert spec is not None
-        env = spec.env | {name: required(name, "fleet.runpod") for name in spec.secrets}
-        share_usd = self._free_usd(spec, self.live) / count
+        env, share_usd = pod_env(spec), self._free_usd(spec, self.live) / (count + still_to_come)
         for _ in range(count):
             rental = self._create(spec, env, price, share_usd)
             if (hourly := sum(rental.usd_per_hour for rental in self.live)) > spec.max_usd_per_hour + 1e-9:
@@ -176,6 +241,9 @@ class Pods:
         name, now, api = f"seatrial-{uuid.uuid4().hex[:16]}", time.time(), (spec.api_url, spec.api_key_env)
         deadline = now + share_usd / price * HOUR
         rental = Rental(name=name, spec=spec.pod_hash, api=api, usd_per_hour=price, made=now, deadline=deadline)
+        if spec.ray:
+            rental.join_by = now + spec.ray.join_within
+            spec = spec.model_copy(update={"command": worker_command(spec.ray)})
         self.ledger.rentals.append(rental)
         self.save()
         audit(self.file.name, name, "create", gpu_type=spec.gpu_type, image=spec.image, usd_per_hour=price)
@@ -205,6 +273,11 @@ def _confirm(rental: Rental, pod: Pod) -> None:
     price = max(pod.usd_per_hour, rental.usd_per_hour)
     rental.deadline = rental.made + (rental.deadline - rental.made) * (rental.usd_per_hour / price)
     rental.id, rental.status, rental.usd_per_hour, rental.ended = pod.id, pod.status, price, None
+    rental.address = pod.address
+
+
+def _clock(when: float) -> str:
+    return f"{datetime.fromtimestamp(when, timezone.utc):%Y-%m-%d %H:%M}Z"
 
 
 def _unwanted(rental: Rental, spec: RunPod | None, kept: int) -> str | None:

@@ -10,9 +10,9 @@ from urllib.parse import quote
 import requests
 
 from seatrial.base.errors import BadInput, CouldNotRun
-from seatrial.base.secrets import required
+from seatrial.base.secrets import for_header, required
 from seatrial.client.api import Refused
-from seatrial.fleet.targetfile import RunPod
+from seatrial.fleet.provider_tables import RunPod
 
 TIMEOUT_S, TRIES, MAX_PAGES = 30, 4, 1000
 TOO_MANY, NOT_FOUND = 429, 404
@@ -24,20 +24,21 @@ class Pod:
     name: str
     status: str
     usd_per_hour: float
+    address: str | None = None  # on the account's private network
+    ports: tuple[str, ...] = ()  # exposed to the internet
 
     @classmethod
     def of(cls, body: Any) -> Pod:
         try:
-            return cls(str(body["id"]), str(body["name"]), str(body["status"]), float(body["cost"]))
-        except (LookupError, TypeError, ValueError):
+            network = (body.get("globalNetworking") or {}).get("ip"), tuple(map(str, body.get("ports") or ()))
+            return cls(str(body["id"]), str(body["name"]), str(body["status"]), float(body["cost"]), *network)
+        except (LookupError, TypeError, ValueError, AttributeError):
             raise CouldNotRun("RunPod's answer is not a pod in the form of its API, version 2.") from None
 
 
 class Api:
     def __init__(self, url: str, key_name: str) -> None:
-        self.url, self.key_name, self.key = url, key_name, required(key_name, "RunPod").strip()
-        if not (self.key.isascii() and self.key.isprintable()):
-            raise BadInput(f"{key_name} must be printable ASCII, because it travels in an HTTP header.")
+        self.url, self.key_name, self.key = url, key_name, for_header(key_name, required(key_name, "RunPod"))
 
     def price(self, spec: RunPod) -> float:
         """Return the price of one pod, in dollars an hour."""
@@ -70,6 +71,8 @@ class Api:
         body = {"name": name, "image": spec.image, "disk": spec.disk_gb, "cloud": spec.cloud.upper(), "env": env}
         body |= {"gpu": {"id": spec.gpu_type, "count": spec.gpus}}
         body |= {"entrypoint": spec.command[:1], "cmd": spec.command[1:]} if spec.command else {}
+        network = {"globalNetworking": spec.global_networking, "dataCenterIds": spec.data_centers, "ports": spec.ports}
+        body |= {key: value for key, value in network.items() if value or spec.ray}  # a worker takes no default port
         return Pod.of(self._send("POST", "/v2/pods", body))
 
     def terminate(self, pod_id: str) -> None:

@@ -7,33 +7,22 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, BadKey, suggest
 from seatrial.base.files import content_hash, read_json, write_json
-from seatrial.base.masking import SECRET_NAME
-from seatrial.base.secrets import SECRET_VALUE
 from seatrial.base.tomlfile import Table, read_toml, validate
+from seatrial.fleet.provider_tables import MAX_ACCOUNTS, Railway, RunPod
+from seatrial.fleet.target_types import Duration, WithEnv
 from seatrial.spec.board import RuntimeName
-from seatrial.spec.key_types import Amount, Count, Name, Setting, Text, Variable, Word
+from seatrial.spec.key_types import Amount, Count, Name, Text, Variable, Word
 
 DEFAULT_FILE, OWNER = "mission.target.toml", "target.json"
-MAX_HOSTS, MAX_PODS, MAX_TRIALS = 1000, 100, 100_000
+MAX_HOSTS, MAX_TRIALS = 1000, 100_000
 SEED = "seed"
 PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w-]*)\}\}|\{([A-Za-z_][\w-]*)\}")
-UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-PART = r"(\d{1,9}(?:\.\d+)?) ?(ms|[smhd]) ?"
-
-
-def _seconds(text: Any) -> float:
-    lowered = str(text).strip().lower()
-    seconds = sum(float(number) * UNITS[unit] for number, unit in re.findall(PART, lowered))
-    if seconds and re.fullmatch(f"(?:{PART})+", lowered):
-        return seconds
-    raise ValueError(f'{text!r:.40} is not a duration. Write it like "90s", "10m" or "1h30m".')
 
 
 def _value(value: Any) -> Any:
@@ -42,28 +31,9 @@ def _value(value: Any) -> Any:
     raise ValueError(f"got {value!r:.40}. Write a number, true or false, or text in quotes.")
 
 
-def _api_url(url: str) -> str:
-    if not (url.startswith("https://") or (url.startswith("http://") and urlsplit(url).hostname == "127.0.0.1")):
-        raise ValueError("the key goes there, so it must start with https://.")
-    return url.rstrip("/")
-
-
-Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": "string", "examples": ["10m"]})]
 Value = Annotated[Any, AfterValidator(_value)]
 Values = Annotated[list[Value], Field(min_length=1)]
 Better = Literal["lower", "higher"]
-Dollars = Annotated[float, Field(gt=0)]
-
-
-class WithEnv(Table):
-    env: dict[Variable, Setting] = Field(default_factory=dict)
-
-    @model_validator(mode="after")
-    def _holds_no_secret(self) -> WithEnv:
-        for key, value in self.env.items():
-            if SECRET_NAME.search(key) or SECRET_VALUE.fullmatch(value):
-                raise BadKey(f"env.{key}", "a target holds no secret. Name it in `secrets`, or set it on the host.")
-        return self
 
 
 class Host(WithEnv):
@@ -75,27 +45,6 @@ class Host(WithEnv):
     python: Text = "python3"
 
 
-class RunPod(WithEnv):
-    count: int = Field(ge=0, le=MAX_PODS)
-    gpu_type: Text
-    image: Word
-    max_usd_per_hour: Dollars
-    max_usd_total: Dollars
-    command: list[str] = Field(default_factory=list)
-    gpus: Count = 1
-    disk_gb: Count = 50
-    cloud: Literal["secure", "community"] = "secure"
-    secrets: list[Variable] = Field(default_factory=list)
-    api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "RUNPOD_API_KEY"
-    api_url: Annotated[str, AfterValidator(_api_url)] = "https://api.runpod.io"
-
-    @property
-    def pod_hash(self) -> str:
-        """The hash of a pod's settings. A pod with another hash is replaced."""
-        keys = {"gpu_type", "image", "command", "gpus", "disk_gb", "cloud", "secrets", "env"}
-        return content_hash(self.model_dump(include=keys))
-
-
 class Fleet(Table):
     readonly: bool = False
     canary: str = ""
@@ -103,6 +52,7 @@ class Fleet(Table):
     timeout: Duration = Field(default="30s", validate_default=True)
     hosts: dict[Name, Host] = Field(default_factory=dict, max_length=MAX_HOSTS)
     runpod: RunPod | None = None
+    railway: dict[Name, Railway] = Field(default_factory=dict, max_length=MAX_ACCOUNTS)
 
     @model_validator(mode="after")
     def _canary_is_a_host(self) -> Fleet:
@@ -217,6 +167,15 @@ class TargetSpec(Table):
         if not own.battery_of:
             return own
         return self.queue[own.battery_of].model_copy(update=own.model_dump(include=own.model_fields_set))
+
+    @property
+    def secret_names(self) -> set[str]:
+        """Every variable that the file names as holding a secret."""
+        pods, accounts = self.fleet.runpod, self.fleet.railway.values()
+        names = {pods.api_key_env, *pods.secrets} if pods else set()
+        names |= {account.token_env for account in accounts}
+        names |= {name for account in accounts for service in account.services.values() for name in service.secrets}
+        return names | {name for queue in self.queue.values() for name in queue.secrets}
 
     def queue_of(self, rules: Acceptance) -> str:
         return rules.queue or next(iter(self.queue))

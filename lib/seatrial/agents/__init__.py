@@ -1,0 +1,1 @@
+"""Seatrial for agents: its MCP server, and the tools that it serves."""
