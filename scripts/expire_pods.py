@@ -34,6 +34,7 @@ def expire_pods() -> Expired:
         try:
             with Pods.locked(TargetFile(path, target, folder)) as pods:
                 ended |= pods.why_ended(pods.stop_overdue())
+            problems += [f"{path}: {pods.why_unchecked}"] if pods.why_unchecked else []
         except SeatrialError as error:
             problems.append(f"{path}: {error}")
     verdict: Verdict = "inconclusive" if problems else "fail" if NOT_JOINED in ended.values() else "pass"

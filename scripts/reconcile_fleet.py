@@ -52,17 +52,17 @@ def reconcile_fleet(target: str = "", saved_plan: str = "", forget: str = "", *,
     file, saved = load_target(target), read_saved(Path(saved_plan)) if saved_plan else None
     file.claim()
     stopped = _stop_overdue(file)  # first, since nothing below may keep a pod billing
-    with exclusive(file.folder / "apply.lock", f"Another apply of {file.name}"):
+    with exclusive(file.apply_lock, f"Another apply of {file.name}"):
         services = ServiceProvider(file)
         if forget:
-            services.forget(forget) if "/" in forget else hosts.forget(file, [forget])
+            if "/" in forget:
+                services.forget(forget)
+            else:
+                hosts.forget(file, [forget])
             audit(file.name, forget, "forget")
         members = hosts.read_members(file)
         plan = make_plan(file, members, Pods(file), services)
-        say(plan.text())
-        if saved is not None:
-            require_unmoved({name: step for name, step in saved.items() if name not in stopped}, plan)
-        _confirm_plan(plan, yes)
+        _confirm_plan(plan, saved, stopped, yes)
         _catch_up(file, members)
         services.catch_up()
         if not plan.has_changes:
@@ -79,13 +79,13 @@ def detach_reconcile(target: str = "", saved_plan: str = "", forget: str = "", *
     """Plan and ask here, and apply that plan in the background."""
     if forget:
         raise BadInput("--forget cannot be detached. Apply with it once in the foreground.")
-    file = load_target(target)
+    file, saved = load_target(target), read_saved(Path(saved_plan)) if saved_plan else None
+    file.claim()
+    stopped = _stop_overdue(file)
+    detached.require_no_apply(file)
     plan = make_plan(file, hosts.read_members(file), Pods(file))
-    say(plan.text())
-    if saved_plan:
-        require_unmoved(read_saved(Path(saved_plan)), plan)
-    _confirm_plan(plan, yes)
-    return detached.progress_of(detached.start_apply(file.path, plan.as_json(), yes=yes))
+    _confirm_plan(plan, saved, stopped, yes)
+    return detached.progress_of(detached.start_apply(file, plan.as_json(), yes=yes))
 
 
 def _stop_overdue(file: TargetFile) -> list[str]:
@@ -100,7 +100,10 @@ def _stop_overdue(file: TargetFile) -> list[str]:
     return stopped
 
 
-def _confirm_plan(plan: FleetPlan, yes: bool) -> None:
+def _confirm_plan(plan: FleetPlan, saved: dict[str, Any] | None, stopped: list[str], yes: bool) -> None:
+    say(plan.text())
+    if saved is not None:
+        require_unmoved({name: step for name, step in saved.items() if name not in stopped}, plan)
     if plan.refusals:
         raise CheckFailed(f"Nothing was changed: {'; '.join(plan.refusals)}.")
     if plan.removals and not yes:
@@ -149,9 +152,7 @@ def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: E
     done = {check.name for check in evidence.checks if check.verdict == "pass"}
     hosts.forget(file, [member.remote.name for member in leaving if label(member) in done])
     change(services, "add", "change")
-    if not unknown.keys() & {
-        f"{account}/{name}" for account, table in fleet.railway.items() for name in table.services
-    }:
+    if not any(step.facts.get("is_in_target") for step in unknown.values()):
         change(services, "remove")  # last, since its successor should run first
     change(pods, "add")
     tried = {check.name for check in evidence.checks}
@@ -160,6 +161,8 @@ def _apply(file: TargetFile, members: list[Member], plan: FleetPlan, evidence: E
         evidence.add_check(Check(name, "inconclusive", step.reasons[0]))
     changed = [check.name for check in evidence.checks if check.verdict == "pass"]
     outcome = f"Changed: {', '.join(changed) or 'none'}."
+    unfinished = [name for name in plan.services if name in tried and name not in changed]
+    outcome += f" Unfinished, and perhaps no longer running as before: {', '.join(unfinished)}." if unfinished else ""
     outcome += f" Untouched: {', '.join(untouched)}." if untouched else ""
     recorded = evidence.finish(outcome, 4 if 4 in codes else None)
     return Applied(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base.console import Elapsed, plain
-from seatrial.base.errors import BadInput, SeatrialError
+from seatrial.base.errors import BadInput, CouldNotRun, SeatrialError
 from seatrial.base.masking import MASK, Mask
 from seatrial.base.secrets import known_values, required
 from seatrial.base.signals import Signals
@@ -120,11 +120,13 @@ class Driver:
                 self.tell(("pods", str(error)))
 
     def _stop_overdue_pods(self) -> None:
-        if not ((pods := Pods(self.file)).overdue() or pods.late()):
+        if not ((pods := Pods(self.file)).overdue() or pods.due_to_join()):
             return
         with Pods.locked(self.file) as pods:
             for name, why in pods.why_ended(pods.stop_overdue()).items():
                 self.tell(("pods", f"ended {name}, which was {why}"))
+        if pods.why_unchecked:
+            raise CouldNotRun(pods.why_unchecked)
 
 
 def run_wave(target: str = "", address: str = "", *, check: bool = False) -> Waved:

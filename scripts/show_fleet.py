@@ -39,7 +39,8 @@ class FleetStatus(command.Result):
         if self.wave:
             lines += [self.wave.summary(), *map(str, self.wave.checks)]
             lines += ["{time:.19}Z  {kind}: {text}".format(**event) for event in self.wave.events]
-        return "\n".join([*lines, f"{self.verdict}: {OUTCOMES[self.verdict]}"])
+        outcome = OUTCOMES[self.verdict] if lines else "The target has no hosts, pods, services or queues to judge."
+        return "\n".join([*lines, f"{self.verdict}: {outcome}"])
 
 
 def show_fleet(target: str = "") -> FleetStatus:

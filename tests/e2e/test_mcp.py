@@ -21,7 +21,8 @@ TOOLS = ["status", "plan", "fleet_plan", "fleet_status", "evidence", "mission_re
 
 
 @pytest.fixture
-def host(tmp_path):
+def host(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     if not find_spec("mcp"):
         unavailable("mcp is not installed")
     with sshd(tmp_path / "sshd") as server:
@@ -91,16 +92,18 @@ def test_an_agent_takes_a_host_from_plan_to_reconciled_and_back(box, host):
 
     async def agent():
         async with connected("--allow-changes") as call:
-            assert "unknown" in (await call("mission_reconcile", is_error=True, plan_id="made-up"))["error"]
+            assert "is unknown" in (await call("mission_reconcile", is_error=True, plan_id="made-up"))["error"]
             stale = (await call("fleet_plan"))["plan_id"]
             host.serve(command=command)
             refused = await call("mission_reconcile", is_error=True, plan_id=stale, wait_s=50)
             assert ("has changed since that plan" in refused["error"], host.home.exists()) == (True, False)
 
+            assert "has been used" in (await call("mission_reconcile", is_error=True, plan_id=stale))["error"]
+
             fresh = (await call("fleet_plan"))["plan_id"]
             started = await call("mission_reconcile", plan_id=fresh, wait_s=0)
             assert (started["state"], started["verdict"]) == ("running", None)
-            assert "has been used" in (await call("mission_reconcile", is_error=True, plan_id=fresh))["error"]
+            assert started["run"] in (await call("mission_reconcile", is_error=True, plan_id=fresh))["error"]
 
         async with connected("--allow-changes") as call:  # the run has outlived the server that started it
             assert (await call("evidence", run="last", wait_s=0))["state"] == "running"

@@ -59,6 +59,8 @@ class Handler(BaseHTTPRequestHandler):
         except ValidationError:
             return self.answer(422)
         fault = fake.faults.pop(0) if fake.faults else None
+        if fault == "quote":
+            return self.answer(422, {"detail": f"Bad env: {asked['env']}"})
         if fault in (400, 429):
             return self.answer(fault)
         fake.made += 1

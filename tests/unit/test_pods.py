@@ -4,12 +4,13 @@ from pathlib import Path
 import pytest
 
 from seatrial.base import paths
-from seatrial.base.errors import BadInput, CheckFailed
+from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.box.lock import exclusive
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import load_target
 from seatrial.scripts.expire_pods import expire_pods
 from seatrial.scripts.plan_fleet import plan_fleet
-from seatrial.scripts.reconcile_fleet import reconcile_fleet
+from seatrial.scripts.reconcile_fleet import detach_reconcile, reconcile_fleet
 from seatrial.scripts.run_wave import run_wave
 from tests.support.fake_runpod import KEY
 from tests.support.targets import write_target
@@ -141,3 +142,30 @@ def test_expire_ends_overdue_pods_even_when_the_target_is_broken(runpod, later):
     assert expire_pods().ended == []
     later(11)
     assert (len(expire_pods().ended), runpod.ours()) == (2, [])
+
+
+def test_an_error_that_quotes_a_pods_secret_is_masked_everywhere(runpod, monkeypatch):
+    monkeypatch.setenv("DATABASE", "a-plain-name's-value")
+    runpod.declare(secrets=["DATABASE"])
+    runpod.faults = ["quote"]
+    assert "[secret]" in reconcile_fleet().text()
+    assert not any("plain-name" in path.read_text() for path in Path().rglob("*.*"))
+
+
+def test_a_saved_plan_is_stale_after_any_edit_of_the_table_and_a_released_one_still_applies(runpod):
+    runpod.declare()
+    saved = plan_fleet(out="plan.json").as_json()
+    runpod.declare(max_usd_per_hour=99.0)
+    with pytest.raises(CheckFailed, match="were edited"):
+        reconcile_fleet(saved_plan="plan.json")
+    Path("plan.json").write_text(json.dumps({key: saved[key] for key in ("version", "hosts", "pods", "order")}))
+    assert reconcile_fleet(saved_plan="plan.json").verdict == "pass"
+
+
+def test_a_detached_apply_ends_overdue_pods_and_is_refused_while_another_runs(runpod, later):
+    runpod.declare()
+    reconcile_fleet()
+    later(11)
+    with exclusive(load_target().apply_lock, ""), pytest.raises(CouldNotRun, match="Another apply"):
+        detach_reconcile()
+    assert (runpod.ours(), list(paths.home().glob("logs/*"))) == ([], [])

@@ -296,3 +296,50 @@ def test_the_stand_in_rejects_a_query_that_the_schema_does_not_allow(monkeypatch
     monkeypatch.setattr(railway_api, "SERVICES", railway_api.SERVICES.replace("id name", "id title"))
     with pytest.raises(AssertionError), fake_railway() as fake, pytest.raises(CouldNotRun, match="field 'title'"):
         RailwayApi(fake.url, "RAILWAY_API_TOKEN", "account").services(PROJECT)
+
+
+def test_a_service_that_left_two_environments_at_once_is_removed_from_both(serving):
+    serving.declare({"api": {"image": "missing"}}, environment="staging")
+    assert reconcile_fleet(yes=True).outcome.startswith("Changed: none. Unfinished")
+    serving.declare({})
+    assert (reconcile_fleet(yes=True).verdict, serving.running(), serving.running(STAGING)) == ("pass", [], [])
+
+
+def test_a_service_in_a_deleted_environment_can_be_forgotten_by_the_name_in_the_plan(serving):
+    del serving.configs[PRODUCTION]
+    serving.declare(API, environment="staging")
+    assert reconcile_fleet().verdict == "inconclusive"
+    label = re.search("--forget '(.+)'", plan_fleet().text())[1]
+    assert (label[:24], reconcile_fleet(forget=label).verdict) == ("main/api (in production,", "pass")
+
+
+def test_an_environment_in_which_another_has_set_up_our_service_is_refused(serving):
+    serving.config("api", STAGING)["source"] = {"image": "theirs:9"}
+    serving.declare(API, environment="staging")
+    with pytest.raises(CheckFailed, match="someone else has set it up"):
+        reconcile_fleet(yes=True)
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_a_service_that_one_list_misses_is_still_deleted(serving, is_gone):
+    (service,) = serving.ids("api")
+    serving.unlisted.add(service)
+    if is_gone:
+        del serving.configs[PRODUCTION][service]
+    serving.declare({})
+    assert (reconcile_fleet(yes=True).verdict, service in serving.configs[PRODUCTION]) == ("pass", False)
+
+
+def test_no_service_is_removed_while_an_account_cannot_be_read(serving):
+    write_target(fleet={"railway": {"other": account(serving, {}, project=STAGING)}})
+    assert (reconcile_fleet(yes=True).untouched, len(serving.running())) == (["main/api"], 1)
+
+
+def test_an_account_without_a_name_or_with_a_pasted_token_is_explained(railway):
+    write_target(fleet={"railway": account(railway, API)})
+    with pytest.raises(BadInput, match=r"\[fleet.railway.main\]"):
+        plan_fleet()
+    railway.declare(API, token_env=TOKEN)
+    with pytest.raises(BadInput, match="not the key itself") as refused:
+        plan_fleet()
+    assert TOKEN not in str(refused.value)

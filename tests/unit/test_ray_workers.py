@@ -1,5 +1,7 @@
 """Rented workers against a scripted head. tests/e2e/test_rented_workers.py has real Ray on a private network."""
 
+from pathlib import Path
+
 import pytest
 
 from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
@@ -44,6 +46,8 @@ def pods(runpod, monkeypatch):
         ({"ports": ["22/tcp", "8265/http"]}, "open Ray's 8265/http to the internet"),
         ({"command": ["ray", "start", "--head", "--port=7000"], "ports": ["7000/tcp"]}, "open Ray's 7000/tcp"),
         ({"command": ["sh", "-c", "tailscale up && ray start --address h:6379"]}, None),
+        ({"command": ["sh", "-c", "ray start --head; jupyter lab --port 8888"], "ports": ["8888/http"]}, None),
+        ({"command": ["sh", "-c", "a && ray start --head || ray start \\\n --address h:1"]}, "would bill without"),
         ({"command": ["serve", "--port", "30000"], "ports": ["30000/http"]}, None),
     ],
 )
@@ -145,6 +149,33 @@ def test_a_worker_that_had_joined_is_ended_only_once_it_is_known_to_be_out(pods,
     change(pods)
     assert (plan_fleet().verdict != "pass", expire_pods().ended) == (True, [])
     later(0.3)
-    assert (expire_pods().verdict, len(pods.ours())) == (("fail", 0) if is_ended else ("pass", 1))
+    assert (expire_pods().verdict, len(pods.ours())) == (("fail", 0) if is_ended else ("inconclusive", 1))
     pods.workers(count=0)
     assert (reconcile_fleet(yes=True).verdict, pods.ours()) == ("pass", [])
+
+
+@pytest.mark.parametrize("edit", ["image", "typo", "no ssh"])
+def test_a_worker_that_came_back_unobserved_is_not_ended_for_its_old_absence(pods, later, edit):
+    pods.workers(count=1)
+    reconcile_fleet()
+    address = pods.working.pop()
+    expire_pods()
+    pods.working.append(address)
+    later(0.3)
+    if edit == "image":
+        pods.workers(count=1, image="worker:2")
+        with pytest.raises(BadInput, match="needs --yes"):
+            reconcile_fleet()
+    elif edit == "typo":
+        Path("mission.target.toml").write_text("oops")
+    else:
+        pods.trouble = CouldNotRun("no ssh")
+    assert (expire_pods().verdict, len(pods.ours())) == ("pass" if edit == "image" else "inconclusive", 1)
+
+
+def test_a_lower_count_ends_workers_while_the_head_cannot_be_asked(pods):
+    pods.workers()
+    reconcile_fleet()
+    pods.trouble = CouldNotRun("no ssh")
+    pods.workers(count=1)
+    assert (reconcile_fleet(yes=True).verdict, len(pods.ours())) == ("inconclusive", 1)

@@ -18,6 +18,7 @@ from pydantic import Field
 from seatrial.base import runner
 from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun, SeatrialError
 from seatrial.fleet import detached
+from seatrial.fleet.targetfile import load_target
 
 FRESH_S, KEPT_PLANS, SCRIPT_TIMEOUT_S = 30 * 60, 20, 900
 
@@ -92,10 +93,13 @@ class AgentTools:
         """
         if not self.allow_changes:
             raise BadInput("Nothing was changed: this server was started without --allow-changes.")
+        detached.require_no_apply(file := load_target(self.target))
         plan = self._take_plan(plan_id, allow_removals)
-        progress = detached.progress_of(detached.start_apply(self.target, plan, yes=allow_removals), wait_s)
+        progress = detached.progress_of(detached.start_apply(file, plan, yes=allow_removals), wait_s)
         if progress.result and "error" in progress.result:
-            raise SeatrialError(progress.result["error"]).with_exit_code(progress.result["exit_code"])
+            ended = [line for line in progress.log if line.startswith("Ended ")]  # pods past their deadline go first
+            message = "\n".join([progress.result["error"], *ended])
+            raise SeatrialError(message).with_exit_code(progress.result["exit_code"])
         return progress.as_json()
 
     def _take_plan(self, plan_id: str, allow_removals: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from urllib.parse import quote, unquote
 
 MASK = "[secret]"
@@ -38,6 +38,14 @@ class Mask:
             lengths = (max(len(os.path.commonprefix([rest, tail])) for tail in tails) for rest in rests)  # noqa: RUF071
             text = MASK.join([first, *(rest[length:] for rest, length in zip(rests, lengths, strict=True))])
         return KNOWN_TOKEN.sub(MASK, without_url_passwords(text))
+
+
+def without_quoted(text: str, secrets: Collection[str]) -> str:
+    """Mask an error of a service that was sent these secrets and may quote them, even one too short for `Mask`."""
+    text = Mask(secrets)(text)
+    for secret in filter(None, secrets):
+        text = text.replace(secret, MASK)
+    return text
 
 
 def secrets_in(env: Mapping[str, str]) -> set[str]:

@@ -13,10 +13,13 @@ from typing import Any, Literal
 from seatrial.base import paths, runner
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.file_locks import is_locked
+from seatrial.base.files import write_whole
 from seatrial.base.verdict import Verdict
 from seatrial.cli import command
+from seatrial.fleet.targetfile import TargetFile
 
 LAST, SHOWN_LINES, POLL_S = "last", 40, 0.2
+LAST_RUN = "last-apply"  # in a fleet's folder: the id of its last detached apply
 RUN_ID = r"\d{8}-\d{6}-[0-9a-f]{6}"
 
 
@@ -41,13 +44,24 @@ class ApplyProgress(command.Result):
         return int(self.result["exit_code"]) if self.result else CouldNotRun.exit_code
 
 
-def start_apply(target: Path, plan: dict[str, Any], *, yes: bool) -> str:
+def require_no_apply(file: TargetFile) -> None:
+    """Refuse here, since a detached run that only says so would hide the real one from `fleet.follow`."""
+    last = file.folder / LAST_RUN
+    if last.exists() and is_locked(log_of(run := last.read_text()), even_shared=True):
+        raise CouldNotRun(f"Another apply of {file.name} is running: the run {run}. Wait for it to end.")
+    if is_locked(file.apply_lock):
+        raise CouldNotRun(f"Another apply of {file.name} is running. Wait for it to end.")
+
+
+def start_apply(file: TargetFile, plan: dict[str, Any], *, yes: bool) -> str:
     """Start to apply a plan, unless the fleet has changed since it was made. Return the run's id."""
+    require_no_apply(file)
     run = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
+    write_whole(file.folder / LAST_RUN, run)
     with os.fdopen(os.memfd_create("plan"), "w+b") as stdin:
         stdin.write(json.dumps(plan).encode())
         stdin.seek(0)
-        flags = [f"--target={target}", "--plan=/dev/stdin", "--json", *(["--yes"] if yes else [])]
+        flags = [f"--target={file.path}", "--plan=/dev/stdin", "--json", *(["--yes"] if yes else [])]
         argv = runner.module_argv("seatrial.scripts.reconcile_fleet", *flags)
         runner.spawn(argv, os.environ, log_of(run), Path.cwd(), stdin)
     return run

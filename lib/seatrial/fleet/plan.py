@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base.errors import BadInput, CheckFailed
-from seatrial.base.files import read_json
+from seatrial.base.files import content_hash, read_json
 from seatrial.base.verdict import Verdict
 from seatrial.box.differences import differences
 from seatrial.cli import command
@@ -18,6 +18,7 @@ from seatrial.fleet.service_provider import ServiceProvider
 from seatrial.fleet.targetfile import TargetFile
 
 CHANGING, OPEN = ("add", "change", "remove"), ("unknown", "unmet")
+TARGET_HASH = "[target]"  # its key among the steps of a saved plan
 
 
 @dataclass
@@ -33,6 +34,7 @@ class FleetPlan(command.Result):
     version: int = 1
     check: bool = False
     services: dict[str, PlannedChange] = field(default_factory=dict)
+    target_hash: str = ""  # of the [fleet] tables
 
     @property
     def steps(self) -> dict[str, PlannedChange]:
@@ -75,9 +77,8 @@ def make_plan(
     verdict: Verdict = "fail" if refusals else "inconclusive" if actions & set(OPEN) else "pass"
     spent = round(pods.spent_usd, 2) if pods.ledger.rentals else None
     order = file.target.fleet.model_dump(include={"canary", "batch"})
-    return FleetPlan(
-        verdict, file.name, has_changes, hosts, rented["pods"], spent, refusals, order, services=rented["services"]
-    )
+    more: dict[str, Any] = {"services": rented["services"], "target_hash": content_hash(file.target.fleet.model_dump())}
+    return FleetPlan(verdict, file.name, has_changes, hosts, rented["pods"], spent, refusals, order, **more)
 
 
 def label(member: Member) -> str:
@@ -96,11 +97,18 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def require_unmoved(saved: dict[str, Any], plan: FleetPlan) -> None:
-    if moved := list(differences(saved, _comparable(json.loads(json.dumps(plan.as_json()))))):
+    then, now = dict(saved), _comparable(json.loads(json.dumps(plan.as_json())))
+    is_edited = then.pop(TARGET_HASH, None) not in (None, now.pop(TARGET_HASH))  # a released plan has none
+    moved = ["The [fleet] tables of the target file were edited."] if is_edited else []
+    moved += [f"{name}: it is no longer in the plan" for name in then if name not in now]
+    moved += [f"{name}: it is new in the plan" for name in now if name not in then]
+    shared = [name for name in then if name in now]
+    moved += differences({name: then[name] for name in shared}, {name: now[name] for name in shared})
+    if moved:
         raise CheckFailed("The fleet or its target has changed since that plan. Plan again.\n  " + "\n  ".join(moved))
 
 
 def _comparable(plan: dict[str, Any]) -> dict[str, Any]:
     steps = (plan["hosts"] | plan["pods"] | plan.get("services", {})).items()
     facts = {name: {"action": step["action"], "drift": step["drift"], **step["facts"]} for name, step in steps}
-    return facts | {"[fleet]": dict(plan["order"])}
+    return facts | {"[fleet]": dict(plan["order"]), TARGET_HASH: plan.get("target_hash")}

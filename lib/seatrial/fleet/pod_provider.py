@@ -7,7 +7,8 @@ from seatrial.base.errors import CheckFailed, CouldNotRun, SeatrialError
 from seatrial.fleet import ray_layout
 from seatrial.fleet.audit import audit
 from seatrial.fleet.hosts import PlannedChange
-from seatrial.fleet.pods import NOT_JOINED, Pods, Rental
+from seatrial.fleet.pod_ledger import Rental
+from seatrial.fleet.pods import NOT_JOINED, Pods
 from seatrial.fleet.provider_tables import RunPod
 from seatrial.fleet.ray_head import Unjoinable, ask_head
 
@@ -27,11 +28,8 @@ class PodProvider:
             return {}, refusals
         try:
             if spec and spec.ray and not refusals:
-                self.pods.refresh()
-                refusals = self._check_head(spec)
-                steps, over_the_cap = self.pods.steps()
-            else:
-                steps, over_the_cap = self.pods.plan()
+                return self._plan_workers(spec)
+            steps, over_the_cap = self.pods.plan()
         except CouldNotRun as error:
             return {"all pods": PlannedChange("unknown", [str(error)])}, refusals
         return steps, refusals + over_the_cap
@@ -54,6 +52,17 @@ class PodProvider:
         with Pods.locked(self.file) as pods:
             now = [rental for rental in pods.ledger.rentals if rental.name in {new.name for new in made}]
         return "; ".join(f"{rental.name}: {rental}{', joined Ray' if is_ray else ''}" for rental in now)
+
+    def _plan_workers(self, spec: RunPod) -> tuple[dict[str, PlannedChange], list[str]]:
+        self.pods.refresh()
+        try:
+            refusals, unknown = self._check_head(spec), None
+        except CouldNotRun as error:
+            refusals, unknown = [], PlannedChange("unknown", [str(error)])
+        steps, over_the_cap = self.pods.steps()
+        if unknown:  # ending a pod needs no head
+            steps = {name: step if step.action == "remove" else unknown for name, step in steps.items()}
+        return steps, refusals + over_the_cap
 
     def _check_head(self, spec: RunPod) -> list[str]:
         """Return why no worker could join this head, and note which of ours have."""

@@ -8,60 +8,34 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from datetime import datetime, timezone
-from typing import Any, Literal
+from contextlib import contextmanager
+from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from seatrial.base.errors import CheckFailed, CouldNotRun, NeedsPerson, SeatrialError
 from seatrial.base.files import locked_folder, write_whole
 from seatrial.client.api import Refused
 from seatrial.fleet.audit import audit
 from seatrial.fleet.hosts import PlannedChange
+from seatrial.fleet.pod_ledger import HOUR, Ledger, Rental, utc_minute
 from seatrial.fleet.provider_tables import RunPod
 from seatrial.fleet.ray_head import Unjoinable, ask_head, pod_env, worker_command
 from seatrial.fleet.ray_layout import PRIVATE_DOMAIN
 from seatrial.fleet.runpod import Api, Pod
 from seatrial.fleet.targetfile import TargetFile
 
-HOUR = 3600
 SETTLE_S = 600  # a pod that is not listed this long after it was asked for does not exist
 SHORTEST_S = 300  # no pod is made for less: it would not have started
 STOPPED = ("EXITED", "ERROR", "MISSING")
 PAST_DEADLINE, NOT_JOINED = "past its deadline", "not in Ray's cluster in time"
 
 
-class Rental(BaseModel):
-    name: str
-    spec: str
-    api: tuple[str, str]  # the URL and the key's name, for when the target no longer has them
-    usd_per_hour: float
-    made: float
-    deadline: float
-    id: str | None = None  # none until RunPod has confirmed it
-    status: str = "unconfirmed"
-    ended: float | None = None
-    why_ended: str | None = None
-    address: str | None = None  # on the private network
-    join_by: float | None = None  # set while a worker is not in Ray's cluster. It is ended then
-
-    def usd(self, until: float) -> float:
-        return self.usd_per_hour * max((self.ended or until) - self.made, 0) / HOUR
-
-    def __str__(self) -> str:
-        return f"{self.status.lower()}, ${self.usd_per_hour:.2f} an hour until {_clock(self.deadline)}"
-
-
-class Ledger(BaseModel):
-    version: Literal[1] = 1
-    rentals: list[Rental] = Field(default_factory=list)
-
-
 class Pods:
     def __init__(self, file: TargetFile) -> None:
         self.file, self.spec, self.path = file, file.target.fleet.runpod, file.folder / "pods.json"
-        self._seen_working: Collection[str] = ()
+        self.why_unchecked: str | None = None  # why `stop_overdue` could not ask about the workers
+        self._is_working: dict[str, bool] = {}  # of each worker that was asked about, by its name
         try:
             self.ledger = Ledger.model_validate_json(self.path.read_bytes()) if self.path.exists() else Ledger()
         except ValidationError:
@@ -86,15 +60,18 @@ class Pods:
         is_spent = self.spec is not None and self.spent_usd >= self.spec.max_usd_total
         return [rental for rental in self.live if is_spent or rental.deadline <= time.time()]
 
-    def late(self) -> list[Rental]:
-        """Return the workers whose time to join Ray is over."""
+    def due_to_join(self) -> list[Rental]:
         return [rental for rental in self.live if rental.join_by is not None and rental.join_by <= time.time()]
+
+    def late(self) -> list[Rental]:
+        """Return the workers whose time to join is over. One that had joined must just have been seen to be out."""
+        return [rental for rental in self.due_to_join() if not rental.has_joined or rental.name in self._is_working]
 
     @property
     def workers(self) -> list[Rental]:
         """The pods that should be in the cluster of the target's head."""
-        spec = self.spec
-        return [rental for rental in self.live if spec and spec.ray and rental.spec == spec.pod_hash]
+        ray = self.spec.ray if self.spec else None
+        return [rental for rental in self.live if ray and rental.head == ray.head]
 
     @property
     def unproven_addresses(self) -> list[str]:
@@ -107,9 +84,9 @@ class Pods:
     def note_working(self, addresses: Collection[str]) -> None:
         """Record which workers are in Ray's cluster. One that has left it gets as long to come back as a new one."""
         assert self.spec is not None and self.spec.ray is not None
-        self._seen_working = addresses
         for rental in self.workers:
-            is_working = rental.address in addresses
+            is_working = self._is_working[rental.name] = rental.address in addresses
+            rental.has_joined |= is_working
             rental.join_by = None if is_working else rental.join_by or time.time() + self.spec.ray.join_within
 
     def check_workers(self) -> None:
@@ -160,10 +137,10 @@ class Pods:
             if reason:
                 step = PlannedChange("remove", [reason, str(rental)], facts)
             elif rental.join_by is not None:
-                waiting = f"it is not in Ray's cluster, and is ended unless it joins by {_clock(rental.join_by)}"
+                waiting = f"it is not in Ray's cluster, and is ended unless it joins by {utc_minute(rental.join_by)}"
                 step = PlannedChange("unknown", [waiting, str(rental)], facts)
             else:
-                seen = ", in Ray's cluster" if rental.address in self._seen_working else ""
+                seen = ", in Ray's cluster" if self._is_working.get(rental.name) else ""
                 step = PlannedChange("keep", [f"{rental}{seen}"], facts)
             steps[rental.name] = step if rental.id else PlannedChange("unknown", ["RunPod has not confirmed it"], facts)
         if spec is None:
@@ -190,7 +167,7 @@ class Pods:
     def stop_overdue(self) -> list[str]:
         """End the pods that are past their deadline, and the workers that have not joined Ray in time."""
         if self.file.target.fleet.readonly:
-            if self.overdue() or self.late():
+            if self.overdue() or self.due_to_join():
                 raise CheckFailed("A pod is past its deadline and still billing, since fleet.readonly is true.")
             return []
         if any(rental.id is None for rental in (*self.overdue(), *self.late())):
@@ -198,8 +175,12 @@ class Pods:
             self.save()
         ended = self.end([rental for rental in self.overdue() if rental.id], PAST_DEADLINE)
         if self.workers:
-            with suppress(SeatrialError):  # then a worker that had joined stays, and one that had not is ended in time
+            try:
                 self.check_workers()
+            except SeatrialError as error:
+                self.why_unchecked = f"Ray's workers were not checked: {error}"
+        if not self.why_unchecked and any(rental.head and rental not in self.workers for rental in self.live):
+            self.why_unchecked = "Ray's workers were not checked: the target file is broken, or names another head."
         return ended + self.end([rental for rental in self.late() if rental.id], NOT_JOINED)
 
     def why_ended(self, names: Collection[str]) -> dict[str, str]:
@@ -242,7 +223,7 @@ class Pods:
         deadline = now + share_usd / price * HOUR
         rental = Rental(name=name, spec=spec.pod_hash, api=api, usd_per_hour=price, made=now, deadline=deadline)
         if spec.ray:
-            rental.join_by = now + spec.ray.join_within
+            rental.head, rental.join_by = spec.ray.head, now + spec.ray.join_within
             spec = spec.model_copy(update={"command": worker_command(spec.ray)})
         self.ledger.rentals.append(rental)
         self.save()
@@ -274,10 +255,6 @@ def _confirm(rental: Rental, pod: Pod) -> None:
     rental.deadline = rental.made + (rental.deadline - rental.made) * (rental.usd_per_hour / price)
     rental.id, rental.status, rental.usd_per_hour, rental.ended = pod.id, pod.status, price, None
     rental.address = pod.address
-
-
-def _clock(when: float) -> str:
-    return f"{datetime.fromtimestamp(when, timezone.utc):%Y-%m-%d %H:%M}Z"
 
 
 def _unwanted(rental: Rental, spec: RunPod | None, kept: int) -> str | None:

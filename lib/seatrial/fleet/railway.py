@@ -19,7 +19,7 @@ from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
 from seatrial.base.errors import CouldNotRun
-from seatrial.base.masking import MASK, Mask
+from seatrial.base.masking import without_quoted
 from seatrial.base.secrets import for_header, required
 from seatrial.base.tables import clock
 from seatrial.fleet.provider_tables import TokenKind
@@ -188,9 +188,7 @@ class RailwayApi:
     def _explain(self, reply: requests.Response, answer: dict[str, Any]) -> str:
         errors = answer["errors"] if isinstance(answer.get("errors"), list) else []
         said = "; ".join(dict.fromkeys(str(error.get("message")) for error in errors if isinstance(error, dict)))
-        said = Mask(self._secrets)(said)
-        for secret in self._secrets:  # even one too short for the mask
-            said = said.replace(secret, MASK)
+        said = without_quoted(said, self._secrets)
         is_denied = reply.status_code in (401, 403) or "not authorized" in said.lower()
         remedy = f" Check {self.token_env}, token_kind and the project's id." if is_denied else ""
         return f"Railway answered: {said.rstrip('.') or f'HTTP {reply.status_code} with no data':.300}.{remedy}"

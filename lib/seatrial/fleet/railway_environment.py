@@ -6,6 +6,7 @@ made with the ledger's mark. So after a lost reply it is recognised, and another
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,8 +78,11 @@ class RailwayEnvironment:
 
     def remove(self, entry: OwnedService, within_s: float) -> None:
         self._settle(entry.name)
-        if entry.id in self.instances:
-            self._change(entry, "delete", self.api.patch, {"isDeleted": True}, f"Seatrial: remove {entry.name}")
+        is_listed = entry.id in self.instances
+        if entry.id:  # a list may be wrong, so it is deleted even if it is not listed. Then an error is expected
+            with nullcontext() if is_listed else suppress(CouldNotRun):
+                self._change(entry, "delete", self.api.patch, {"isDeleted": True}, f"Seatrial: remove {entry.name}")
+        if is_listed:
             for _ in _polls(within_s):
                 if entry.id not in self._read_instances():
                     break

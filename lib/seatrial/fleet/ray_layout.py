@@ -10,7 +10,8 @@ from seatrial.fleet.runpod import Pod
 PRIVATE_DOMAIN = ".runpod.internal"
 HEAD_PORTS = (6379, 8265, 10001)  # the cluster's, the dashboard's and the client's. Each lets anyone run code
 FIRST_WORKER_PORT = 10002  # Ray's other processes take any free port from here up
-RAY_START = re.compile(r"\bray\s+start\b")
+RAY_START = re.compile(r"\bray\s+start\b(?:\\\n|[^;&|\n])*")  # up to the end of that command of a script
+PORT_FLAG = re.compile(r"-port[ =](\d{1,5})\b")
 OWN_NETWORK = re.compile(r"tailscale|wg-quick|wireguard|zerotier|netbird|openvpn|nebula")
 RAYS_OWN_IMAGE = re.compile(r"(?:^|/)(?:rayproject|anyscale)/ray(?:-ml|-llm)?:(\d+\.\d+\.\d+)")
 
@@ -18,16 +19,14 @@ RAYS_OWN_IMAGE = re.compile(r"(?:^|/)(?:rayproject|anyscale)/ray(?:-ml|-llm)?:(\
 def table_refusals(spec: RunPod) -> Iterator[str]:
     """Judge what can be judged from the table alone."""
     command = " ".join(spec.command)
-    starts_ray = RAY_START.search(command) is not None
-    joins_a_head = starts_ray and "--address" in command and "--head" not in command
-    if joins_a_head and not OWN_NETWORK.search(command):
+    starts = RAY_START.findall(command)
+    if any("--address" in start and "--head" not in start for start in starts) and not OWN_NETWORK.search(command):
         yield (
             "fleet.runpod.command joins a Ray head that could not reach the pods, so they would bill without working. "
             "Use [fleet.runpod.ray], as docs/runpod.md shows"
         )
-    chosen = [spec.ray.port] if spec.ray else [int(number) for number in re.findall(r"\b\d{2,5}\b", command)]
-    runs_ray = starts_ray or spec.ray is not None
-    if exposed := _rays_ports(spec.ports, chosen if runs_ray else (), runs_ray=runs_ray):
+    chosen = [spec.ray.port] if spec.ray else [int(port) for port in PORT_FLAG.findall(" ".join(starts))]
+    if exposed := _rays_ports(spec.ports, chosen, runs_ray=bool(starts or spec.ray)):
         yield f"fleet.runpod.ports would open Ray's {exposed} to the internet, where anyone could run code through it"
     if spec.ray is None:
         return

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import requests
 
 from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.masking import without_quoted
 from seatrial.base.secrets import for_header, required
 from seatrial.client.api import Refused
 from seatrial.fleet.provider_tables import RunPod
@@ -39,6 +40,7 @@ class Pod:
 class Api:
     def __init__(self, url: str, key_name: str) -> None:
         self.url, self.key_name, self.key = url, key_name, for_header(key_name, required(key_name, "RunPod"))
+        self._secrets = {self.key}
 
     def price(self, spec: RunPod) -> float:
         """Return the price of one pod, in dollars an hour."""
@@ -68,6 +70,7 @@ class Api:
         raise CouldNotRun("RunPod's list of pods is not in the form of its API, version 2.")
 
     def create(self, name: str, spec: RunPod, env: dict[str, str]) -> Pod:
+        self._secrets |= {env[variable] for variable in spec.secrets if variable in env}
         body = {"name": name, "image": spec.image, "disk": spec.disk_gb, "cloud": spec.cloud.upper(), "env": env}
         body |= {"gpu": {"id": spec.gpu_type, "count": spec.gpus}}
         body |= {"entrypoint": spec.command[:1], "cmd": spec.command[1:]} if spec.command else {}
@@ -92,7 +95,7 @@ class Api:
             if reply.ok:
                 return answer
             remedy = f" Check {self.key_name}." if reply.status_code in (401, 403) else ""
-            detail = str(answer.get("detail", reply.reason)).replace(self.key, "[secret]").rstrip(".")
+            detail = without_quoted(str(answer.get("detail", reply.reason)), self._secrets).rstrip(".")
             error: CouldNotRun = Refused(
                 f"RunPod answered {reply.status_code}: {detail:.300}.{remedy}", reply.status_code
             )

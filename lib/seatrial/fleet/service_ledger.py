@@ -29,6 +29,7 @@ class OwnedService(BaseModel):
     name: str
     place: Place
     account: str  # the name of its table
+    environment: str  # as its table names it
     token: tuple[str, TokenKind]  # the token's variable and its kind, for when the target no longer has them
     asked: float = 0  # when it was last asked for
     id: str | None = None  # none until Railway has confirmed it

@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
-from seatrial.base.console import Elapsed
-from seatrial.base.errors import BadInput, CouldNotRun, suggest
+from seatrial.base.console import Elapsed, say
+from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun, suggest
 from seatrial.base.files import content_hash, write_whole
 from seatrial.fleet.hosts import PlannedChange
 from seatrial.fleet.provider_tables import UUID, Railway, TokenKind
@@ -25,6 +26,12 @@ class DeclaredService:
     wanted: WantedService
     environment: RailwayEnvironment
 
+    @property
+    def table_facts(self) -> dict[str, Any]:
+        """What the ledger keeps of the account's table."""
+        table = self.table
+        return {"account": self.account, "environment": table.environment, "token": (table.token_env, table.token_kind)}
+
 
 class ServiceProvider:
     kind = "services"
@@ -38,19 +45,20 @@ class ServiceProvider:
         self._leaving: dict[str, OwnedService] = {}
 
     def plan(self) -> tuple[dict[str, PlannedChange], list[str]]:
-        steps: dict[str, PlannedChange] = {}
+        steps, unread_projects = dict[str, PlannedChange](), set()
         for account, table in self.accounts.items():
             try:
                 self._read_account(account, table)
             except CouldNotRun as error:
-                unread = table.services or ["all services"]
-                steps |= {f"{account}/{name}": PlannedChange("unknown", [str(error)]) for name in unread}
-        unread_projects = {table.project for account, table in self.accounts.items() if _has_step(steps, account)}
+                unread = PlannedChange("unknown", [str(error)], {"is_in_target": True})
+                steps |= {f"{account}/{name}": unread for name in table.services or ["all services"]}
+                unread_projects.add(table.project)
         leaving = self._plan_leaving(unread_projects)  # first, since it may confirm a service that a table can use
         refusals: list[str] = []
         for label, declared in self._declared.items():
-            steps[label] = _plan_declared(declared, self.ledger.at(declared.environment.place, declared.name))
-            refusals += [f"{label}: {refusal}" for refusal in _refusals(declared)]
+            entry = self.ledger.at(declared.environment.place, declared.name)
+            steps[label] = _plan_declared(declared, entry)
+            refusals += [f"{label}: {refusal}" for refusal in _refusals(declared, entry)]
         return steps | leaving, refusals
 
     def apply(self, name: str, step: PlannedChange) -> str:
@@ -59,11 +67,10 @@ class ServiceProvider:
             self._environments[leaving.place].remove(leaving, REMOVED_WITHIN_S)
             return "removed"
         declared = self._declared[name]
-        environment, token = declared.environment, (declared.table.token_env, declared.table.token_kind)
+        environment = declared.environment
         if (entry := self.ledger.at(environment.place, declared.name)) is None:
-            entry = OwnedService(name=declared.name, place=environment.place, account=declared.account, token=token)
+            entry = OwnedService(name=declared.name, place=environment.place, **declared.table_facts)
             self.ledger.services.append(entry)
-        entry.account, entry.token = declared.account, token
         with Elapsed(f"deploying {name}"):
             environment.bring_up(entry, declared.wanted, step.facts["deletes"], declared.table.deploy_within)
         return f"running {declared.wanted}"
@@ -72,19 +79,30 @@ class ServiceProvider:
         """Store what the plan found: services whose reply was lost, and tables that were renamed."""
         for declared in self._declared.values():
             if entry := self.ledger.at(declared.environment.place, declared.name):
-                entry.account, entry.token = declared.account, (declared.table.token_env, declared.table.token_kind)
+                for key, value in declared.table_facts.items():
+                    setattr(entry, key, value)
         if self.ledger.services:
             self._save()
 
     def forget(self, label: str) -> None:
         """Drop a service that has left the target from the ledger, without asking Railway."""
-        left = {
-            _label_once_left(entry, self.accounts): entry for entry in self.ledger.live if not self._is_named(entry)
-        }
+        if self.file.target.fleet.readonly:
+            raise CheckFailed("Nothing was changed: fleet.readonly is true.")
+        left = {self._label_once_left(entry): entry for entry in self.ledger.live}
         if label not in left:
-            raise BadInput(f"--forget: {label!r} is not a service that has left the target. {suggest(label, left)}")
+            raise BadInput(
+                f"--forget: {label!r} is not a service that has left the target. Copy its name from the plan."
+            )
         left[label].is_removed = True
         self._save()
+        say(f"Forgot {label}. If it still exists on Railway, it goes on running and billing there.")
+
+    def _label_once_left(self, entry: OwnedService) -> str:
+        """Name a service that is to be removed, with its environment if another in the plan could have its name."""
+        is_declared = entry.account in self.accounts and entry.name in self.accounts[entry.account].services
+        if not is_declared and sum(other.label == entry.label for other in self.ledger.live) == 1:
+            return entry.label
+        return f"{entry.label} (in {entry.environment}, {content_hash([entry.place.model_dump(), entry.id])[:6]})"
 
     def _save(self) -> None:
         write_whole(self.path, self.ledger.model_dump_json(indent=2))
@@ -124,11 +142,10 @@ class ServiceProvider:
         wanted = [self.ledger.at(declared.environment.place, declared.name) for declared in self._declared.values()]
         steps = {}
         for entry in self.ledger.live:
-            if any(entry is kept for kept in wanted) or (
-                entry.place.project in unread_projects and self._is_named(entry)
-            ):
+            may_be_wanted = entry.place.project in unread_projects and self._is_named(entry)
+            if may_be_wanted or any(entry is kept for kept in wanted):
                 continue
-            label = _label_once_left(entry, self.accounts)
+            label = self._label_once_left(entry)
             try:
                 environment = self._environment(self._api_of_leaving(entry), entry.place)
             except (CouldNotRun, BadInput) as error:
@@ -137,9 +154,7 @@ class ServiceProvider:
                 continue
             self._leaving[label] = entry
             is_copy = self.ledger.at(entry.place, entry.name) is not entry
-            reason = (
-                "it is a second copy, from a request that Railway ran late" if is_copy else "it has left the target"
-            )
+            reason = "it is a second copy, which Railway made late" if is_copy else "it has left the target"
             reason += "" if entry.id in environment.instances else ", and Railway does not list it"
             steps[label] = PlannedChange("remove", [reason], {"id": entry.id})
         return steps
@@ -147,23 +162,10 @@ class ServiceProvider:
     def _api_of_leaving(self, entry: OwnedService) -> RailwayApi:
         """Prefer a table's account token for that project, since the old token may be gone."""
         for table in self.accounts.values():
-            if (table.api_url, table.project, table.token_kind) == (
-                entry.place.api_url,
-                entry.place.project,
-                "account",
-            ):
+            is_its_project = (table.api_url, table.project) == (entry.place.api_url, entry.place.project)
+            if is_its_project and table.token_kind == "account":
                 return self._api(table.api_url, table.token_env, table.token_kind)
         return self._api(entry.place.api_url, *entry.token)
-
-
-def _has_step(steps: dict[str, PlannedChange], account: str) -> bool:
-    return any(label.startswith(f"{account}/") for label in steps)
-
-
-def _label_once_left(entry: OwnedService, accounts: dict[str, Railway]) -> str:
-    """Name a service that is to be removed. One that moved to another project or environment is in a plan twice."""
-    is_reused = entry.account in accounts and entry.name in accounts[entry.account].services
-    return f"{entry.label} ({content_hash([entry.place.environment, entry.id])[:6]})" if is_reused else entry.label
 
 
 def _environment_id(api: RailwayApi, table: Railway, key: str) -> str:
@@ -181,7 +183,7 @@ def _plan_declared(declared: DeclaredService, entry: OwnedService | None) -> Pla
     wanted, service_id = declared.wanted, declared.environment.own_id(declared.name)
     found = declared.environment.instances.get(service_id or "")
     deletes = wanted.unwanted_variables(found) if found else []
-    facts = {"id": service_id, "settings": wanted.hash, "place": content_hash(declared.environment.place.model_dump())}
+    facts = {"id": service_id, "environment": declared.environment.place.environment}
     facts |= {"deployment": found.deployment.id if found and found.deployment else None}
     if found is None or entry is None:
         drift = ["it was deleted on Railway"] if entry and entry.settings else []
@@ -194,9 +196,11 @@ def _plan_declared(declared: DeclaredService, entry: OwnedService | None) -> Pla
     return PlannedChange("change", differences, all_facts)
 
 
-def _refusals(declared: DeclaredService) -> list[str]:
+def _refusals(declared: DeclaredService, entry: OwnedService | None) -> list[str]:
     if declared.environment.is_taken(declared.name):
         return ["the project has a service of that name which this fleet did not make. Choose another name"]
     found = declared.environment.instances.get(declared.environment.own_id(declared.name) or "")
+    if entry is None and found and (found.image or found.deployment):
+        return ["this fleet made the service for another environment, and someone else has set it up in this one"]
     sealed = declared.wanted.sealed_variables(found) if found else []
     return [f"{name} is sealed on Railway, so it cannot be compared. Take it out of the target" for name in sealed]

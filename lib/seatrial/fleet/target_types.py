@@ -32,11 +32,16 @@ def _api_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def _key_variable(name: str) -> str:
+    """Only capitals, so that a pasted key is not taken for a name. The error must not quote it."""
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        raise ValueError("write the name of the variable that holds the key, in capitals, and not the key itself.")
+    return name
+
+
 Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": "string", "examples": ["10m"]})]
 ApiUrl = Annotated[str, AfterValidator(_api_url)]
-KeyVariable = Annotated[
-    str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")
-]  # in capitals, so that a pasted key is not taken for one
+KeyVariable = Annotated[str, AfterValidator(_key_variable)]
 
 
 class WithEnv(Table):
@@ -50,5 +55,7 @@ class WithEnv(Table):
     def _holds_no_secret(self) -> WithEnv:
         for key, value in self.env.items():
             if (SECRET_NAME.search(key) or SECRET_VALUE.fullmatch(value)) and not self.is_reference(value):
-                raise BadKey(f"env.{key}", "a target holds no secret. Name it in `secrets`, or set it on the host.")
+                raise BadKey(
+                    f"env.{key}", "a target holds no secret. Name it in `secrets`, or set it where it is used."
+                )
         return self

@@ -54,6 +54,14 @@ class Fleet(Table):
     runpod: RunPod | None = None
     railway: dict[Name, Railway] = Field(default_factory=dict, max_length=MAX_ACCOUNTS)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _accounts_have_names(cls, table: Any) -> Any:
+        accounts = table.get("railway") if isinstance(table, dict) else None
+        if isinstance(accounts, dict) and isinstance(accounts.get("project"), str):
+            raise BadKey("railway", "give each account a name of your choice, as in [fleet.railway.main].")
+        return table
+
     @model_validator(mode="after")
     def _canary_is_a_host(self) -> Fleet:
         if self.canary and self.canary not in self.hosts:
@@ -222,6 +230,10 @@ class TargetFile:
     @property
     def name(self) -> str:
         return self.target.name or self.path.name.partition(".")[0]
+
+    @property
+    def apply_lock(self) -> Path:
+        return self.folder / "apply.lock"
 
     def claim(self) -> None:
         """Mark the state folder as this file's, before any state is written."""

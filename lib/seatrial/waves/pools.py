@@ -105,10 +105,7 @@ class Cluster:
 
         for module in (attempt_module, masking):
             ray.cloudpickle.register_pickle_by_value(module)
-        try:
-            ray.init(address, log_to_driver=False, logging_level="ERROR")
-        except (ConnectionError, RuntimeError, ValueError) as error:
-            raise CouldNotRun(f"Cannot join Ray at {address}: {' '.join(str(error).split()):.300}") from None
+        _join(ray, address)
         self.running: dict[Any, Trial] = {}
         self._ray, self._task, self._names = ray, ray.remote(on_worker), dict[str, str]()
 
@@ -151,6 +148,18 @@ class Cluster:
 
     def close(self) -> None:
         self._ray.shutdown()
+
+
+def _join(ray: Any, address: str) -> None:
+    """Connect. For ray://, the head starts a server for each client, which now and then fails to come up."""
+    for tries_left in (2, 1, 0):
+        try:
+            ray.init(address, log_to_driver=False, logging_level="ERROR")
+            return
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            if not (tries_left and "Starting Ray client server failed" in str(error)):
+                raise CouldNotRun(f"Cannot join Ray at {address}: {' '.join(str(error).split()):.300}") from None
+            ray.shutdown()
 
 
 def _gpus() -> list[str]:
