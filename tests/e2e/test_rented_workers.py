@@ -1,14 +1,12 @@
 """Real Ray on the layout of docs/runpod.md. The stand-in for RunPod runs each pod's command, on a private network."""
 
-import json
-import os
 import shlex
 import subprocess
-import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import pytest
 
 from seatrial.scripts.plan_fleet import plan_fleet
@@ -16,7 +14,7 @@ from seatrial.scripts.reconcile_fleet import reconcile_fleet
 from tests.support.box import unavailable
 from tests.support.fake_runpod import private_network
 from tests.support.pod_network import pod_network, shell
-from tests.support.servers import wait_until
+from tests.support.servers import free_port, wait_until
 from tests.support.sshd import sshd
 from tests.support.targets import queue, write_target
 
@@ -61,10 +59,11 @@ def pods(runpod, tmp_path, monkeypatch):
 
         runpod.on_create, runpod.on_terminate = start_worker, lambda pod: network.end(pod["id"])
         runpod.network, runpod.start_head, runpod.workers = network, start_head, declare
+        runpod.sshd = server
         yield runpod
 
 
-def test_rented_workers_join_and_run_a_wave(pods):
+def test_rented_workers_join_and_run_a_wave(pods, box, monkeypatch):
     pods.workers()
     assert "nothing listens" in plan_fleet().refusals[0]
     pods.start_head("--node-ip-address", HEAD)
@@ -72,20 +71,16 @@ def test_rented_workers_join_and_run_a_wave(pods):
     assert (applied.verdict, applied.checks[0].detail.count("joined Ray")) == ("pass", 2), applied.text()
 
     write_target(queue={"q": queue("time.sleep(1); out(loss=1)", grid={"x": list(range(12))})})
-    env = AUTH | {name: os.environ[name] for name in ("SEATRIAL_HOME", "SEATRIAL_EVIDENCE")}
-    wave = [
-        *pods.network.inside("other_0", env),
-        sys.executable,
-        "-m",
-        "seatrial",
-        "wave",
-        "--address",
-        "auto",
-        "--json",
-    ]
-    assert (
-        json.loads(subprocess.run(wave, stdout=subprocess.PIPE, timeout=300).stdout)["done"] == 12
-    )  # the head has no CPU
+    port, head_network = free_port(), f"--net=/proc/{pods.network.holders['other_0'].pid}/ns/net"
+    sshd_on_the_head = shlex.join(["nsenter", head_network, pods.sshd.args[0], "-i", "-f", str(pods.sshd.args[3])])
+    forward = ["-N", "-L", f"127.0.0.1:{port}:{HEAD}:10001", f"-oProxyCommand={sshd_on_the_head}"]
+    with subprocess.Popen(["ssh", *pods.sshd.ssh_args, *forward, pods.sshd.destination]) as tunnel:
+        try:
+            wait_until(lambda: any(one.status == "LISTEN" for one in psutil.Process(tunnel.pid).net_connections()))
+            monkeypatch.setenv("RAY_AUTH_MODE", "token")
+            assert box.run("wave", "--address", f"ray://127.0.0.1:{port}")["done"] == 12  # the head has no CPU
+        finally:
+            tunnel.terminate()
 
 
 @pytest.mark.drill

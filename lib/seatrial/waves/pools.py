@@ -157,7 +157,7 @@ def _join(ray: Any, address: str) -> None:
             ray.init(address, log_to_driver=False, logging_level="ERROR")
             return
         except (ConnectionError, RuntimeError, ValueError) as error:
-            if not (tries_left and "Starting Ray client server failed" in str(error)):
+            if not (tries_left and "Initialization failure from server" in str(error)):
                 raise CouldNotRun(f"Cannot join Ray at {address}: {' '.join(str(error).split()):.300}") from None
             ray.shutdown()
 
