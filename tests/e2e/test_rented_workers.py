@@ -18,8 +18,10 @@ from tests.support.servers import free_port, wait_until
 from tests.support.sshd import sshd
 from tests.support.targets import queue, write_target
 
+pytestmark = pytest.mark.drill
+
 HEAD, TOKEN = "10.65.0.2", "ray-token-0123456789abcdef"
-AUTH = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
+HEAD_ENV = {"GRPC_ENABLE_FORK_SUPPORT": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def pods(runpod, tmp_path, monkeypatch):
             network.run(
                 "other_0",
                 ["ray", "start", "--head", "--num-cpus=0", "--include-dashboard=false", "--block", *flags],
-                AUTH,
+                HEAD_ENV,
             )
             wait_until(lambda: "runtime started" in (Path(folder) / "other_0.log").read_text(), 180)
 
@@ -83,7 +85,6 @@ def test_rented_workers_join_and_run_a_wave(pods, box, monkeypatch):
             tunnel.terminate()
 
 
-@pytest.mark.drill
 def test_a_head_that_no_worker_could_join_is_refused(pods, monkeypatch):
     pods.start_head()
     pods.workers()
@@ -95,7 +96,6 @@ def test_a_head_that_no_worker_could_join_is_refused(pods, monkeypatch):
     assert "Ray's token" in plan_fleet().refusals[0]
 
 
-@pytest.mark.drill
 def test_a_worker_that_reaches_the_head_but_cannot_be_reached_is_ended(pods):
     """Ray lists such a node for a while. It is what the pods of an outside head were."""
     pods.start_head("--node-ip-address", HEAD)
