@@ -105,17 +105,20 @@ def test_the_box_is_restored_after_its_driver_is_killed_and_rollback_still_means
 
 
 def test_a_command_waits_for_the_watcher_and_a_killed_watcher_is_reported_and_loses_nothing(box):
-    shape = box.shape({"chat": box.fake_lane({"boot_s": 1.5})}, **WATCH)
+    hold = box.folder / "hold"  # the lane does not boot while this file exists
+    held = ["sh", "-c", 'while [ -e "$0" ]; do sleep 0.1; done; exec "$@"', str(hold), *box.fake_lane()["command"]]
+    shape = box.shape({"chat": box.fake_lane(command=held)}, **WATCH)
     box.run("rollout", "--shape", shape)
+    hold.touch()
     box.signal("chat", signal.SIGKILL)
     wait_until(lambda: (run := load_state().run) and run.step == "boot chat")
     accept = box.start("accept")
+    assert any("Waiting for the watcher, which is restarting chat" in line for line in accept.stderr)
     kill_watcher()
+    hold.unlink()
     assert box.ask() == "Paris."
-    assert ("Waiting for the watcher, which is restarting chat" in accept.communicate()[1], accept.returncode) == (
-        True,
-        0,
-    )
+    accept.communicate()
+    assert accept.returncode == 0
     status = box.run("status", code=1)
     assert (status["watcher"]["state"], status["lanes"]["chat"]["state"]) == ("gone", "serving")
     box.run("rollout", "--shape", shape)
