@@ -10,7 +10,7 @@ from pathlib import Path
 
 from seatrial.base.console import Elapsed, plain
 from seatrial.base.errors import BadInput, CouldNotRun, SeatrialError
-from seatrial.base.masking import MASK, Mask
+from seatrial.base.masking import Mask, without_quoted
 from seatrial.base.secrets import known_values, required
 from seatrial.base.signals import Signals
 from seatrial.base.verdict import Verdict, overall
@@ -92,8 +92,7 @@ class Driver:
         return len(self.pool.running) > before
 
     def _store(self, trial: Trial, last_line: str, error: str | None, worker: str, seconds: float) -> None:
-        for secret in self.secrets[trial.queue].values():  # even one too short for the mask
-            error = error and error.replace(secret, MASK)
+        error = error and without_quoted(error, self.secrets[trial.queue].values())
         error = error and self._mask(" ".join(plain(error).split()))
         error = f"{error[:40]} ... {error[-300:]}" if error and len(error) > 345 else error
         self.store.add(trial, Attempt(read_figures(last_line), error, worker, seconds, time.time()))

@@ -41,7 +41,7 @@ class Mask:
 
 
 def without_quoted(text: str, secrets: Collection[str]) -> str:
-    """Mask an error of a service that was sent these secrets and may quote them, even one too short for `Mask`."""
+    """Mask the error of something that was given these secrets and may quote them, even one too short for `Mask`."""
     text = Mask(secrets)(text)
     for secret in filter(None, secrets):
         text = text.replace(secret, MASK)

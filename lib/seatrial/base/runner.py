@@ -8,8 +8,8 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any, BinaryIO
@@ -102,6 +102,15 @@ def attempt(argv: Sequence[str | Path], timeout_s: float = 20) -> str | None:
         return run(argv, timeout_s=timeout_s)
     except CouldNotRun:
         return None
+
+
+@contextmanager
+def as_stdin(data: bytes) -> Iterator[BinaryIO]:
+    """Hold a command's input in memory, since it may have secrets and the disk may be full."""
+    with os.fdopen(os.memfd_create("stdin"), "w+b") as file:
+        file.write(data)
+        file.seek(0)
+        yield file
 
 
 def spawn(

@@ -1,7 +1,6 @@
 """Reaching another box's Seatrial: a short shell script over the system's ssh, or on this machine without it."""
 
 import json
-import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -73,9 +72,7 @@ class SshBox:
         self, script: str, given: bytes, timeout_s: float | None, *, shown: bool = False
     ) -> tuple[int, list[str]]:
         """Return the script's exit code and the lines that it printed."""
-        with os.fdopen(os.memfd_create("request"), "w+b") as stdin:  # it may hold secrets, and a disk may be full
-            stdin.write(given)
-            stdin.seek(0)
+        with runner.as_stdin(given) as stdin:
             try:
                 argv = self.command(script)
                 done = runner.outcome(argv, timeout_s=timeout_s, stdin=stdin, stderr=None if shown else PIPE)

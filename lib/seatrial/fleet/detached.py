@@ -58,9 +58,7 @@ def start_apply(file: TargetFile, plan: dict[str, Any], *, yes: bool) -> str:
     require_no_apply(file)
     run = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
     write_whole(file.folder / LAST_RUN, run)
-    with os.fdopen(os.memfd_create("plan"), "w+b") as stdin:
-        stdin.write(json.dumps(plan).encode())
-        stdin.seek(0)
+    with runner.as_stdin(json.dumps(plan).encode()) as stdin:
         flags = [f"--target={file.path}", "--plan=/dev/stdin", "--json", *(["--yes"] if yes else [])]
         argv = runner.module_argv("seatrial.scripts.reconcile_fleet", *flags)
         runner.spawn(argv, os.environ, log_of(run), Path.cwd(), stdin)

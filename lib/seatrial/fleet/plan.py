@@ -77,8 +77,9 @@ def make_plan(
     verdict: Verdict = "fail" if refusals else "inconclusive" if actions & set(OPEN) else "pass"
     spent = round(pods.spent_usd, 2) if pods.ledger.rentals else None
     order = file.target.fleet.model_dump(include={"canary", "batch"})
-    more: dict[str, Any] = {"services": rented["services"], "target_hash": content_hash(file.target.fleet.model_dump())}
-    return FleetPlan(verdict, file.name, has_changes, hosts, rented["pods"], spent, refusals, order, **more)
+    plan = FleetPlan(verdict, file.name, has_changes, hosts, rented["pods"], spent, refusals, order)
+    plan.services, plan.target_hash = rented["services"], content_hash(file.target.fleet.model_dump())
+    return plan
 
 
 def label(member: Member) -> str:

@@ -21,7 +21,6 @@ from seatrial.fleet.hosts import PlannedChange
 from seatrial.fleet.pod_ledger import HOUR, Ledger, Rental, utc_minute
 from seatrial.fleet.provider_tables import RunPod
 from seatrial.fleet.ray_head import Unjoinable, ask_head, pod_env, worker_command
-from seatrial.fleet.ray_layout import PRIVATE_DOMAIN
 from seatrial.fleet.runpod import Api, Pod
 from seatrial.fleet.targetfile import TargetFile
 
@@ -79,7 +78,7 @@ class Pods:
 
     def head_pod(self) -> Pod | None:
         assert self.spec is not None and self.spec.ray is not None
-        return Api(self.spec.api_url, self.spec.api_key_env).pods().get(self.spec.ray.host.removesuffix(PRIVATE_DOMAIN))
+        return Api(self.spec.api_url, self.spec.api_key_env).pods().get(self.spec.ray.pod_id)
 
     def note_working(self, addresses: Collection[str]) -> None:
         """Record which workers are in Ray's cluster. One that has left it gets as long to come back as a new one."""

@@ -16,6 +16,7 @@ from seatrial.spec.key_types import Count, Text, Variable, Word, matching
 
 MAX_PODS, MAX_ACCOUNTS, MAX_SERVICES, MAX_REPLICAS = 100, 100, 200, 1000
 OWNER_VARIABLE = "SEATRIAL_FLEET"  # set on each service as it is made, so that it is recognised after a lost reply
+PRIVATE_DOMAIN = ".runpod.internal"
 UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 
 Dollars = Annotated[float, Field(gt=0)]
@@ -38,6 +39,10 @@ class RayHead(Table):
     @property
     def host(self) -> str:
         return self.head.rpartition(":")[0].lower()
+
+    @property
+    def pod_id(self) -> str:
+        return self.host.removesuffix(PRIVATE_DOMAIN)
 
     @property
     def port(self) -> int:

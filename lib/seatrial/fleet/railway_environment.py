@@ -185,10 +185,8 @@ def _is_deploying(found: ServiceInstance) -> bool:
 def _polls(within_s: float) -> Iterator[None]:
     """Yield after pauses that grow, for the last time once the time is over."""
     deadline, pause_s = time.monotonic() + within_s, FIRST_POLL_S
-    while (left_s := deadline - time.monotonic()) > 0:
-        time.sleep(min(pause_s, left_s))
+    is_last = False
+    while not is_last:
+        time.sleep(min(pause_s, max(deadline - time.monotonic(), 0)))
         is_last, pause_s = time.monotonic() >= deadline, min(pause_s * 2, LONGEST_POLL_S)
         yield
-        if is_last:
-            return
-    yield

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from seatrial.fleet.provider_tables import RayHead, RunPod
+from seatrial.fleet.provider_tables import PRIVATE_DOMAIN, RayHead, RunPod
 from seatrial.fleet.ray_head import RayCluster
 from seatrial.fleet.runpod import Pod
 
-PRIVATE_DOMAIN = ".runpod.internal"
 HEAD_PORTS = (6379, 8265, 10001)  # the cluster's, the dashboard's and the client's. Each lets anyone run code
 FIRST_WORKER_PORT = 10002  # Ray's other processes take any free port from here up
 RAY_START = re.compile(r"\bray\s+start\b(?:\\\n|[^;&|\n])*")  # up to the end of that command of a script
@@ -43,15 +42,14 @@ def table_refusals(spec: RunPod) -> Iterator[str]:
 
 
 def head_pod_refusals(ray: RayHead, head: Pod | None) -> Iterator[str]:
-    pod_id = ray.host.removesuffix(PRIVATE_DOMAIN)
     if head is None or head.status != "RUNNING":
         state = f"is {head.status.lower()}" if head else "is not in this RunPod account"
-        yield f"Ray's head, the pod {pod_id}, {state}. Name a running one, or set count = 0 to end the workers"
+        yield f"Ray's head, the pod {ray.pod_id}, {state}. Name a running one, or set count = 0 to end the workers"
         return
     if head.address is None:
-        yield f"Ray's head, the pod {pod_id}, has no global networking. Turn it on, and restart that pod"
+        yield f"Ray's head, the pod {ray.pod_id}, has no global networking. Turn it on, and restart that pod"
     if exposed := _rays_ports(head.ports, [ray.port], runs_ray=True):
-        yield f"the head pod {pod_id} exposes {exposed} to the internet, and Ray may listen there. Remove it"
+        yield f"the head pod {ray.pod_id} exposes {exposed} to the internet, and Ray may listen there. Remove it"
 
 
 def cluster_refusals(spec: RunPod, head: Pod, cluster: RayCluster) -> Iterator[str]:
