@@ -14,8 +14,11 @@ import pytest
 
 from seatrial.base import paths
 from seatrial.client.api import is_healthy
+from seatrial.render.renderer import render_release
+from seatrial.render.shapefile import load_shape
 from tests.support.box import IMAGE, failed
 from tests.support.servers import FAKE_ENGINE, free_port, wait_until
+from tests.support.watching import happened
 
 
 @contextmanager
@@ -73,6 +76,17 @@ def test_a_stranger_on_the_port_proves_no_restore(box):
         assert (booted.returncode, "is taken by another program" in booted.stdout) == (4, True)
         assert "and answers" not in box.roll_out({"chat": box.fake_lane({"answer": "Lyon"})}, code=4)["outcome"]
     assert "and answers" in boot(box).stdout
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_a_lane_without_a_fixed_port_moves_on_from_one_that_a_stranger_has(box, on_demand):
+    box.watch = None if on_demand else box.watch
+    lane = box.fake_lane({"greeting": "ours"}, **{"on_demand": True, "idle_s": 1} if on_demand else {})
+    shape = box.shape({"chat": lane})
+    with stranger(render_release(load_shape(str(shape))).services["chat"].port):
+        box.run("rollout", "--shape", shape)
+        wait_until(lambda: not on_demand or happened("slept"))
+        assert box.ask(prompt="Hi") == "ours"
 
 
 def test_a_stranger_that_takes_the_port_during_a_boot_is_not_the_lanes_health(box):

@@ -7,12 +7,10 @@ a rollback, and the repair of a run that died halfway.
 import shlex
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import asdict
 
 from seatrial.base import paths
 from seatrial.base.console import Elapsed
-from seatrial.base.errors import CheckFailed
 from seatrial.base.shared_files import delete_shared
 from seatrial.box.boot_failures import BootFailed, NoPlace, explained, how_boot_failed
 from seatrial.box.budget_inputs import memory_by_pool, rise_since
@@ -22,6 +20,7 @@ from seatrial.box.journal import Journal
 from seatrial.box.live import has_own_routes, observe
 from seatrial.box.page_cache import drop_caches
 from seatrial.box.preflight import require_port
+from seatrial.box.slots import in_free_slot
 from seatrial.runtimes import RUNTIMES, find_instance
 from seatrial.runtimes.nodes import started_nodes, worker_logs
 from seatrial.runtimes.observed import Observed
@@ -33,7 +32,6 @@ LOG_LINES = 2000  # searched for a good boot's memory figures
 WHOLE_LOG_LINES = 10**7  # each runtime bounds its logs' size
 QUOTED_LINES = 30
 CLUSTER_POLL_S = 0.3
-SLOTS = 8  # two are enough, unless another program has the port of one
 POLL_S = (0.02, 2.0)  # it grows with the wait: a quick boot is seen quickly, and a long one is left in peace
 
 
@@ -81,8 +79,9 @@ def make_room(
 
 def boot_lane(release: Release, name: str, journal: Journal) -> Observed:
     """Boot a candidate for the lane, beside any instance that it has."""
-    service = _in_free_slot(release, name)
-    journal.router.vacate(service.instance, RUNTIMES[release.runtime].lane_url(service))
+    runtime = RUNTIMES[release.runtime]
+    service = in_free_slot(release, name, taken={seen.slot for seen in runtime.instances(name)})
+    journal.router.vacate(service.instance, runtime.lane_url(service))
     return _boot_with_one_retry(release, service, journal)
 
 
@@ -114,21 +113,6 @@ def stop(observed: list[Observed], journal: Journal) -> None:
 def _can_route(gateway: Observed, release: Release) -> bool:
     is_current = release.has_routes_file and not has_own_routes(gateway)
     return is_current and gateway.healthy and gateway.runtime == release.runtime
-
-
-def _in_free_slot(release: Release, name: str) -> Service:
-    """Return the lane's service in the first slot that is free. Only the first slot has a port that a shape can fix."""
-    runtime = RUNTIMES[release.runtime]
-    taken = {seen.slot for seen in runtime.instances(name)}
-    reserved = {service.port for service in release.services.values() if runtime.listen_address(service)}
-    for slot in sorted(set(range(SLOTS)) - taken):
-        service = runtime.in_slot(release.services[name], slot)
-        with suppress(CheckFailed):
-            if slot:
-                require_port(release, service)
-            if not slot or not runtime.listen_address(service) or service.port not in reserved:
-                return service
-    raise CheckFailed(f'{name} has no free port for a second instance. Set rollout.strategy to "replace".')
 
 
 def _boot_with_one_retry(release: Release, service: Service, journal: Journal) -> Observed:

@@ -128,8 +128,13 @@ def require_ports(release: Release, observed: list[Observed]) -> None:
     """Require free ports. Otherwise another server could answer a lane's health check, and be accepted in its place."""
     ours = {port for seen in observed if seen.running for port in seen.ports}
     for service in release.services.values():
-        if service.port not in ours:
+        if service.port not in ours and has_fixed_port(release, service.name):
             require_port(release, service)
+
+
+def has_fixed_port(release: Release, name: str) -> bool:
+    """Tell whether the service must have its first slot's port. Any other lane moves on to a port that is free."""
+    return name == GATEWAY or release.shape.lanes[name].port is not None or bool(release.shape.lanes[name].workers)
 
 
 def require_port(release: Release, service: Service) -> None:

@@ -6,18 +6,23 @@ A lane passed its checks at the rollout, so a wake asks only for its health. `ha
 import json
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-from seatrial.base.errors import CouldNotRun
+from seatrial.base.console import say
+from seatrial.base.errors import CheckFailed, CouldNotRun
 from seatrial.base.files import content_hash, file_fingerprint
+from seatrial.base.secrets import pinned
 from seatrial.box.boot_failures import explained, how_boot_failed
 from seatrial.box.budget import Demand
+from seatrial.box.budget_demands import read_demands
 from seatrial.box.budget_inputs import held_now_gib, memory_by_pool, read_pools, rise_since
+from seatrial.box.live import Box, read_box
 from seatrial.box.page_cache import drop_caches
-from seatrial.box.preflight import require_port
+from seatrial.box.preflight import require_port, require_secrets
 from seatrial.box.router import Router
 from seatrial.box.sharing import Sharing
+from seatrial.box.slots import in_free_slot
 from seatrial.box.state import LastCheck, State
 from seatrial.client.access import key_for
 from seatrial.client.local import ask
@@ -28,12 +33,15 @@ from seatrial.spec.release import Release, Service
 POLL_S = (0.01, 0.25)  # of the gateway. It grows with the wait
 LOOK_S = (1.0, 5.0)  # between two looks at whether the instance has exited, which cost much more
 READY_TIMEOUT_S = 1
+DRAIN_POLL_S = 0.05
 LOG_LINES = 2000
 
 
-def sharing_now(release: Release, demands: Sequence[Demand], observed: list[Observed]) -> Sharing:
+def sharing_now(release: Release, observed: list[Observed], demands: Sequence[Demand] = ()) -> Sharing:
+    """Measure the box. Pass `demands` to spare reading the models' files again."""
+    pools = read_pools(release, observed)
     held = {seen.name: held_now_gib(seen, release.board) for seen in observed if seen.running}
-    return Sharing.of(demands, release.on_demand, read_pools(release, observed)).with_measured(held)
+    return Sharing.of(demands or read_demands(release, pools), release.on_demand, pools).with_measured(held)
 
 
 def awake_lanes(release: Release, observed: list[Observed]) -> list[str]:
@@ -60,7 +68,7 @@ def wake(
     release: Release, name: str, state: State, router: Router, on_look: Callable[[], None] = lambda: None
 ) -> float:
     """Boot a sleeping lane, let its users in, and return the seconds that it took. `on_look` may raise, to give up."""
-    runtime, service = RUNTIMES[release.runtime], release.services[name]
+    runtime, service = RUNTIMES[release.runtime], in_free_slot(release, name)
     require_port(release, service)
     if release.board.unified_memory:
         drop_caches()
@@ -68,7 +76,8 @@ def wake(
     try:
         runtime.start(release, service)
         router.withdraw([name])
-        router.show(release.only([name]), {name: Observed(name, release.runtime, service.hash, running=True)})
+        starting = Observed(name, release.runtime, service.hash, running=True, slot=service.slot)
+        router.show(release.only([name]), {name: starting})
         seen = _wait_until_ready(release, service, began, on_look)
     except Exception:
         runtime.kill(name)
@@ -79,6 +88,33 @@ def wake(
     state.note_boot(seen, *rise_since(before, release.board), boot_s=boot_s)
     state.save_even_if_full()
     return boot_s
+
+
+def with_lane_awake(box: Box, name: str, group: list[str]) -> Box:
+    """Wake the lane for a command that holds the box, sparing its group. Return the box as it is then."""
+    live = box.require_live()
+    if name in (awake := awake_lanes(live, box.observed)):
+        return box
+    sleeping = sharing_now(live, box.observed).must_sleep(name, awake, [lane for lane in awake if lane not in group])
+    if sleeping is None:
+        say(f"{name} does not fit in the memory that is free now.")
+        return box
+    with closing(Router()) as router, pinned(box.secrets_in_use()):
+        require_secrets(live.only([name]), box.observed)
+        router.open(live, box.state, box.observed)
+        router.hold(sleeping, state="draining")
+        deadline = time.monotonic() + router.drain_s
+        while any(request.lane in sleeping for request in router.activity().active) and time.monotonic() < deadline:
+            time.sleep(DRAIN_POLL_S)
+        for lane in (*sleeping, name):
+            put_to_sleep(live, lane, router)
+        say(f"Waking {name}" + (f", in place of {', '.join(sleeping)}." if sleeping else "."))
+        try:
+            wake(live, name, box.state, router)
+        except CheckFailed as error:
+            say(str(error))
+            router.hold([name], has_failed=True)
+    return read_box()
 
 
 def put_to_sleep(release: Release, name: str, router: Router) -> None:
@@ -99,7 +135,8 @@ def _wait_until_ready(release: Release, service: Service, began: float, on_look:
             if seen and seen.healthy:  # whatever the gateway says, which may hang
                 return seen
             if how := how_boot_failed(release, service, seen, waited_s):
-                raise explained(release, service.name, how, RUNTIMES[release.runtime].logs(service.name, LOG_LINES))
+                log = RUNTIMES[release.runtime].logs(service.name, LOG_LINES, service.slot)
+                raise explained(release, service.name, how, log)
             on_look()
             next_look_s = time.monotonic() - began + min(max(waited_s / 4, LOOK_S[0]), LOOK_S[1])
         time.sleep(min(max(waited_s / 100, POLL_S[0]), POLL_S[1]))

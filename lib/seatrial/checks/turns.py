@@ -1,24 +1,13 @@
 """Checking a release in turns, when not all of its lanes on demand can be awake at once."""
 
-import time
 from collections.abc import Iterator
-from contextlib import closing
 
-from seatrial.base.console import say
-from seatrial.base.errors import CheckFailed
-from seatrial.base.secrets import pinned
-from seatrial.box.budget_demands import read_demands
-from seatrial.box.budget_inputs import read_pools
-from seatrial.box.live import Box, read_box
-from seatrial.box.preflight import require_secrets
-from seatrial.box.router import Router
+from seatrial.box.live import Box
 from seatrial.box.sampler import Sampler
-from seatrial.box.waking import awake_lanes, put_to_sleep, sharing_now, wake
+from seatrial.box.waking import awake_lanes, sharing_now, with_lane_awake
 from seatrial.checks.acceptance import CheckList, release_checks, stability_checks
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release
-
-DRAIN_POLL_S = 0.05
 
 
 class ChecksInTurns:
@@ -41,39 +30,10 @@ class ChecksInTurns:
         """Yield each turn's checks, once its lanes are awake. The caller holds the box, so no watcher wakes them."""
         live, groups = box.require_live(), [list[str]()]
         if live.on_demand:
-            demands = read_demands(live, read_pools(live, box.observed))
-            groups = sharing_now(live, demands, box.observed).turns(first=awake_lanes(live, box.observed))
+            groups = sharing_now(live, box.observed).turns(first=awake_lanes(live, box.observed))
         for group in groups:
             for name in group:
-                box = _with_lane_awake(box, name, group)
+                box = with_lane_awake(box, name, group)
             part = live.with_awake(group)
             instances = {name: seen for name, seen in box.instances.items() if name in part.services}
             yield self.of_turn(part, instances, is_last=group is groups[-1])
-
-
-def _with_lane_awake(box: Box, name: str, group: list[str]) -> Box:
-    """Wake the lane, and return the box as it is then. If it does not boot, its checks fail."""
-    live = box.require_live()
-    if name in (awake := awake_lanes(live, box.observed)):
-        return box
-    sharing = sharing_now(live, read_demands(live, read_pools(live, box.observed)), box.observed)
-    sleeping = sharing.must_sleep(name, awake, [lane for lane in awake if lane not in group])
-    if sleeping is None:
-        say(f"{name} does not fit in the memory that is free now.")
-        return box
-    with closing(Router()) as router, pinned(box.secrets_in_use()):
-        require_secrets(live.only([name]), box.observed)
-        router.open(live, box.state, box.observed)
-        router.hold(sleeping, state="draining")
-        deadline = time.monotonic() + router.drain_s
-        while any(request.lane in sleeping for request in router.activity().active) and time.monotonic() < deadline:
-            time.sleep(DRAIN_POLL_S)
-        for lane in (*sleeping, name):
-            put_to_sleep(live, lane, router)
-        say(f"Waking {name}" + (f", in place of {', '.join(sleeping)}." if sleeping else "."))
-        try:
-            wake(live, name, box.state, router)
-        except CheckFailed as error:
-            say(str(error))
-            router.hold([name], has_failed=True)
-    return read_box()

@@ -147,11 +147,11 @@ class Restart:
     def _lanes_in_the_way(self) -> list[str]:
         live, name = self.live, self.name
         others = [lane for lane in live.lanes if lane in self._running and lane != name]
-        pools = read_pools(live, self.box.observed)
         if name not in live.on_demand:
+            pools = read_pools(live, self.box.observed)
             return evictions(read_demands(live.only([name, *others]), pools), set(others), *pools)
         awake = [lane for lane in others if lane in live.on_demand]
-        sleeping = sharing_now(live, read_demands(live, pools), self.box.observed).must_sleep(name, awake, awake)
+        sleeping = sharing_now(live, self.box.observed).must_sleep(name, awake, awake)
         if sleeping is None:
             raise CheckFailed(f"{name} does not fit in the memory that is free now, even with the other lanes asleep.")
         return sleeping

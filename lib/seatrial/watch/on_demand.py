@@ -16,6 +16,7 @@ from seatrial.box.sharing import Sharing
 from seatrial.box.waking import has_changed, put_to_sleep, sharing_now, wake
 from seatrial.gateway.traffic import LaneTraffic
 from seatrial.runtimes import RUNTIMES
+from seatrial.spec.release import split_instance_name
 from seatrial.spec.shape import GATEWAY
 from seatrial.watch.gateway_client import GatewayClient
 from seatrial.watch.healing import Healer
@@ -129,14 +130,15 @@ class LanesOnDemand:
             lane, woke_at = traffic.get(name, LaneTraffic()), self._woke_at.get(name)
             ended_at = now if lane.active else 0 if lane.idle_s is None else now - lane.idle_s
             used_at = self._used_at[name] = max(self._used_at.get(name, 0), ended_at, woke_at or 0)
-            boots = [boot for key, boot in self._watched.box.state.booted.items() if key in (name, f"{name}.B")]
-            boot_s = next((boot.boot_s for boot in sorted(boots, key=lambda boot: not boot.boot_s)), None) or 0
+            booted = self._watched.box.state.booted
+            boots = (boot.boot_s for instance, boot in booted.items() if split_instance_name(instance)[0] == name)
+            boot_s = next(filter(None, boots), 0)
             awake_s = None if woke_at is None else now - woke_at
             uses.append(LaneUse(name, lane, boot_s, awake_s, now - used_at, name in self.held))
         return uses
 
     def _measure(self) -> tuple[Sharing, float]:
-        return sharing_now(self._watched.live, self._demands, self._watched.box.observed), time.monotonic()
+        return sharing_now(self._watched.live, self._watched.box.observed, self._demands), time.monotonic()
 
     def _hold_only(self, names: list[str], doing: str = "") -> None:
         if names != self.held:
