@@ -121,8 +121,10 @@ def package(session: nox.Session) -> None:
 
 @nox.session(default=False, python=False)
 def drills(session: nox.Session) -> None:
-    """Run the longest end-to-end tests, such as rollouts under load on Compose and a kill after every write."""
+    """Run the longest end-to-end tests, and then the soak of an hour, which is recorded in evidence/."""
     session.run(sys.executable, "-m", "pytest", "tests/e2e", "-m", "drill", *ON_TWO_CORES, *session.posargs)
+    if not session.posargs:
+        session.run(sys.executable, "-m", "bench", "soak")
 
 
 @nox.session(default=False, python=False)

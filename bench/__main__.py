@@ -5,7 +5,7 @@ from dataclasses import replace
 from seatrial.cli import command
 from seatrial.evidence.writer import Evidence
 
-# Those that need torch, vLLM or a cluster are run by name.
+# Those that need torch, vLLM, a cluster or an hour are run by name.
 SUITES = ["overhead", "gateway", "client", "decisions", "corpus", "fleet", "acceptance", "handover", "watcher"]
 SUITES += ["quality", "tuning", "replicas"]
 
@@ -25,4 +25,5 @@ def measure(suite, evidence):
     return evidence.finish("Measured.")
 
 
-sys.exit(max(command.run(lambda suite=suite: run(suite), as_json=False) for suite in sys.argv[1:] or SUITES))
+if __name__ == "__main__":  # the soak starts interpreters that import this
+    sys.exit(max(command.run(lambda suite=suite: run(suite), as_json=False) for suite in sys.argv[1:] or SUITES))

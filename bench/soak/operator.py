@@ -1,0 +1,187 @@
+"""A seeded operator, who changes the box and kills its processes."""
+
+import itertools
+import json
+import subprocess
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import requests
+
+from bench.soak.lanes import BROKEN_MARK, FAST_TOKEN_S, LANES, SOUND_MARKS, Lanes, script
+from bench.soak.traffic import Kill, Traffic
+from seatrial.base.errors import SeatrialError
+from seatrial.box.live import read_box
+from seatrial.box.watcher import watcher_status
+from seatrial.client.api import is_healthy
+from seatrial.runtimes.process_table import is_alive
+from seatrial.scripts.show_status import show_status
+from seatrial.spec.replicas import lane_name
+from seatrial.watch.back_off import CRASH_WINDOW_S, MAX_CRASHES
+from tests.support.servers import wait_until
+
+HOLD_S = 900  # longer than a tuning run, through which three of the lanes wait
+HEAL_S = 240
+SHARE_WITH_A_KILL = 0.5  # of the commands
+ANY_VERDICT = (0, 1, 3, 4)
+AB = {"gen_tokens": 16, "concurrency": 1, "depth_tokens": 300}
+
+
+class NotHealed(Exception):
+    pass
+
+
+class Operator:
+    def __init__(self, box, rng):
+        self.box, self.rng, self.lanes = box, rng, Lanes(box)
+        self.victims = []  # the kinds of process that may be killed now
+        self.done, self.kills, self.faults = Counter(), [], []
+        self._marks, self._key_names = itertools.cycle(SOUND_MARKS), (f"key-{number}" for number in itertools.count())
+        self._watchers = []  # those that it has started
+        first = dict.fromkeys(LANES, next(self._marks))
+        box.run("rollout", "--shape", self._shape(first))
+        box.run("rollout", "--shape", self._shape(first | {"chat": next(self._marks)}), "--yes")  # for a rollback
+        self._keys = [self._add_key()]
+        self.traffic = Traffic(box.url, self._keys[0][1])
+
+    def roll_out(self):
+        marks = self._live_marks() | dict.fromkeys(self.rng.sample(LANES, self.rng.choice([1, 2])), next(self._marks))
+        self._command("rollout", "--shape", self._shape(marks, *self._way()), "--yes")
+
+    def roll_out_broken(self):
+        marks = self._live_marks() | {self.rng.choice(LANES): BROKEN_MARK}
+        self._command("rollout", "--shape", self._shape(marks, *self._way()), "--yes", codes=[1], kind="broken rollout")
+        if BROKEN_MARK in self._live_marks().values():
+            raise NotHealed("a broken release went live")
+
+    def roll_back(self):
+        self._command("rollback", "--yes")
+
+    def tune(self, *flags):
+        scripts = [script(next(self._marks), token_s) for token_s in (FAST_TOKEN_S, 0.05)]
+        tune = {"lane": "tuned", "space": {"env.FAKE": [*map(json.dumps, scripts)]}}
+        path = self._shape(self._live_marks(), replicas=len(read_box().live.replicas_of("chat")), ab=AB, tune=tune)
+        self._command("tune", "--shape", path, "--yes", *flags, codes=[0, 3], kill_within_s=60)
+
+    def tune_and_adopt(self):
+        self.tune("--adopt")
+
+    def restart(self):
+        self._command("restart", "--lane", self.rng.choice(LANES), "--yes", kill_within_s=4)
+
+    def prune(self):
+        self._command("prune", "--keep", self.rng.choice([1, 2]), "--yes", kill_within_s=2)
+
+    def change_key(self):
+        """Move the clients to a new key, and remove the one before their last."""
+        self._keys.append(self._add_key())
+        self.traffic.key = self._keys[-1][1]
+        self.done["keys"] += 1
+        if len(self._keys) > 2:
+            name, key = self._keys.pop(0)
+            self.box.run("keys.remove", "--name", name)
+            if requests.get(f"{self.box.url}/v1/models", headers={"Authorization": f"Bearer {key}"}).status_code != 401:
+                self.faults.append(f"the removed key {name} still works")
+
+    def kill(self, command=None):
+        victim = self.rng.choice([victim for victim in self.victims if command or victim != "command"])
+        if victim == "command":
+            command.kill()
+        elif victim == "watcher":
+            self._kill_watcher()
+        elif not (victim := self._kill_service(victim == "gateway")):
+            return
+        self._say(f"killed the {victim}")
+        self.done[f"kill {victim}"] += 1
+
+    def wait_until_sound(self):
+        """The box must heal by itself."""
+        deadline = time.monotonic() + HEAL_S
+        while True:
+            self._note_gateway()
+            try:
+                if (status := show_status()).exit_status() == 0:
+                    return
+                why = status.text()
+            except SeatrialError as error:
+                why = str(error)
+            if time.monotonic() > deadline:
+                raise NotHealed(f"the box has not healed in {HEAL_S} s:\n{why}")
+            time.sleep(0.2)
+
+    def _way(self):
+        """Return a strategy and a count of replicas. Replacing replicas in turn lets users in before the commit."""
+        return self.rng.choice([("auto", 1), ("auto", 2), ("replace", 1)])
+
+    def _shape(self, marks, strategy="auto", replicas=1, **keys):
+        lanes = {name: self.lanes.marked(name, mark) for name, mark in marks.items()}
+        lanes["chat"]["replicas"] = replicas
+        return self.box.shape(lanes, gateway={"hold_s": HOLD_S}, rollout={"strategy": strategy}, **keys)
+
+    def _live_marks(self):
+        return self.traffic.history[self.traffic.note_live()]
+
+    def _add_key(self):
+        name = next(self._key_names)
+        return name, self.box.run("keys.add", "--name", name)["key"]
+
+    def _command(self, *argv, codes=(0,), kind="", kill_within_s=12):
+        """Run a command, and perhaps kill something meanwhile. After a kill it may give any verdict."""
+        kind, is_kill_due = kind or argv[0], self.rng.random() < SHARE_WITH_A_KILL
+        kill_at = time.monotonic() + self.rng.uniform(0.3, kill_within_s)
+        self._say(kind)
+        with (self.box.folder / "commands.log").open("a+") as log:
+            start, command = log.tell(), self.box.start(*argv, stdout=log, stderr=log)
+            while command.poll() is None:
+                if is_kill_due and time.monotonic() > kill_at:
+                    is_kill_due, codes = False, [*ANY_VERDICT, -9]
+                    self.kill(command)
+                self._note_gateway()
+                time.sleep(0.05)
+            log.seek(start)
+            said = log.read()
+        self._say(f"{kind} exited with {command.returncode}")
+        self.done[kind] += 1
+        if command.returncode not in codes or "Traceback" in said:
+            self.faults.append(f"{kind} exited with {command.returncode}: {said[-600:]}")
+
+    def _kill_service(self, is_gateway):
+        """Return the kind of service that was killed, if one runs that the watcher would not give up on."""
+        recent = Counter(kill.victim for kill in self.kills if time.monotonic() - kill.began < CRASH_WINDOW_S)
+        running = [seen for seen in read_box().observed if seen.running and (seen.name == "gateway") == is_gateway]
+        running = [seen for seen in running if recent[lane_name(seen.name)] < MAX_CRASHES - 3]
+        share = self.rng.random()
+        if not running:
+            return None
+        seen = sorted(running, key=lambda seen: seen.instance)[int(share * len(running))]
+        with suppress(psutil.NoSuchProcess):
+            process, kill = psutil.Process(seen.pid), Kill(lane_name(seen.name), time.monotonic())
+            process.kill()
+            wait_until(lambda: not is_alive(process))
+            kill.ended = time.monotonic()
+            self.kills.append(kill)
+            return "gateway" if is_gateway else "lane"
+        return None
+
+    def _kill_watcher(self):
+        """Start the next as systemd would."""
+        process = psutil.Process(watcher_status().pid)
+        process.kill()
+        wait_until(lambda: not is_alive(process))
+        time.sleep(1)
+        self._watchers = [watcher for watcher in self._watchers if watcher.poll() is None]
+        with (self.box.folder / "watchers.log").open("a") as log:
+            self._watchers.append(self.box.start("watch", stdout=log, stderr=subprocess.STDOUT))
+
+    def _note_gateway(self):
+        dead = [kill for kill in self.kills if kill.victim == "gateway" and kill.is_back_at > time.monotonic()]
+        if dead and is_healthy(f"{self.box.url}/health"):
+            dead[0].is_back_at = time.monotonic()
+
+    def _say(self, text):
+        print(
+            f"{time.strftime('%H:%M:%SZ', time.gmtime())}  {time.monotonic():.1f} s  {self.box.runtime}: {text}",
+            flush=True,
+        )
