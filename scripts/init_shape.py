@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base import paths
-from seatrial.base.console import say
+from seatrial.base.console import has_terminal, say
 from seatrial.base.errors import BadInput
 from seatrial.base.files import MIB, write_new
 from seatrial.base.tomlfile import MAX_MIB
@@ -68,9 +68,13 @@ def init_shape(model: str = "", command: str = "", source: str = "", board: str 
 def _pasted(command: str) -> str:
     if command != "-":
         return command
-    if sys.stdin.isatty():
+    if has_terminal():
         say("Paste the command, then press Ctrl-D.")
-    if len(text := sys.stdin.read(MAX_MIB * MIB + 1)) > MAX_MIB * MIB:
+    try:
+        text = sys.stdin.read(MAX_MIB * MIB + 1) if sys.stdin else ""
+    except UnicodeDecodeError:
+        raise BadInput("--command: not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_MIB * MIB:
         raise BadInput(f"--command: longer than the limit of {MAX_MIB} MiB.")
     return text
 

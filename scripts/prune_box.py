@@ -6,14 +6,13 @@ It keeps all that the live release needs, and the last --keep accepted ones befo
 """
 
 import shutil
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base import paths
 from seatrial.base.cluster import require_box
-from seatrial.base.console import confirm, say
+from seatrial.base.console import confirm, has_terminal, say
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.files import GIB, MIB
 from seatrial.box.lock import locked
@@ -48,7 +47,7 @@ def prune_box(keep: int = 2, *, yes: bool = False) -> Pruned:
     if not shown.items:
         return Pruned(0, [], shown.kept, shown.notes, [])
     say(_summary(shown))
-    if not yes and not sys.stdin.isatty():
+    if not yes and not has_terminal():
         raise BadInput("Nothing was deleted, since there is no terminal to ask on. --yes deletes these.")
     if not yes:
         confirm("Delete these?")

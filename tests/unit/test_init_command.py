@@ -344,6 +344,12 @@ def test_the_script_reads_stdin_and_overwrites_nothing(monkeypatch, capsys):
     assert init_shape.main([]) == init_shape.main(["--command", VLLM, "--model", "org/m"]) == 2
 
 
+def test_a_stdin_that_is_closed_or_not_text_is_bad_input(monkeypatch):
+    for stdin in (None, io.TextIOWrapper(io.BytesIO(b"vllm serve org/m \xff"), "utf-8")):
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert init_shape.main(["--command", "-", "--board", "spark"]) == 2
+
+
 @pytest.mark.parametrize("name", ["docker-compose.yml", "./recipes/a.YAML"])
 def test_another_kind_of_file_as_a_shape_points_to_init(name):
     with pytest.raises(BadInput, match=f"seatrial init --source {name}"):

@@ -60,7 +60,7 @@ def test_a_url_works_with_or_without_v1(url):
     assert root_url(url) == "http://box:1"
 
 
-@pytest.mark.parametrize("url", ["", "ftp://box", "http://box:port", "http://me:pw@box"])
+@pytest.mark.parametrize("url", ["", "ftp://box", "http://box:port", "http://me:pw@box", "http://:pw@box"])
 def test_a_bad_url_is_bad_input(url):
     with pytest.raises(BadInput):
         root_url(url)

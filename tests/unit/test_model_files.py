@@ -14,6 +14,7 @@ from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.box.preflight import require_files
 from seatrial.models import hub as hub_cache
 from seatrial.models import hub_lookup
+from seatrial.models.checkpoint import INDEX, Checkpoint
 from seatrial.models.gguf_support import CheckpointFiles, pooling, require_convertible, rope_theta
 from seatrial.render.shapefile import load_shape
 from seatrial.scripts.export_gguf import export_gguf
@@ -228,17 +229,36 @@ def test_sound_checkpoints_are_read_as_they_are_meant():
 
 
 @pytest.mark.parametrize(
-    ("layers", "is_tied", "missing"), [(2, True, "blk.1.attn_norm.weight"), (1, False, "output.weight")]
+    ("layers", "is_tied", "token_id", "problem"),
+    [
+        (2, True, 0, "no tensor for blk.1.attn_norm.weight"),
+        (1, False, 0, "no tensor for output.weight"),
+        (1, True, 2, "not a whole checkpoint .IndexError"),
+    ],
 )
-def test_the_writer_misses_no_tensor(tmp_path, layers, is_tied, missing):
+def test_the_writer_misses_no_tensor_and_no_token(tmp_path, layers, is_tied, token_id, problem):
     sizes = dict.fromkeys(["max_position_embeddings", "hidden_size", "intermediate_size", "vocab_size"], 2)
     config = LLAMA["config.json"] | sizes | {"num_attention_heads": 1, "rms_norm_eps": 1e-5}
-    tokenizer = SMOLLM_TOKENIZER | {"model": {"vocab": {"a": 0}, "merges": ["a a"]}, "added_tokens": []}
+    tokenizer = SMOLLM_TOKENIZER | {"model": {"vocab": {"a": token_id}, "merges": ["a a"]}, "added_tokens": []}
     Path("config.json").write_text(json.dumps(config | {"num_hidden_layers": layers, "tie_word_embeddings": is_tied}))
     Path("tokenizer.json").write_text(json.dumps(tokenizer))
     save_file({"model.layers.0.input_layernorm.weight": np.ones(2)}, "model.safetensors")
-    with pytest.raises(BadInput, match=f"no tensor for {missing}"):
+    with pytest.raises(BadInput, match=problem):
         export_gguf(tmp_path, tmp_path / "m.gguf")
+
+
+def test_a_misspelt_repository_does_not_make_the_hub_unreachable(hub):
+    hub.add("org/m", LLAMA)
+    with pytest.raises(hub_lookup.HubRefused, match="not a valid name"):
+        hub_lookup.look_up("org/m--x", None)
+    assert "config.json" in hub_lookup.look_up("org/m", None).sizes
+
+
+@pytest.mark.parametrize("places", [[], {"a": 1}])
+def test_an_index_that_lists_no_files_is_bad_input(tmp_path, places):
+    Path(INDEX).write_text(json.dumps({"weight_map": places}))
+    with pytest.raises(BadInput, match="weight_map"):
+        assert Checkpoint("m", tmp_path).tensors
 
 
 def test_a_config_that_is_no_json_fails_the_plan():

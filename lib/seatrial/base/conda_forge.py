@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from seatrial.base import paths, runner
-from seatrial.base.errors import CouldNotRun
+from seatrial.base.errors import CouldNotRun, first_line
 
 
 def install(spec: str, prefix: Path) -> str:
@@ -45,7 +45,7 @@ def _main(spec: str, prefix: Path) -> None:
             print(asyncio.run(_install(spec, prefix)), flush=True)
         exit_code = 0
     except Exception as error:  # rattler's errors share no narrower base
-        print(str(error).strip().partition("\n")[0] or type(error).__name__, flush=True)
+        print(first_line(error), flush=True)
     finally:
         os._exit(exit_code)
 

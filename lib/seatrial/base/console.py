@@ -10,10 +10,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from datetime import timedelta
 from typing import TextIO
 
 from seatrial.base.errors import BadInput
+from seatrial.base.tables import clock
 
 # Colour codes and other control characters, which a model's reply or an engine's log may hold.
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -70,12 +70,17 @@ class Elapsed:
 
     def _tick(self, began: float) -> None:
         while not self._done.wait(min(max(10, (time.monotonic() - began) / 4), 60)):
-            say(f"{'':<11}{self.label}: {timedelta(seconds=round(time.monotonic() - began))} elapsed")
+            say(f"{'':<11}{self.label}: {clock(time.monotonic() - began)} elapsed")
+
+
+def has_terminal() -> bool:
+    """Tell whether stdin is a terminal. It is None if the caller closed it."""
+    return sys.stdin is not None and sys.stdin.isatty()
 
 
 def confirm(question: str) -> None:
     """Ask on a terminal. Without one there is nobody to ask, and the command goes on."""
-    if not sys.stdin.isatty():
+    if not has_terminal():
         return
     say(f"{question} [y/N]")
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):

@@ -73,6 +73,11 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     return f"Choose from: {listed}." if choices else "There are none to choose from."
 
 
+def first_line(error: BaseException) -> str:
+    """Return the first line of a library's error, or the name of its type if it has no text."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def first_problem(error: "ValidationError", whole: str) -> str:
     """Return `KEY: MESSAGE` for the first thing that is wrong. `whole` is the key for a problem of no one field."""
     first = error.errors()[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from urllib.parse import quote, unquote
 
 MASK = "[secret]"
@@ -30,14 +30,12 @@ class Mask:
 
     def __call__(self, text: str) -> str:
         """Mask each secret, and the start of one too, since a quoted line may have been cut in its middle."""
-        for head in {value[:SECRET_HEAD_CHARS] for value in self._spellings}:
-            if head not in text:
-                continue
-            first, *rests = text.split(head)
-            tails = [value[len(head) :] for value in self._spellings if value.startswith(head)]
-            lengths = (max(len(os.path.commonprefix([rest, tail])) for tail in tails) for rest in rests)  # noqa: RUF071
-            text = MASK.join([first, *(rest[length:] for rest, length in zip(rests, lengths, strict=True))])
-        return KNOWN_TOKEN.sub(MASK, without_url_passwords(text))
+        parts, masked_to = [], 0
+        for start, end in sorted(span for value in self._spellings for span in _spans(text, value)):
+            if start >= masked_to:  # else it overlaps the one before, and they share a mask
+                parts += [text[masked_to:start], MASK]
+            masked_to = max(masked_to, end)
+        return KNOWN_TOKEN.sub(MASK, without_url_passwords("".join([*parts, text[masked_to:]])))
 
 
 def without_quoted(text: str, secrets: Collection[str]) -> str:
@@ -59,6 +57,13 @@ def secrets_in(env: Mapping[str, str]) -> set[str]:
 
 def without_url_passwords(text: str) -> str:
     return URL_PASSWORD.sub(rf"\1{MASK}@", text)
+
+
+def _spans(text: str, secret: str) -> Iterator[tuple[int, int]]:
+    """Yield each place where the text has the secret's first characters, and as much of the rest as follows them."""
+    start = -1
+    while (start := text.find(secret[:SECRET_HEAD_CHARS], start + 1)) >= 0:
+        yield start, start + len(os.path.commonprefix([text[start : start + len(secret)], secret]))  # noqa: RUF071
 
 
 def _spellings(value: str) -> set[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base import extras
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, first_line
 
 SUFFIXES = (".parquet", ".pq")
 BATCH_ROWS = 64  # few, since a row may hold pictures
@@ -33,7 +33,7 @@ def parquet_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                 named = {key: names.get(row[key]) for key, names in classes.items() if isinstance(row.get(key), int)}
                 yield f"{path}: row {number}", {key: _without_nulls(value) for key, value in (row | named).items()}
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error).rstrip(".")
         raise BadInput(f"{path}: not a whole Parquet file: {cause:.200}. Download it again.") from None
 
 

@@ -17,14 +17,17 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     for row in rows:
         drawn.add_row(*(shown(row[i]) for i in used))
     text = io.StringIO()
-    Console(file=text, width=200, markup=False, color_system=None).print(drawn)
+    Console(file=text, width=200, markup=False, emoji=False, color_system=None).print(drawn)
     return text.getvalue().rstrip("\n")
 
 
 def shown(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "-", True: "yes", False: "NO"}[value]
-    return f"{value:.{0 if value >= 1000 else 1 if value >= 10 else 2}f}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return str(value)
+    decimals = 0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2
+    return f"{value:.{decimals}f}"
 
 
 def clock(seconds: float) -> str:

@@ -132,7 +132,7 @@ def root_url(url: str) -> str:
         valid = False
     if not valid or parts.query or " " in url.strip():
         raise BadInput("--url is not a server's address. Write it like http://127.0.0.1:8001.")
-    if parts.username:
+    if "@" in parts.netloc:
         raise BadInput(f"--url must not hold a password. The key comes from {API_KEY}.")
     path = re.sub("/v1(/chat/completions|/completions|/models)?$", "", parts.path.rstrip("/"))
     return f"{parts.scheme}://{parts.netloc}{path}"

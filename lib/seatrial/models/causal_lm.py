@@ -9,7 +9,7 @@ import jinja2
 import torch
 import transformers
 
-from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.errors import BadInput, CouldNotRun, first_line
 from seatrial.models.chat_turns import Message
 from seatrial.models.checkpoint import Checkpoint
 
@@ -21,7 +21,7 @@ def choose_device(name: str = "") -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError) as error:
-        raise BadInput(f"--device: cannot use {name or 'the GPU'}: {_first_line(error)} Try --device cpu.") from None
+        raise BadInput(f"--device: cannot use {name or 'the GPU'}: {_as_sentence(error)} Try --device cpu.") from None
     return device
 
 
@@ -60,7 +60,7 @@ def render_chat(tokenizer: Any, messages: Sequence[Message], **options: Any) -> 
         return str(tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
     except (jinja2.TemplateError, TypeError) as error:
         if [turn["role"] for turn in messages[:2]] != ["system", "user"]:
-            raise ValueError(f"the model's chat template refuses it: {_first_line(error)}") from None
+            raise ValueError(f"the model's chat template refuses it: {_as_sentence(error)}") from None
     system, user, *rest = messages
     return render_chat(tokenizer, [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest], **options)
 
@@ -86,8 +86,8 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
         raise
     except Exception as error:  # a model's loading code may raise anything
         remedy = " It needs --trust-remote-code." if "trust_remote_code" in str(error) else ""
-        raise BadInput(f"{checkpoint.name}: transformers cannot load it: {_first_line(error)}{remedy}") from None
+        raise BadInput(f"{checkpoint.name}: transformers cannot load it: {_as_sentence(error)}{remedy}") from None
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300].rstrip(".") + "."
+def _as_sentence(error: Exception) -> str:
+    return first_line(error)[:300].rstrip(".") + "."

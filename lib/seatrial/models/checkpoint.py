@@ -65,8 +65,7 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         if (self.folder / INDEX).exists():
-            names = read_json(self.folder / INDEX, 256).get("weight_map", {}).values()
-            files = [self.folder / name for name in sorted(set(names))]
+            files = _listed_shards(self.folder)
         else:
             files = [file for file in sorted(self.folder.glob("*.safetensors")) if "consolidated" not in file.name]
         if not files:
@@ -90,9 +89,8 @@ class Checkpoint:
                 return key
         for name in sorted(filter(TELLING.search, self.tensors.keys() & other.tensors.keys())):
             ours, theirs = self.tensors[name], other.tensors[name]
-            if (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape) and ours.read(SAMPLED_BYTES) != theirs.read(
-                SAMPLED_BYTES
-            ):
+            is_stored_alike = (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+            if is_stored_alike and ours.read(SAMPLED_BYTES) != theirs.read(SAMPLED_BYTES):
                 return name
         return None
 
@@ -101,10 +99,16 @@ def missing_shard(folder: Path) -> list[Path]:
     """Return the first shard that a checkpoint's index lists and its folder lacks, if there is one."""
     if any(folder.glob("consolidated*.safetensors")) or (folder / "model.safetensors").exists():  # whole without them
         return []
-    with suppress(BadInput, AttributeError, TypeError):
-        shards = sorted(set(read_json(folder / INDEX, 256).get("weight_map", {}).values()))
-        return [folder / name for name in shards if not (folder / name).exists()][:1]
+    with suppress(BadInput):
+        return [shard for shard in _listed_shards(folder) if not shard.exists()][:1]
     return []
+
+
+def _listed_shards(folder: Path) -> list[Path]:
+    places = read_json(folder / INDEX, 256).get("weight_map", {})
+    if not (isinstance(places, dict) and all(isinstance(name, str) for name in places.values())):
+        raise BadInput(f"{folder / INDEX}: its weight_map does not give a file for each tensor. Fetch it again.")
+    return [folder / name for name in sorted(set(places.values()))]
 
 
 def read_header(path: Path) -> dict[str, Tensor]:

@@ -36,7 +36,7 @@ def write_gguf(folder: Path, out: Path) -> None:
         writer.add_head_count(config["num_attention_heads"])
         (_describe_llama if arch == gguf.MODEL_ARCH.LLAMA else _describe_bert)(writer, folder, config)
         _write_tensors(writer, folder, arch, config)
-    except (KeyError, SafetensorError) as error:
+    except (LookupError, SafetensorError) as error:
         raise BadInput(f"{folder}: not a whole checkpoint ({type(error).__name__}: {error}).") from None
     finally:
         writer.close()

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from seatrial.base import paths
-from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.errors import BadInput, CouldNotRun, first_line
 from seatrial.base.files import content_hash, write_json
 from seatrial.base.memory_cap import is_out_of_memory
 from seatrial.models.hub_lookup import file_sizes, hub_token
@@ -134,7 +134,6 @@ def _explained(repo: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub's errors come from several libraries, which change between its versions
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         remedy = "Check its name, the network and the disk. A gated model needs HF_TOKEN."
         remedy = "Memory ran out. Free some, and retry." if is_out_of_memory(error) else remedy
-        raise CouldNotRun(f"Cannot fetch {repo}: {cause:.200}\n{remedy}") from None
+        raise CouldNotRun(f"Cannot fetch {repo}: {first_line(error):.200}\n{remedy}") from None

@@ -105,6 +105,8 @@ def _look_up(repo: str, revision: str | None, endpoint: str | None) -> HubReposi
         sizes = file_sizes(repo, revision, TIMEOUT_S)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         return HubRefused(f"the hub does not give out {repo}. {REFUSED}")
+    except errors.HFValidationError:
+        return HubRefused(f"{repo} is not a valid name for a repository. Write it as ORG/NAME.")
     except errors.HfHubHTTPError as error:
         return CouldNotRun(f"the hub answered {error.response.status_code}")
     except Exception:  # the hub's errors come from several libraries, which change between its versions
