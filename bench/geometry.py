@@ -8,7 +8,8 @@ from pathlib import Path
 
 from bench.overlay import SETTINGS
 from seatrial.base.verdict import Check, passes_if
-from seatrial.models.geometry import STATE_BYTES, geometry_of
+from seatrial.models.geometry import geometry_of
+from seatrial.models.geometry_sizes import STATE_BYTES
 
 MODELS = Path(__file__).parents[1] / "tests/data/cache-sizes.jsonl"
 # The stored configs have only what bears on the cache. vLLM needs these as well to build some of the models.

@@ -19,7 +19,7 @@ INTO_PACKAGE = {
     "checks": "box_checks",
     "cli": "command pipeline",
     "client": "api logprobs metrics",
-    "models": "causal_lm checkpoint geometry gguf_writer hub",
+    "models": "causal_lm checkpoint gguf_writer hub",
     "rollout": "detach",
     "spec": "board release",
 }
@@ -51,6 +51,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "fleet.remote": "base.ssh Seen=HostStatus",
     "fleet.targetfile": "fleet.target_types fleet.provider_tables Target=TargetSpec",
     "fleet.wheel": "base.wheel",
+    "geometry": "models.geometry models.geometry_families models.geometry_sizes",
     "kv.lanes": "checks.scales_checks rollout.fetch",
     "kv.overlay": "models.overlay",
     "kv.scales": "models.scales",

@@ -9,7 +9,9 @@ import gguf
 import pytest
 
 from bench.geometry import read_models
-from seatrial.models.geometry import Geometry, geometry_of, gguf_header, max_context, read_geometry
+from seatrial.models.geometry import Geometry, geometry_of, read_geometry
+from seatrial.models.geometry_config import max_context
+from seatrial.models.gguf_header import gguf_header
 
 MODELS = read_models()
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}

@@ -20,9 +20,7 @@ API_VERSIONS = {"Deployment": "apps/v1", "Job": "batch/v1"}
 API_VERSIONS |= {"Lease": "coordination.k8s.io/v1", "NetworkPolicy": "networking.k8s.io/v1"}
 
 before_change: list[Callable[[], None]] = []  # each raises if this process may no longer change the cluster
-_in_use: dict[
-    Path, "ClusterTarget | None"
-] = {}  # by home: for this process, in place of the one that it is attached to
+_in_use: dict[Path, "ClusterTarget | None"] = {}  # by home: what `use` chose, which overrides `remembered`
 _ours: set[tuple["ClusterTarget", str, str]] = set()  # objects that this process has written
 
 
@@ -83,7 +81,7 @@ class ClusterTarget:
         return list(json.loads(self.kubectl("get", kinds, self._selector(selectors), "--output=json"))["items"])
 
     def apply(self, *manifests: Manifest) -> None:
-        """Create or update these. On the server's side, since kubectl's own way copies a Secret into an annotation."""
+        """Create or update these objects. A client-side apply would copy a Secret into an annotation."""
         names = {(self, manifest["kind"], manifest["metadata"]["name"]) for manifest in manifests}
         if new := sorted(f"{kind}/{name}" for _, kind, name in names - _ours):
             found = json.loads(self.kubectl("get", *new, "--ignore-not-found", "--output=json") or '{"items": []}')
@@ -95,7 +93,7 @@ class ClusterTarget:
         _ours.update(names)
 
     def delete(self, kinds: str, *selectors: str) -> None:
-        """Return once they and their pods are gone."""
+        """Delete the matching objects, and wait until they and their pods are gone."""
         _require_lock()
         cascade = "foreground" if kinds in ("deployments", "jobs") else "background"
         self.kubectl("delete", kinds, self._selector(selectors), f"--cascade={cascade}", timeout_s=600)

@@ -30,12 +30,16 @@ def read_text(path: Path, limit_mib: int, errors: str = "strict") -> str:
         raise BadInput(f"{path}: not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 
 
-def read_json(path: Path, limit_mib: int) -> dict[str, Any]:
+def read_json_value(path: Path, limit_mib: int) -> Any:
     try:
-        value = json.loads(read_text(path, limit_mib))
+        return json.loads(read_text(path, limit_mib))
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path}: not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
+
+
+def read_json(path: Path, limit_mib: int) -> dict[str, Any]:
+    """Read a file that must hold a JSON object."""
+    if not isinstance(value := read_json_value(path, limit_mib), dict):
         raise BadInput(f"{path}: not a JSON object. Is it the right file?")
     return value
 
@@ -59,6 +63,11 @@ def write_whole(path: Path, content: str | bytes) -> None:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
+def write_if_different(path: Path, content: bytes) -> None:
+    if not (path.exists() and path.read_bytes() == content):
+        write_whole(path, content)
+
+
 def write_new(path: Path, content: str) -> None:
     """Write a file that must not exist yet."""
     data = content.encode(errors="surrogateescape")
@@ -68,7 +77,7 @@ def write_new(path: Path, content: str) -> None:
 
 
 def write_even_if_full(path: Path, content: bytes) -> None:
-    """Write JSON whole. If the disk has no room for a new file, the old one is written over."""
+    """Write JSON atomically. If the disk has no room for a draft, overwrite the old file, padded with spaces."""
     try:
         write_whole(path, content)
     except OSError:
@@ -109,25 +118,13 @@ def file_hash(path: Path) -> str:
 
 
 def file_fingerprint(path: Path) -> str:
+    """Return a hash of the name, size and modification time of a file, or of each file in a folder."""
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     return content_hash([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()])
 
 
 def utc_now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_if_different(path: Path, content: bytes) -> None:
-    if not (path.exists() and path.read_bytes() == content):
-        write_whole(path, content)
 
 
 def open_private(path: Path, *, truncate: bool = False) -> BinaryIO:
@@ -141,3 +138,11 @@ def open_private(path: Path, *, truncate: bool = False) -> BinaryIO:
 def make_private(path: Path) -> None:
     with suppress(OSError):  # it is gone, or another user's, or its file system has no modes
         path.chmod(path.stat().st_mode & 0o700)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

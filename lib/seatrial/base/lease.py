@@ -1,4 +1,4 @@
-"""The lock of a cluster: a Lease that its holder keeps renewing. Two cannot take it, by its resourceVersion."""
+"""The lock of a cluster: a Lease that its holder keeps renewing. Its resourceVersion lets only one run take it."""
 
 import json
 import os
@@ -26,14 +26,14 @@ class LeaseTaken(CouldNotRun):
 
 
 def lease_holder(cluster: ClusterTarget) -> str | None:
-    """Return what the holder has said of itself, if there is one."""
+    """Return the description of the run that holds the lease, or None if it is free."""
     lease = cluster.get("lease", f"{cluster.name}-lock")
     return lease["metadata"].get("annotations", {}).get(HOLDER, "") if lease and _is_held(lease) else None
 
 
 @contextmanager
 def leased(cluster: ClusterTarget, holder: str) -> Iterator[None]:
-    """Hold the lease. Once it is lost, as on a laptop that slept, nothing more is changed."""
+    """Hold the lease in the block. If it is lost, as when a laptop sleeps, each later change raises LeaseTaken."""
     lease, ended = _Lease(cluster, holder), threading.Event()
     lease.renew()
 
@@ -51,7 +51,7 @@ def leased(cluster: ClusterTarget, holder: str) -> Iterator[None]:
         before_change.remove(lease.confirm)
         ended.set()
         renewer.join()
-        with suppress(CouldNotRun):  # then it runs out
+        with suppress(CouldNotRun):  # then the lease expires by itself
             lease.renew(is_last=True)
 
 
@@ -71,7 +71,7 @@ class _Lease:
             began, found = time.time(), cluster.get("lease", name)
             is_ours = found and found["spec"].get("holderIdentity") == self._identity
             if self._renewed_at and not is_ours:
-                self._renewed_at = 1
+                self._renewed_at = 1  # long ago, so that `confirm` fails from now on
                 raise LeaseTaken("This run has lost the cluster's lock to another, and changes nothing more.")
             if found and not is_ours and _is_held(found):
                 raise LeaseTaken("Another run has the cluster's lock.")
@@ -90,7 +90,7 @@ class _Lease:
 
 
 def _is_held(lease: Manifest) -> bool:
-    """A holder on this machine is known to have died, and one on another only once its time has run out."""
+    """Tell whether the lease has a holder. It is free once it expires, or once a holder on this machine has died."""
     spec = lease.get("spec", {})
     if len(identity := spec.get("holderIdentity", "").rsplit(" ", 2)) != 3:
         return False

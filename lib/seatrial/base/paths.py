@@ -61,11 +61,6 @@ def expand(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
-def _from_environment(name: str) -> Path | None:
-    value = os.environ.get(name)
-    return expand(value).resolve() if value else None
-
-
 def release_folder(release_hash: str) -> Path:
     return home() / "releases" / release_hash
 
@@ -113,3 +108,8 @@ def watcher_log() -> Path:
 def homes_folder() -> Path:
     """Return the folder in which each home that uses this cache leaves its path."""
     return cache() / "homes"
+
+
+def _from_environment(name: str) -> Path | None:
+    value = os.environ.get(name)
+    return expand(value).resolve() if value else None

@@ -25,6 +25,10 @@ RUN_MODULE = (
 )
 
 
+class TimedOut(CouldNotRun):
+    pass
+
+
 def module_argv(module: str, *arguments: str) -> list[str]:
     """Return the command that runs one of Seatrial's modules with this Python."""
     return [sys.executable, "-c", RUN_MODULE, module, *arguments]
@@ -51,10 +55,6 @@ def run(
         last_lines = (done.stderr or done.stdout or "").strip().splitlines()[-2:]
         raise CouldNotRun(f"`{_short(argv)}` exited {done.returncode}: {' '.join(last_lines)}")
     return done.stdout or ""
-
-
-class TimedOut(CouldNotRun):
-    pass
 
 
 def outcome(

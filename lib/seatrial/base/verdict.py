@@ -28,7 +28,7 @@ class Check:
     verdict: Verdict
     detail: str
     figures: dict[str, Any] = field(default_factory=dict)
-    waived: bool = False  # it did not pass, and a person had agreed to that
+    waived: bool = False  # it did not pass, and a waiver covers it
 
     @property
     def heading(self) -> str:

@@ -26,7 +26,7 @@ class Engine(Protocol):
     FAILURES: list[Failure]
     OVERHEAD_GIB: float  # an estimate of what a lane holds besides its weights and its cache
     METRICS: dict[str, str]  # Prometheus names, and what Seatrial calls them
-    PROGRESS: dict[str, str]  # the same for what moves while it works, which tells slow work from a hang
+    PROGRESS: dict[str, str]  # the same for the metrics that move during a request, to tell slow work from a hang
     COUNTS_CACHED_TOKENS: bool  # whether its prompt counter includes what came from the cache
     COUNTER_DIGITS: int  # how many digits of a counter it prints exactly
     TOKENIZE_KEY: str  # where /tokenize takes its text
@@ -81,12 +81,14 @@ class Engine(Protocol):
     def companions(self, lane: LaneSpec) -> list[tuple[str, str | None]]:
         """Return the other models that the lane's flags name, such as a drafter, each with its revision."""
 
-    def cache(self, lane: LaneSpec, on_gpu: bool) -> CacheSettings: ...
+    def cache(self, lane: LaneSpec, on_gpu: bool) -> CacheSettings:
+        """Return how the lane's flags size its KV cache."""
 
-    def read_boot(self, log: str, lane: LaneSpec | None = None) -> BootFacts: ...
+    def read_boot(self, log: str, lane: LaneSpec | None = None) -> BootFacts:
+        """Return the memory and the cache size that a boot log reports."""
 
     def environment(self, hub: str) -> dict[str, str]:
-        """Return the variables that the lane's own `env` is laid over."""
+        """Return the default variables, which the lane's `env` overrides."""
 
     def request_options(self, at_least: int, salt: str, warm: bool) -> dict[str, Any]:
         """Return the options that make a request cold, or let it reuse the prefill of an earlier one with this salt."""

@@ -1,4 +1,4 @@
-"""What the engines share: how `args` become flags, and how a log gives up the cause of a failed boot."""
+"""What the engines share: turning `args` into flags, mounting models, and finding the cause of a failed boot."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class KnownImage:
 
 @dataclass(frozen=True)
 class CacheSettings:
-    """How a lane's flags size its KV cache. One of the first three decides."""
+    """How a lane's flags size its KV cache. The size comes from `pinned_gib`, `fraction` or `contexts`."""
 
     fraction: float | None = None  # of the board: the cache is what the model leaves of that
     pinned_gib: float | None = None

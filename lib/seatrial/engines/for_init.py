@@ -13,13 +13,13 @@ from seatrial.spec.board import Board
 
 class ArgvReader(Protocol):
     IMAGE: re.Pattern[str]  # in the name of an image whose entrypoint starts the server
-    DETECTS_TASK: bool  # whether it goes by the model, where no flag gives the task
+    DETECTS_TASK: bool  # whether the engine infers the task from the model when no flag gives it
     IMAGE_ENV: dict[str, str]  # what that image sets, as far as it bears on a shape
-    NOTES_FOR_CLIENTS: list[str]  # on what its own clients lose behind the gateway
+    NOTES_FOR_CLIENTS: list[str]  # what the engine's clients lose behind the gateway
 
     @property
     def TELLING_FLAGS(self) -> tuple[str, ...]:
-        """Flags that tell the engine where the image's name does not."""
+        """Flags that identify the engine when the image's name does not."""
 
     @property
     def DEFAULT_MEMORY_FRACTION(self) -> float | None: ...

@@ -27,12 +27,12 @@ from seatrial.engines.llamacpp_models import (
     fetch_gguf,
     fetch_mmproj,
     gguf_path,
-    is_gguf,
     mmproj_path,
     summarize_gguf,
     summarize_mmproj,
 )
 from seatrial.models import summary
+from seatrial.models.gguf_header import is_gguf
 from seatrial.spec.flags import flag_name
 from seatrial.spec.lane_paths import path_on_box
 
@@ -58,6 +58,7 @@ SHORT_FLAGS = re.compile(
 # A short flag has no `--no-` form, so `false` needs the long one.
 LONG_SWITCHES = {"cb": "cont-batching", "dio": "direct-io", "e": "escape", "kvo": "kv-offload", "kvu": "kv-unified"}
 DRAFTER_FLAGS = ("spec-draft-model", "model-draft", "md")
+HUB_DRAFTER_FLAGS = ("spec-draft-hf", "hf-repo-draft", "hfd", "hfrd")
 MMPROJ_FLAGS = dict.fromkeys(["mmproj", "mm", "mmproj-url", "mmu"], "`mmproj`")
 GGUF_FLAGS = (*DRAFTER_FLAGS, "mmproj", "mm", "lora", "lora-scaled", "control-vector", "control-vector-scaled")
 FILE_FLAGS = (
@@ -91,7 +92,7 @@ MANAGED_FLAGS = {
     **dict.fromkeys(["ctx-size", "c"], "`context`"),
     **dict.fromkeys(["alias", "a"], "the lane's name"),
     **dict.fromkeys(["embedding", "embeddings", "rerank", "reranking"], "`task`"),
-    **dict.fromkeys(["spec-draft-hf", "hf-repo-draft", "hfd", "hfrd"], "`model-draft`, since a boot fetches nothing"),
+    **dict.fromkeys(HUB_DRAFTER_FLAGS, "`model-draft`, since a boot fetches nothing"),
     "metrics": "its need for them",
     "host": "the runtime",
     "port": "`port`",
@@ -112,10 +113,7 @@ COUNTER_DIGITS = 6  # it prints 1234567 as 1.23457e+06
 TOKENIZE_KEY = "content"
 
 FAILURES = [
-    Failure(
-        COMMAND_LINE.parse_error,
-        "Fix the flag in the lane's args: `llama-server --help` lists them.",
-    ),
+    Failure(COMMAND_LINE.parse_error, "Fix the flag in the lane's args: `llama-server --help` lists them."),
     Failure(r"couldn't bind HTTP server socket", "Free the port, or set another `port` for the lane."),
     Failure(
         r"failed to allocate|out of memory|bad_alloc",

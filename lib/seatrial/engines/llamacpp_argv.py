@@ -45,7 +45,7 @@ SPELLINGS = {
     "CACHE_TYPE_V": ("cache-type-v", "ctv"),
     "CHAT_TEMPLATE_FILE": ("chat-template-file",),
     "SPEC_DRAFT_MODEL": llamacpp.DRAFTER_FLAGS,
-    "SPEC_DRAFT_HF_REPO": ("spec-draft-hf", "hf-repo-draft", "hfd", "hfrd"),
+    "SPEC_DRAFT_HF_REPO": llamacpp.HUB_DRAFTER_FLAGS,
     "API_PREFIX": ("api-prefix",),
     "SSL_KEY_FILE": ("ssl-key-file",),
     "SSL_CERT_FILE": ("ssl-cert-file",),
@@ -82,9 +82,8 @@ def split_program(words: list[str]) -> tuple[list[str], list[str]] | None:
 
 def image_arguments(words: list[str]) -> list[str] | None:
     """Return the server's arguments among those of its image, or None if they start another program."""
-    if words[:1] == ["--server"] or (
-        words[:1] == ["-s"] and "".join(words[1:2]).startswith("-")
-    ):  # how the `full` images choose their program
+    # The `full` images choose their program by a first flag. With a value after it, -s is the server's own seed.
+    if words[:1] == ["--server"] or (words[:1] == ["-s"] and "".join(words[1:2]).startswith("-")):
         return words[1:]
     return None if words and not words[0].startswith("-") else words
 

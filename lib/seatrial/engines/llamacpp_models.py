@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -21,6 +20,7 @@ from seatrial.models.summary import ModelSummary
 
 if TYPE_CHECKING:
     from seatrial.spec.shape import LaneSpec
+
 UNQUANTIZED = "f16"
 
 
@@ -116,17 +116,10 @@ def _convert(lane: LaneSpec, folder: Path, gguf: Path) -> str:
     return f"{lane.model if lane.is_local else f'{lane.model}@{folder.name}'} as {quantization}"
 
 
-def is_gguf(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(4) == b"GGUF"
-    return False
-
-
 def gguf_path(lane: LaneSpec, fingerprint: str = "") -> Path:
     """Return where a llama.cpp lane's model is once fetched. `fingerprint` tells a local folder's versions apart."""
-    if lane.model.lower().endswith(".gguf") or (
-        lane.is_local and Path(lane.model).is_file()
-    ):  # Ollama's have no ending
+    is_local_file = lane.is_local and Path(lane.model).is_file()  # Ollama's have no .gguf ending
+    if is_local_file or lane.model.lower().endswith(".gguf"):
         return Path(lane.model)
     quantization = (lane.quantization or "default").lower()
     variant = content_hash([lane.model, lane.revision, quantization, lane.gguf_file, fingerprint])

@@ -63,9 +63,9 @@ def _converted(files: ModelFiles, task: str) -> Iterator[LaneDraft]:
     except BadInput as error:
         raise BadInput(f"llama.cpp needs it as GGUF. {str(error).removesuffix(f' {REMEDY}')}") from None
     types = {"q8_0": "half the memory of 16 bits, with nearly the same answers", "q4_k_m": "q8_0 does not fit"}
-    for quantization, reason in (
-        types if TASK_KINDS[task].is_chat else {"f16": "its vectors stay as they are"}
-    ).items():
+    if not TASK_KINDS[task].is_chat:
+        types = {"f16": "its vectors stay as they are"}
+    for quantization, reason in types.items():
         lane = LaneDraft()
         lane.set("engine", "llamacpp", "it is light and boots in seconds, and Seatrial can convert this model for it")
         lane.set("quantization", quantization, reason)

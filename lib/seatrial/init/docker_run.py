@@ -35,9 +35,8 @@ def docker_run_options(words: list[str]) -> list[str] | None:
     """Return the words after `docker run`, if these start with that."""
     if PurePosixPath(words[0]).name not in ("docker", "podman", "nerdctl"):
         return None
-    return next(
-        (words[1 + len(verb) :] for verb in (["run"], ["container", "run"]) if words[1 : 1 + len(verb)] == verb), None
-    )
+    rest = words[2:] if words[1:2] == ["container"] else words[1:]
+    return rest[1:] if rest[:1] == ["run"] else None
 
 
 def as_service(options: list[str]) -> dict[str, Any]:

@@ -148,7 +148,6 @@ def _shorten_to_fit(lane: LaneDraft, room: Room) -> None:
 def _note_lacking_gpus(lane: LaneDraft, room: Room) -> None:
     board, spec = room.board, lane_spec(lane)
     gpus = None if board.has_discrete_gpus and room.pools[0].source == FROM_THE_BOARD else len(room.pools)
-    if board.gpu_access != "none" and (
-        lacking := lacking_gpus("the lane", spec, ENGINES[spec.engine].cache(spec, True), gpus)
-    ):
+    lacking = lacking_gpus("the lane", spec, ENGINES[spec.engine].cache(spec, on_gpu=True), gpus)
+    if lacking and board.gpu_access != "none":
         lane.to_supply.append(f"GPUs: {lacking}")

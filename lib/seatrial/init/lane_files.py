@@ -86,9 +86,9 @@ def _kept_mounts(launch: ProgramLaunch, lane: LaneDraft, models: list[str]) -> l
 
 def _is_mounted(launch: ProgramLaunch, path: str) -> bool:
     container = launch.container
-    return bool(
-        container and any(_is_under(str(PurePosixPath(container.workdir, path)), m.target) for m in container.mounts)
-    )
+    if container is None:
+        return False
+    return any(_is_under(str(PurePosixPath(container.workdir, path)), mount.target) for mount in container.mounts)
 
 
 def _is_under(path: str, folder: str) -> bool:

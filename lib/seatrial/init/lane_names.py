@@ -16,13 +16,8 @@ MAX_CHARS = 40
 
 def slug(text: str) -> str:
     """Return a model's name as a lane's or a file's, without its owner."""
-    name = (
-        unicodedata.normalize("NFKD", PurePosixPath(text).name)
-        .encode("ascii", "ignore")
-        .decode()
-        .lower()
-        .removesuffix(".gguf")
-    )
+    in_ascii = unicodedata.normalize("NFKD", PurePosixPath(text).name).encode("ascii", "ignore").decode()
+    name = in_ascii.lower().removesuffix(".gguf")
     return re.sub(r"\.+", ".", re.sub(r"[^a-z0-9_.-]+", "-", name))[:MAX_CHARS].strip("._-") or "model"
 
 

@@ -28,9 +28,8 @@ def add_workers(lane: LaneDraft, least_nodes: int, room: Room) -> None:
         return
     args, env = lane.keys.get("args", {}), lane.keys.get("env", {})
     for key in [key for key in args if flag_name(key) == "distributed-executor-backend"]:
-        lane.not_carried += (
-            [f"--{flag_name(key)}: the lane uses vLLM's own multi-node mode"] if args.pop(key) != "mp" else []
-        )
+        if args.pop(key) != "mp":
+            lane.not_carried.append(f"--{flag_name(key)}: the lane uses vLLM's own multi-node mode")
     for name in [name for name in vllm_nodes.LINK_VARIABLES if name in env]:
         del env[name]
         lane.not_carried.append(f"{name}: Seatrial chooses the link, unless the lane's `link` names an interface")

@@ -14,7 +14,7 @@ from seatrial.init.lane_names import slug
 from seatrial.init.launch import absolute
 from seatrial.init.model_task import task_of, window_of
 from seatrial.init.shape_draft import ShapeDraft
-from seatrial.init.sizing import LEAST_CONTEXT, MOST_FRACTION, WHOLE_CONTEXTS, Room, lane_spec
+from seatrial.init.sizing import LEAST_CONTEXT, WHOLE_CONTEXTS, Room, lane_spec
 from seatrial.init.too_large import why_it_does_not_fit
 from seatrial.models.geometry import geometry_of
 from seatrial.models.hub_lookup import REFUSED, HubRefused
@@ -123,13 +123,13 @@ def _size(lane: LaneDraft, files: ModelFiles, room: Room, least: int) -> bool:
         return False
     lane.set("context", context, reason if context == most else f"the longest that fits in {room.usable_gib:.1f} GiB")
     if share and not room.is_known:
-        lane.set("memory_fraction", MOST_FRACTION, "nearly all of the GPU")
+        lane.set("memory_fraction", room.safe_fraction, "nearly all of the GPU")
     elif share:
         fraction = room.smallest_fraction(lane, model)
         enough = (
             f"enough for {WHOLE_CONTEXTS} whole contexts" if lane_spec(lane).kind.is_chat else "enough for the model"
         )
-        lane.set("memory_fraction", fraction, "the most that is safe" if fraction in share.values() else enough)
+        lane.set("memory_fraction", fraction, "the most that is safe" if fraction == room.safe_fraction else enough)
     return True
 
 

@@ -3,7 +3,7 @@
 import re
 
 from seatrial.base.errors import BadInput
-from seatrial.models.geometry import max_context
+from seatrial.models.geometry_config import max_context
 from seatrial.models.geometry_families import ENCODERS_GGUF
 from seatrial.models.model_files import ModelFiles
 from seatrial.spec.task_kinds import Task

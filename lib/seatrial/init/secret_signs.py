@@ -1,4 +1,4 @@
-"""Telling a secret by its name or its look. A wrong guess only lists a setting, so these lean towards `secret`."""
+"""Recognizing a secret by its name or its value. A false alarm only leaves out a setting, so doubt means secret."""
 
 import re
 
@@ -6,7 +6,7 @@ from seatrial.base.masking import KNOWN_TOKEN, SECRET_NAME
 from seatrial.base.secrets import SECRET_VALUE
 
 SURE_NAME = re.compile(r"(?i)SECRET|PASSW(OR)?D|(^|[_-])(PASS|PAT|AUTH|AUTHORIZATION|CREDENTIALS?)$")
-# Settings have these words too, as in PER_TOKEN_SCALES=1, so the value must look the part.
+# Settings have these words too, as in PER_TOKEN_SCALES=1, so the value must look like a secret as well.
 LIKELY_NAME = re.compile(r"(?i)(TOKEN|KEYS?|_PWD|SALT|JWT|DSN|WEBHOOK|HEADERS|COOKIE)(_|$)")
 IN_TEXT = re.compile(
     r"://[^\s/@]{1,500}@|\bBearer \S|\b(gh[pousr]_|github_pat_|nvapi-|xox[a-z]-|AKIA|eyJ)[\w-]{12}"
@@ -36,5 +36,5 @@ def looks_secret(text: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """Tell whether a variable's value is one long run of letters and digits. A commit is too, so no flag is asked."""
+    """Tell whether a variable's value is one long run of letters and digits, and not a commit's hash."""
     return bool(RANDOM.fullmatch(value)) and not re.fullmatch(r"[0-9a-f]{40}", value)

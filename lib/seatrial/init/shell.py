@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from seatrial.base.errors import BadInput
 from seatrial.init.variables import NAME, Variables, closing, placeholder
 
+OPEN_QUOTE = "a quote in its command is never closed."
 ASSIGNMENT = re.compile(rf"({NAME})=(.*)", re.DOTALL)
 TESTS = ("[", "[[", "test", "!", "grep", "command", "which", "type", "nvidia-smi")
 SCRIPT_FOLDER = "$(dirname $0)"  # the variable that holds it
@@ -40,7 +41,7 @@ def split_words(text: str) -> list[str]:
     try:
         return shlex.split(re.sub(r"(?m)^[ \t]*#.*$|\\[ \t]*$", " ", text))
     except ValueError:
-        raise BadInput("a quote in its command is never closed.") from None
+        raise BadInput(OPEN_QUOTE) from None
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class _Scanner:
             elif char in "$`":
                 self._unquoted_expansion()
             elif not (token := self._skip(TOKEN)):
-                raise BadInput("a quote in its command is never closed.")
+                raise BadInput(OPEN_QUOTE)
             elif end := token["end"] or "":
                 break
             elif token["logic"]:
@@ -122,7 +123,7 @@ class _Scanner:
         self.parts.append("")
         while not self.text.startswith('"', self.at):
             if self.at == len(self.text):
-                raise BadInput("a quote in its command is never closed.")
+                raise BadInput(OPEN_QUOTE)
             found = self._skip(IN_QUOTES)
             self.parts.append(found["plain"] or found["escaped"].strip("\n") if found else self._expansion())
         self.at += 1

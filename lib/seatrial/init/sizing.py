@@ -57,10 +57,15 @@ class Room:
         share = (self.usable_gib - ESTIMATED_GRAPHS_GIB) / (self.pools[0].total_gib or 1)
         return max(math.floor(share * 100) / 100, 0.01) if self.is_known else 1
 
+    @property
+    def safe_fraction(self) -> float:
+        """The largest `memory_fraction` that init chooses by itself."""
+        return min(self.largest_fraction, MOST_FRACTION)
+
     def most_share(self, engine: str) -> dict[str, float]:
         """Return the largest safe `memory_fraction` as a lane's keys. There are none if the engine takes no share."""
         takes_share = ARGV_READERS[engine].DEFAULT_MEMORY_FRACTION
-        return {"memory_fraction": min(self.largest_fraction, MOST_FRACTION)} if takes_share else {}
+        return {"memory_fraction": self.safe_fraction} if takes_share else {}
 
     def demand(self, lane: LaneSpec, model: ModelSummary) -> Demand:
         margin_gib = SHARE_MARGIN_GIB if lane.memory_fraction else 0
@@ -82,7 +87,7 @@ class Room:
 
     def smallest_fraction(self, lane: LaneDraft, model: ModelSummary) -> float:
         """Return the least share whose cache holds several contexts, or else the most that there is room for."""
-        most = min(self.largest_fraction, MOST_FRACTION)
+        most = self.safe_fraction
         token_bytes = self.demand(lane_spec(lane), model).token_bytes
         for step in range(1, round(most * 100)) if token_bytes is not None else ():
             budget = self.budget(lane_spec(lane, memory_fraction=step / 100), model)

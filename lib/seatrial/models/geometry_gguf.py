@@ -1,10 +1,8 @@
-"""Read a GGUF file's header, and from it the size of the cache that llama.cpp keeps."""
+"""Read the size of the cache that llama.cpp keeps from a GGUF header."""
 
-import io
-import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import Any
 
 from seatrial.models import geometry_families as families
 from seatrial.models.geometry_config import max_context
@@ -104,30 +102,3 @@ def _state_bytes(own: Keys) -> int:
         return figure(own, "attention.head_count") * size * (size + 3 * history) * STATE_BYTES
     inner, size = figure(own, "ssm.inner_size"), figure(own, "ssm.state_size")
     return (inner * size + history * (inner + 2 * figure(own, "ssm.group_count") * size)) * STATE_BYTES
-
-
-def gguf_header(file: BinaryIO) -> dict[str, Any]:
-    """Read a GGUF file's keys, up to its tokenizer. The gguf library would take seconds to read every token."""
-    formats = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-
-    def number(code: str) -> Any:
-        return struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0]
-
-    def value(kind: int) -> Any:
-        if kind in formats:
-            return number(formats[kind])
-        inner, length = number("I") if kind == 9 else None, number("Q")
-        if length > 2**24 or inner == 9:
-            raise ValueError("not a GGUF header")
-        return file.read(length).decode(errors="replace") if inner is None else [value(inner) for _ in range(length)]
-
-    if file.read(4) != b"GGUF":
-        raise ValueError("not a GGUF file")
-    file.seek(12, io.SEEK_CUR)  # its version and its number of tensors
-    header: dict[str, Any] = {}
-    for _ in range(number("Q")):
-        key = value(8)
-        if key == "tokenizer.ggml.tokens" and f"{header.get('general.architecture')}.block_count" in header:
-            break
-        header[key] = value(number("I"))
-    return header

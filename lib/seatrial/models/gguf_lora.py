@@ -2,7 +2,6 @@
 
 import math
 import re
-import struct
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,10 @@ from safetensors import safe_open
 from seatrial.base.errors import BadInput
 from seatrial.base.files import read_json
 from seatrial.models.adapter_folder import WEIGHTS, AdapterFolder
-from seatrial.models.geometry import gguf_header
+from seatrial.models.gguf_header import gguf_header
 from seatrial.models.gguf_writer import interleave_rotary
 
-# By transformers' name. In others, llama.cpp's converter fuses or reorders weights in ways of their own.
+# llama.cpp's name for each model type. Its converter fuses or reorders the weights of other types in their own ways.
 ARCHITECTURES = {name: name for name in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "gemma3")}
 ARCHITECTURES |= {"mistral": "llama", "gemma3_text": "gemma3"}
 TARGETS = {
@@ -66,7 +65,7 @@ def _attention(base: Path) -> tuple[str, dict[str, int]]:
         try:
             with base.open("rb") as file:
                 header = gguf_header(file)
-        except (OSError, ValueError, struct.error):
+        except (OSError, ValueError):
             raise BadInput(f"{base}: neither a model's folder nor a GGUF file.") from None
         name = header.get("general.architecture")
         heads, kv_heads = (header.get(f"{name}.attention.head_count{end}") for end in ("", "_kv"))

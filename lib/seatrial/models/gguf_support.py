@@ -6,7 +6,6 @@ certain, an architecture, a RoPE setting, an activation, a pooling or a tokenize
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Callable, Collection
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base.errors import BadInput
-from seatrial.base.files import read_text
+from seatrial.base.files import read_json_value
 from seatrial.models.checkpoint import INDEX
 
 REMEDY = "Name a GGUF repository or a .gguf file as the lane's model instead."
@@ -36,14 +35,9 @@ class CheckpointFiles:
 
     @classmethod
     def in_folder(cls, folder: Path) -> CheckpointFiles:
-        def read_json(name: str) -> Any:
-            try:
-                return json.loads(read_text(folder / name, limit_mib=256))
-            except (ValueError, RecursionError) as error:
-                raise BadInput(f"{folder / name}: not valid JSON: {error}.") from None
-
         files = [*folder.glob("*"), *folder.glob("*/config.json")]
-        return cls(str(folder), {str(file.relative_to(folder)) for file in files if file.is_file()}, read_json)
+        names = {str(file.relative_to(folder)) for file in files if file.is_file()}
+        return cls(str(folder), names, lambda name: read_json_value(folder / name, limit_mib=256))
 
     def required(self, name: str) -> Any:
         if name not in self.names:

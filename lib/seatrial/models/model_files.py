@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import re
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +14,8 @@ from typing import Any
 from seatrial.base.errors import BadInput
 from seatrial.base.files import MIB
 from seatrial.models import hub
-from seatrial.models.geometry import gguf_header
+from seatrial.models.gguf_header import HEADER_BYTES, gguf_header
 from seatrial.models.hub_lookup import MAX_JSON_BYTES, look_up
-from seatrial.models.summary import GGUF_HEADER_BYTES
 
 NOT_THE_MODEL = re.compile(r"(?i)mmproj|imatrix|(^|/)(mtp|draft|dflash|eagle\d?)[-/]")
 
@@ -44,9 +42,8 @@ class ModelFiles:
             with (folder / name).open("rb") as file:
                 return file.read(most)
 
-        return cls(
-            model, {str(file.relative_to(folder)): file.stat().st_size for file in files if file.is_file()}, read
-        )
+        sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files if file.is_file()}
+        return cls(model, sizes, read)
 
     def json(self, name: str) -> Any:
         try:
@@ -99,6 +96,6 @@ class ModelFiles:
         """The header of its smallest GGUF model. Its other quantizations have the same."""
         name = min(self.gguf_models, key=self.gguf_models.__getitem__)
         try:
-            return gguf_header(io.BytesIO(self.read(name, GGUF_HEADER_BYTES)))
-        except (ValueError, struct.error):
+            return gguf_header(io.BytesIO(self.read(name, HEADER_BYTES)))
+        except ValueError:
             raise BadInput(f"{name} is not a GGUF file that can be read.") from None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import re
-import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base.errors import BadInput, CouldNotRun, SeatrialError
-from seatrial.base.files import GIB, MIB, read_json
+from seatrial.base.files import GIB, read_json
 from seatrial.models import hub
-from seatrial.models.geometry import Geometry, geometry_of, gguf_header, max_context, read_geometry
+from seatrial.models.geometry import Geometry, geometry_of, read_geometry
+from seatrial.models.geometry_config import max_context
+from seatrial.models.gguf_header import HEADER_BYTES, gguf_header
 from seatrial.models.hub_lookup import HubRepository, look_up
-
-GGUF_HEADER_BYTES = MIB  # its keys come before its tokenizer
 
 
 @dataclass(frozen=True)
@@ -61,24 +60,24 @@ def of_checkpoint(model: str, revision: str | None, *, consolidated: bool = Fals
     names = hub.checkpoint_files(list(repository.sizes), consolidated=consolidated)
     config = repository.read_json("config.json") if "config.json" in names else {}
     weights_gib = repository.total_bytes(_weights_among(names)) / GIB
-    return _of_config(
-        config if isinstance(config, dict) else {}, names, weights_gib or None, _fetch_gib(repository, names)
-    )
+    config = config if isinstance(config, dict) else {}
+    return _of_config(config, names, weights_gib or None, _fetch_gib(repository, names))
 
 
 def of_gguf(first_part: Path) -> ModelSummary:
-    geometry = read_geometry(first_part)
-    return ModelSummary(
-        _total_gib(hub.gguf_parts(first_part)), geometry, geometry.max_context if geometry else None, False
-    )
+    return _of_header(read_geometry(first_part), _total_gib(hub.gguf_parts(first_part)), fetch_gib=0)
 
 
 def of_remote_gguf(repository: HubRepository, parts: Sequence[str]) -> ModelSummary:
     geometry = None
-    with suppress(ValueError, struct.error):
-        geometry = geometry_of(gguf_header(io.BytesIO(repository.read(parts[0], GGUF_HEADER_BYTES))))
-    weights_gib, window = repository.total_bytes(parts) / GIB, geometry.max_context if geometry else None
-    return ModelSummary(weights_gib, geometry, window, False, _fetch_gib(repository, parts))
+    with suppress(ValueError):
+        geometry = geometry_of(gguf_header(io.BytesIO(repository.read(parts[0], HEADER_BYTES))))
+    return _of_header(geometry, repository.total_bytes(parts) / GIB, _fetch_gib(repository, parts))
+
+
+def _of_header(geometry: Geometry | None, weights_gib: float | None, fetch_gib: float) -> ModelSummary:
+    window = geometry.max_context if geometry else None
+    return ModelSummary(weights_gib, geometry, window, may_be_float32=False, fetch_gib=fetch_gib)
 
 
 def _of_config(
@@ -87,9 +86,13 @@ def _of_config(
     tables = [table for table in (config, config.get("text_config")) if isinstance(table, dict)]
     is_half = any(table.get(key) in ("bfloat16", "float16") for table in tables for key in ("dtype", "torch_dtype"))
     is_quantized = "hf_quant_config.json" in names or any("quantization_config" in table for table in tables)
-    may_be_float32 = not (is_half or is_quantized)
     return ModelSummary(
-        weights_gib, geometry_of(config), max_context(config), may_be_float32, fetch_gib, None, is_quantized
+        weights_gib,
+        geometry_of(config),
+        max_context(config),
+        may_be_float32=not (is_half or is_quantized),
+        fetch_gib=fetch_gib,
+        is_quantized=is_quantized,
     )
 
 
