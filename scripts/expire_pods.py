@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from seatrial.base.errors import BadInput, SeatrialError
 from seatrial.base.verdict import Verdict
 from seatrial.cli import command
-from seatrial.fleet.pods import NOT_JOINED, Pods
+from seatrial.fleet.pods import NOT_JOINED, end_due_pods
 from seatrial.fleet.targetfile import TargetFile, TargetSpec, load_target, state_owners
 
 
@@ -32,11 +32,12 @@ def expire_pods() -> Expired:
         except BadInput:
             target = TargetSpec.model_validate({"schema": 1})
         try:
-            with Pods.locked(TargetFile(path, target, folder)) as pods:
-                ended |= pods.why_ended(pods.stop_overdue())
-            problems += [f"{path}: {pods.why_unchecked}"] if pods.why_unchecked else []
-        except SeatrialError as error:
+            expiry = end_due_pods(TargetFile(path, target, folder))
+        except (SeatrialError, OSError) as error:  # the other fleets' pods must still be ended
             problems.append(f"{path}: {error}")
+            continue
+        ended |= expiry.ended
+        problems += [f"{path}: {expiry.problem}"] if expiry.problem else []
     verdict: Verdict = "inconclusive" if problems else "fail" if NOT_JOINED in ended.values() else "pass"
     return Expired(verdict, list(ended), problems, ended)
 

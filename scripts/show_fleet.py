@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from seatrial.base.verdict import Verdict, worst
 from seatrial.cli import command
-from seatrial.fleet.hosts import PlannedChange, read_members
-from seatrial.fleet.plan import OPEN, make_plan
+from seatrial.fleet.change import OPEN, PlannedChange
+from seatrial.fleet.hosts import read_members
+from seatrial.fleet.plan import make_plan
 from seatrial.fleet.pods import Pods
 from seatrial.fleet.targetfile import load_target
 from seatrial.waves.standing import WaveStatus, standing

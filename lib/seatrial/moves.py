@@ -86,7 +86,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "scripts.needle_probe": "probes.needle_cell Work=NeedleWork Cell=NeedleCell",
     "scripts.peft_train": "adapt.request Settings=TrainSettings Options=TrainOptions",
     "scripts.plan_budget": "box.budget_plan",
-    "scripts.plan_fleet": "fleet.plan",
+    "scripts.plan_fleet": "fleet.plan fleet.change",
     "scripts.plan_rollout": "rollout.plan",
     "scripts.run_ab": "ab.request ab.steps ab.downtime rollout.request "
     "Contest=ABRequest Past=PastTimings Request=RolloutRequest",
@@ -94,6 +94,7 @@ MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() fo
     "Job=AdaptRequest Request=RolloutRequest",
     "scripts.run_rollout": "rollout.request rollout.steps rollout.fetch render.shapefile "
     "Request=RolloutRequest drive=roll_out_locked",
+    "scripts.run_wave": "waves.driver",
     "scripts.show_research": "Progress=ResearchProgress",
     "shape": "spec.shape spec.key_types spec.task_kinds spec.experiments Gateway=GatewaySpec Lane=LaneSpec",
     "shapefile": "render.shapefile render.validation MAX_KEPT_BYTES=MAX_COPIED_BYTES stamp=file_fingerprint",

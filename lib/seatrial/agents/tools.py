@@ -18,6 +18,7 @@ from pydantic import Field
 from seatrial.base import runner
 from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun, SeatrialError
 from seatrial.fleet import detached
+from seatrial.fleet.plan import require_applicable
 from seatrial.fleet.targetfile import load_target
 
 FRESH_S, KEPT_PLANS, SCRIPT_TIMEOUT_S = 30 * 60, 20, 900
@@ -30,7 +31,7 @@ WaitSeconds = Annotated[float, Field(ge=0, le=50, description="How long to wait 
 class AgentTools:
     target: Path
     allow_changes: bool
-    _plans: dict[str, tuple[float, dict[str, Any]]] = field(default_factory=dict)  # by id: when it was made, and itself
+    _plans: dict[str, tuple[float, dict[str, Any]]] = field(default_factory=dict)  # by id, with its time
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def status(self) -> dict[str, Any]:
@@ -109,10 +110,10 @@ class AgentTools:
             made, plan = self._plans[plan_id]
             if not 0 <= time.time() - made <= FRESH_S:
                 raise CheckFailed(f"Nothing was changed: that plan is over {FRESH_S // 60} minutes old. Plan again.")
-            if plan["refusals"]:
-                raise CheckFailed(f"Nothing was changed: {'; '.join(plan['refusals'])}.")
-            if plan["removals"] and not allow_removals:
-                raise BadInput(f"Nothing was changed: removing {', '.join(plan['removals'])} needs allow_removals.")
+            # The apply checks this too, but it would use up the plan and ask for --yes.
+            require_applicable(
+                plan["refusals"], plan["removals"], may_remove=allow_removals, permission="allow_removals"
+            )
             return self._plans.pop(plan_id)[1]
 
 

@@ -1,1 +1,1 @@
-"""A fleet: its target file, its hosts over ssh, and its rented pods."""
+"""A fleet: its target file, its hosts over ssh, its rented pods and its Railway services."""

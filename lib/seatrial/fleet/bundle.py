@@ -11,7 +11,7 @@ from typing import Any
 
 from seatrial.base import paths
 from seatrial.base.errors import BadInput
-from seatrial.base.files import MIB, content_hash, file_hash, write_whole
+from seatrial.base.files import MIB, content_hash, file_hash, write_if_different
 from seatrial.models.scales import FILE as SCALES_FILE
 from seatrial.render.shapefile import ShapeFile
 from seatrial.render.validation import load_as_written
@@ -60,10 +60,8 @@ def unpack(packed: dict[str, Any]) -> Path:
     """Write the files, and return the shape's path. An equal file is left alone: a live lane may be running on it."""
     folder = paths.sent() / packed["hash"]
     for name, is_program, text in packed["files"]:
-        path, content = folder / name, base64.b64decode(text)
-        if not (path.exists() and path.read_bytes() == content):
-            write_whole(path, content)
-            path.chmod(0o755 if is_program else 0o644)
+        write_if_different(folder / name, base64.b64decode(text))
+        (folder / name).chmod(0o755 if is_program else 0o644)  # the hash leaves modes out, so one may have changed
     return Path(folder / packed["files"][0][0])
 
 

@@ -70,9 +70,10 @@ def log_of(run: str) -> Path:
 
 
 def find_run(run: str) -> str:
-    logs = sorted(log_of("").parent.glob(log_of("*").name), key=lambda log: (log.name[:21], log.stat().st_mtime))
-    if run == LAST and logs:
-        return logs[-1].stem.removeprefix("apply-")
+    """Check a run's id, or return the id of the newest run for `last`."""
+    runs = [log.stem.removeprefix("apply-") for log in log_of("*").parent.glob(log_of("*").name)]
+    if run == LAST and runs:  # an id starts with its time, to the second
+        return max(runs, key=lambda other: (other.rpartition("-")[0], log_of(other).stat().st_mtime))
     if not (re.fullmatch(RUN_ID, run) and log_of(run).exists()):
         raise BadInput("No apply has been detached here." if run == LAST else f"There is no apply {run!r:.60} here.")
     return run
@@ -94,4 +95,5 @@ def progress_of(run: str, wait_s: float = 0) -> ApplyProgress:
 
 
 def is_result(line: str) -> bool:
+    """Tell the JSON that an apply prints last from the lines of its progress."""
     return line.startswith('{"verdict"') and line.endswith("}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,31 +10,18 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from seatrial.base import wheel
 from seatrial.base.errors import BadInput, CouldNotRun, suggest
-from seatrial.base.files import content_hash, read_json, write_json
+from seatrial.base.files import content_hash
 from seatrial.box.differences import differences
 from seatrial.fleet.audit import audit
 from seatrial.fleet.bundle import Bundle
+from seatrial.fleet.change import Action, PlannedChange
+from seatrial.fleet.ledger_files import read_ledger, write_ledger
 from seatrial.fleet.remote import HostStatus, Remote
 from seatrial.fleet.targetfile import Host, TargetFile
 from seatrial.render.shapefile import load_shape
 from seatrial.render.validation import load_as_written
 
-Action = Literal["keep", "add", "change", "remove", "unknown", "unmet"]
-AT_ONCE = 64
-
-
-@dataclass(frozen=True)
-class PlannedChange:
-    """What a plan says of one host or pod."""
-
-    action: Action
-    reasons: list[str]
-    facts: dict[str, Any] = field(default_factory=dict)  # a saved plan holds only while these do
-    drift: list[str] = field(default_factory=list)
-
-    def line(self, name: str) -> str:
-        reasons = [*self.reasons, *(f"drift: {difference}" for difference in self.drift)]
-        return f"{self.action:<8}{name}: " + f"\n{'':<10}".join(reasons)
+AT_ONCE = 64  # hosts that are asked for their status
 
 
 @dataclass(frozen=True)
@@ -46,6 +33,7 @@ class Member:
 
     @property
     def serves_ours(self) -> bool:
+        """Whether the host serves nothing but what this target rolled out on it."""
         live = self.seen.live
         return live is None or bool({live["release"], *Path(live["source"]).parts} & set(self.deployed_hashes))
 
@@ -84,6 +72,13 @@ class KnownHost(BaseModel):
 
     def remote(self, file: TargetFile) -> Remote:
         return Remote(self.name, self.host, file.target.fleet.timeout)
+
+
+class KnownHosts(BaseModel):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    version: Literal[1] = 1
+    hosts: list[KnownHost] = Field(default_factory=list)
 
 
 def read_members(file: TargetFile) -> list[Member]:
@@ -155,6 +150,7 @@ def start_rollout(remote: Remote, seen: HostStatus, bundle: Bundle | None, fleet
 def finish_rollout(
     remote: Remote, on_host: str, fleet: str | None, *, shown: bool = False
 ) -> tuple[dict[str, Any], Path]:
+    """Wait for a host's rollout to end. Return its record, and the path of the record's copy here."""
     record, copy = remote.collect(on_host, shown=shown)
     audit(fleet, remote.name, "outcome", verdict=record["verdict"], release=record["release"], record=copy.name)
     if record["verdict"] is None:
@@ -163,9 +159,8 @@ def finish_rollout(
 
 
 def _known_hosts(file: TargetFile) -> list[KnownHost]:
-    path = file.folder / "hosts.json"
-    return [KnownHost.model_validate(host) for host in read_json(path, 64)["hosts"]] if path.exists() else []
+    return read_ledger(KnownHosts, file.folder / "hosts.json", "Hosts that have left the target may still serve.").hosts
 
 
 def _store(file: TargetFile, hosts: list[KnownHost]) -> None:
-    write_json(file.folder / "hosts.json", {"version": 1, "hosts": [host.model_dump() for host in hosts]})
+    write_ledger(KnownHosts(hosts=hosts), file.folder / "hosts.json")

@@ -10,15 +10,25 @@ from seatrial.base.files import content_hash, read_json
 from seatrial.base.verdict import Verdict
 from seatrial.box.differences import differences
 from seatrial.cli import command
-from seatrial.fleet.hosts import Member, PlannedChange
+from seatrial.fleet.change import CHANGING, OPEN, PlannedChange
+from seatrial.fleet.hosts import Member
 from seatrial.fleet.pod_provider import PodProvider
 from seatrial.fleet.pods import Pods
-from seatrial.fleet.provider import Provider
 from seatrial.fleet.service_provider import ServiceProvider
 from seatrial.fleet.targetfile import TargetFile
 
-CHANGING, OPEN = ("add", "change", "remove"), ("unknown", "unmet")
 TARGET_HASH = "[target]"  # its key among the steps of a saved plan
+# What a change means, for each fact of a step that is a hash or an id and would tell a reader nothing.
+OPAQUE_FACTS = {
+    "settings": "its table in the target file was edited",
+    "shape": "its shape, or a file that the shape names, was edited",
+    "release": "what it serves was rolled out, rolled back or stopped",
+    "seatrial": "the Seatrial on it was installed, replaced or removed",
+    "spec": "the pods' settings in [fleet.runpod] were edited",
+    "id": "it was made or deleted at its provider",
+    "environment": "its table now means another environment",
+    "deployment": "its latest deployment is another one",
+}
 
 
 @dataclass
@@ -66,19 +76,17 @@ def make_plan(
     file: TargetFile, members: list[Member], pods: Pods, services: ServiceProvider | None = None
 ) -> FleetPlan:
     hosts = {label(member): member.step for member in members}
-    providers: list[Provider] = [PodProvider(pods), services or ServiceProvider(file)]
-    rented, refusals = {}, []
-    for provider in providers:
-        rented[provider.kind], refused = provider.plan()
-        refusals += refused
-    actions = {step.action for steps in (hosts, *rented.values()) for step in steps.values()}
+    pod_steps, refusals = PodProvider(pods).plan()
+    service_steps, service_refusals = (services or ServiceProvider(file)).plan()
+    refusals += service_refusals
+    actions = {step.action for steps in (hosts, pod_steps, service_steps) for step in steps.values()}
     has_changes = bool(actions & set(CHANGING))
     refusals += ["fleet.readonly is true"] if has_changes and file.target.fleet.readonly else []
     verdict: Verdict = "fail" if refusals else "inconclusive" if actions & set(OPEN) else "pass"
     spent = round(pods.spent_usd, 2) if pods.ledger.rentals else None
     order = file.target.fleet.model_dump(include={"canary", "batch"})
-    plan = FleetPlan(verdict, file.name, has_changes, hosts, rented["pods"], spent, refusals, order)
-    plan.services, plan.target_hash = rented["services"], content_hash(file.target.fleet.model_dump())
+    plan = FleetPlan(verdict, file.name, has_changes, hosts, pod_steps, spent, refusals, order)
+    plan.services, plan.target_hash = service_steps, content_hash(file.target.fleet.model_dump())
     return plan
 
 
@@ -87,7 +95,16 @@ def label(member: Member) -> str:
     return member.remote.name if member.bundle else f"{member.remote.name} (at {member.remote.host.ssh or 'this box'})"
 
 
+def require_applicable(refusals: list[str], removals: list[str], *, may_remove: bool, permission: str) -> None:
+    """Raise if a plan is refused, or removes something that it may not. `permission` names the flag that allows it."""
+    if refusals:
+        raise CheckFailed(f"Nothing was changed: {'; '.join(refusals)}.")
+    if removals and not may_remove:
+        raise BadInput(f"Nothing was changed: removing {', '.join(removals)} needs {permission}.")
+
+
 def read_saved(path: Path) -> dict[str, Any]:
+    """Read a saved plan, in the form that `require_unmoved` takes."""
     try:
         saved = read_json(path, 256)
         if saved["version"] != 1:
@@ -98,15 +115,24 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def require_unmoved(saved: dict[str, Any], plan: FleetPlan) -> None:
+    """Raise if the new plan differs from the saved one, and say how."""
     then, now = dict(saved), _comparable(json.loads(json.dumps(plan.as_json())))
     is_edited = then.pop(TARGET_HASH, None) not in (None, now.pop(TARGET_HASH))  # a released plan has none
     moved = ["The [fleet] tables of the target file were edited."] if is_edited else []
     moved += [f"{name}: it is no longer in the plan" for name in then if name not in now]
     moved += [f"{name}: it is new in the plan" for name in now if name not in then]
-    shared = [name for name in then if name in now]
-    moved += differences({name: then[name] for name in shared}, {name: now[name] for name in shared})
+    moved += [f"{name}: {change}" for name in then if name in now for change in _changes(then[name], now[name])]
     if moved:
         raise CheckFailed("The fleet or its target has changed since that plan. Plan again.\n  " + "\n  ".join(moved))
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Say how one step differs between two plans."""
+    if then.get("action") != now.get("action") and "unknown" in (then.get("action"), now.get("action")):
+        then, now = {"action": then["action"]}, {"action": now["action"]}  # an unknown step has no facts to compare
+    opaque = [text for fact, text in OPAQUE_FACTS.items() if then.get(fact) != now.get(fact)]
+    readable = [{fact: value for fact, value in step.items() if fact not in OPAQUE_FACTS} for step in (then, now)]
+    return [*opaque, *differences(readable[0], readable[1])]
 
 
 def _comparable(plan: dict[str, Any]) -> dict[str, Any]:

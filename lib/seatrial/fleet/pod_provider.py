@@ -3,21 +3,17 @@
 import time
 
 from seatrial.base.console import Elapsed
-from seatrial.base.errors import CheckFailed, CouldNotRun, SeatrialError
+from seatrial.base.errors import CheckFailed, CouldNotRun
 from seatrial.fleet import ray_layout
 from seatrial.fleet.audit import audit
-from seatrial.fleet.hosts import PlannedChange
+from seatrial.fleet.change import PlannedChange
 from seatrial.fleet.pod_ledger import Rental
 from seatrial.fleet.pods import NOT_JOINED, Pods
-from seatrial.fleet.provider_tables import RunPod
-from seatrial.fleet.ray_head import Unjoinable, ask_head
 
 POLL_S = 10
 
 
 class PodProvider:
-    kind = "pods"
-
     def __init__(self, pods: Pods) -> None:
         self.pods, self.file = pods, pods.file
 
@@ -27,11 +23,16 @@ class PodProvider:
         if refusals and not self.pods.live:
             return {}, refusals
         try:
-            if spec and spec.ray and not refusals:
-                return self._plan_workers(spec)
-            steps, over_the_cap = self.pods.plan()
+            self.pods.refresh()
+            head = self.pods.check_head() if spec and spec.ray and not refusals else None
+            steps, over_the_cap = self.pods.steps()
         except CouldNotRun as error:
             return {"all pods": PlannedChange("unknown", [str(error)])}, refusals
+        if head and head.refusals:
+            refusals = head.refusals
+        elif head and head.why_unknown:  # ending a pod needs no head
+            unknown = PlannedChange("unknown", [head.why_unknown])
+            steps = {name: step if step.action == "remove" else unknown for name, step in steps.items()}
         return steps, refusals + over_the_cap
 
     def apply(self, name: str, step: PlannedChange) -> str:
@@ -53,44 +54,12 @@ class PodProvider:
             now = [rental for rental in pods.ledger.rentals if rental.name in {new.name for new in made}]
         return "; ".join(f"{rental.name}: {rental}{', joined Ray' if is_ray else ''}" for rental in now)
 
-    def _plan_workers(self, spec: RunPod) -> tuple[dict[str, PlannedChange], list[str]]:
-        self.pods.refresh()
-        try:
-            refusals, unknown = self._check_head(spec), None
-        except CouldNotRun as error:
-            refusals, unknown = [], PlannedChange("unknown", [str(error)])
-        steps, over_the_cap = self.pods.steps()
-        if unknown:  # ending a pod needs no head
-            steps = {name: step if step.action == "remove" else unknown for name, step in steps.items()}
-        return steps, refusals + over_the_cap
-
-    def _check_head(self, spec: RunPod) -> list[str]:
-        """Return why no worker could join this head, and note which of ours have."""
-        assert spec.ray is not None
-        head = self.pods.head_pod()
-        if (refusals := list(ray_layout.head_pod_refusals(spec.ray, head))) or head is None:
-            if head is None or head.status != "RUNNING":
-                self.pods.note_working([])
-            return refusals
-        try:
-            cluster = ask_head(spec, self.pods.unproven_addresses)
-        except Unjoinable as error:
-            if error.is_down:
-                self.pods.note_working([])
-            return [str(error)]
-        self.pods.note_working(cluster.working)
-        return list(ray_layout.cluster_refusals(spec, head, cluster))
-
     def _wait_until_joined(self, names: set[str]) -> None:
         """Wait for new workers, and end those that are late. The lock is free in between, for `fleet.expire`."""
         with Elapsed("joining Ray"):
             while True:
                 with Pods.locked(self.file) as pods:
-                    trouble = ""
-                    try:
-                        pods.check_workers()
-                    except SeatrialError as error:
-                        trouble = f" The last check failed: {error}"
+                    why_unchecked = pods.check_workers()
                     pods.end([rental for rental in pods.late() if rental.name in names], NOT_JOINED)
                 new = [rental for rental in pods.ledger.rentals if rental.name in names]
                 if all(rental.ended or rental.join_by is None for rental in new):
@@ -101,4 +70,5 @@ class PodProvider:
                 audit(self.file.name, rental.name, "joined", address=rental.address)
         if ended := [f"{rental.name} was {rental.why_ended}" for rental in new if rental.ended]:
             remedy = "Check the image's Ray and Python, or raise fleet.runpod.ray.join_within."
-            raise CheckFailed(f"{'; '.join(ended)}, so it was ended.{trouble or f' {remedy}'}")
+            advice = f"The last check failed: {why_unchecked}" if why_unchecked else remedy
+            raise CheckFailed(f"{'; '.join(ended)}, so it was ended. {advice}")

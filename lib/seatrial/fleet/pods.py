@@ -7,20 +7,21 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
-from seatrial.base.errors import CheckFailed, CouldNotRun, NeedsPerson, SeatrialError
-from seatrial.base.files import locked_folder, write_whole
+from seatrial.base.errors import CheckFailed, CouldNotRun, SeatrialError
+from seatrial.base.files import locked_folder
 from seatrial.client.api import Refused
 from seatrial.fleet.audit import audit
-from seatrial.fleet.hosts import PlannedChange
+from seatrial.fleet.change import PlannedChange
+from seatrial.fleet.ledger_files import read_ledger, write_ledger
 from seatrial.fleet.pod_ledger import HOUR, Ledger, Rental, utc_minute
 from seatrial.fleet.provider_tables import RunPod
-from seatrial.fleet.ray_head import Unjoinable, ask_head, pod_env, worker_command
+from seatrial.fleet.ray_head import pod_env, worker_command
+from seatrial.fleet.ray_layout import HeadCheck, check_head
 from seatrial.fleet.runpod import Api, Pod
 from seatrial.fleet.targetfile import TargetFile
 
@@ -31,14 +32,15 @@ PAST_DEADLINE, NOT_JOINED = "past its deadline", "not in Ray's cluster in time"
 
 
 class Pods:
-    def __init__(self, file: TargetFile) -> None:
+    def __init__(self, file: TargetFile, head: HeadCheck | None = None) -> None:
+        """`head` is a check of Ray's head that was only just made, and then the head is not asked again."""
         self.file, self.spec, self.path = file, file.target.fleet.runpod, file.folder / "pods.json"
+        self.ledger = read_ledger(Ledger, self.path, "Pods may still be billing.")
+        self.head = head
+        self.just_ended: dict[str, str] = {}  # why each pod was ended through this object, by its name
         self.why_unchecked: str | None = None  # why `stop_overdue` could not ask about the workers
         self._is_working: dict[str, bool] = {}  # of each worker that was asked about, by its name
-        try:
-            self.ledger = Ledger.model_validate_json(self.path.read_bytes()) if self.path.exists() else Ledger()
-        except ValidationError:
-            raise NeedsPerson(f"{self.path} is damaged or from a newer Seatrial. Pods may still be billing.") from None
+        self._listed: dict[tuple[str, str], dict[str, Pod]] = {}  # each account's pods, since the last `refresh`
 
     @classmethod
     @contextmanager
@@ -59,12 +61,9 @@ class Pods:
         is_spent = self.spec is not None and self.spent_usd >= self.spec.max_usd_total
         return [rental for rental in self.live if is_spent or rental.deadline <= time.time()]
 
-    def due_to_join(self) -> list[Rental]:
-        return [rental for rental in self.live if rental.join_by is not None and rental.join_by <= time.time()]
-
     def late(self) -> list[Rental]:
         """Return the workers whose time to join is over. One that had joined must just have been seen to be out."""
-        return [rental for rental in self.due_to_join() if not rental.has_joined or rental.name in self._is_working]
+        return [rental for rental in self._due_to_join() if not rental.has_joined or rental.name in self._is_working]
 
     @property
     def workers(self) -> list[Rental]:
@@ -73,42 +72,41 @@ class Pods:
         return [rental for rental in self.live if ray and rental.head == ray.head]
 
     @property
-    def unproven_addresses(self) -> list[str]:
-        return [rental.address for rental in self.workers if rental.address and rental.join_by is not None]
+    def is_any_due(self) -> bool:
+        """Whether a pod's deadline, or its time to join Ray, has passed."""
+        return bool(self.overdue() or self._due_to_join())
 
-    def head_pod(self) -> Pod | None:
-        assert self.spec is not None and self.spec.ray is not None
-        return Api(self.spec.api_url, self.spec.api_key_env).pods().get(self.spec.ray.pod_id)
+    def check_head(self) -> HeadCheck:
+        """Note which workers are in Ray's cluster. One that has left it gets as long to come back as a new one."""
+        spec = self.spec
+        assert spec is not None and spec.ray is not None
+        if self.head is None:
+            unproven = [rental.address for rental in self.workers if rental.address and rental.join_by is not None]
+            self.head = check_head(spec, self._list((spec.api_url, spec.api_key_env)).get(spec.ray.pod_id), unproven)
+        if self.head.working is not None:
+            for rental in self.workers:
+                is_working = self._is_working[rental.name] = rental.address in self.head.working
+                rental.has_joined |= is_working
+                rental.join_by = None if is_working else rental.join_by or time.time() + spec.ray.join_within
+        return self.head
 
-    def note_working(self, addresses: Collection[str]) -> None:
-        """Record which workers are in Ray's cluster. One that has left it gets as long to come back as a new one."""
-        assert self.spec is not None and self.spec.ray is not None
-        for rental in self.workers:
-            is_working = self._is_working[rental.name] = rental.address in addresses
-            rental.has_joined |= is_working
-            rental.join_by = None if is_working else rental.join_by or time.time() + self.spec.ray.join_within
-
-    def check_workers(self) -> None:
-        """Ask RunPod and the head about the workers, and store it. If either cannot say, it raises."""
-        assert self.spec is not None
-        self.refresh()
-        working: list[str] = []
-        if (head := self.head_pod()) and head.status == "RUNNING":
-            try:
-                working = ask_head(self.spec, self.unproven_addresses).working
-            except Unjoinable as error:
-                if not error.is_down:
-                    raise
-        self.note_working(working)
+    def check_workers(self) -> str | None:
+        """Ask RunPod and the head about the workers, and store the answer. If either cannot say, return why."""
+        try:
+            self.refresh()
+            head = self.check_head()
+        except SeatrialError as error:
+            return str(error)
         self.save()
+        return head.why_unknown
 
     def refresh(self) -> None:
         """Update the rentals from RunPod's list, in memory only, so that a plan writes nothing."""
-        now = time.time()
+        now, self._listed = time.time(), {}
         watched = [
             rental for rental in self.ledger.rentals if rental.ended is None or (rental.id is None and self.spec)
         ]
-        listed = {api: Api(*api).pods().values() for api in {rental.api for rental in watched}}
+        listed = {rental.api: self._list(rental.api).values() for rental in watched}
         for rental in watched:
             found = (
                 pod for pod in listed[rental.api] if (pod.id == rental.id if rental.id else pod.name == rental.name)
@@ -166,39 +164,25 @@ class Pods:
     def stop_overdue(self) -> list[str]:
         """End the pods that are past their deadline, and the workers that have not joined Ray in time."""
         if self.file.target.fleet.readonly:
-            if self.overdue() or self.due_to_join():
+            if self.is_any_due:
                 raise CheckFailed("A pod is past its deadline and still billing, since fleet.readonly is true.")
             return []
         if any(rental.id is None for rental in (*self.overdue(), *self.late())):
             self.refresh()
             self.save()
-        ended = self.end([rental for rental in self.overdue() if rental.id], PAST_DEADLINE)
-        if self.workers:
-            try:
-                self.check_workers()
-            except SeatrialError as error:
-                self.why_unchecked = f"Ray's workers were not checked: {error}"
-        if not self.why_unchecked and any(rental.head and rental not in self.workers for rental in self.live):
-            self.why_unchecked = "Ray's workers were not checked: the target file is broken, or names another head."
-        return ended + self.end([rental for rental in self.late() if rental.id], NOT_JOINED)
-
-    def why_ended(self, names: Collection[str]) -> dict[str, str]:
-        return {rental.name: str(rental.why_ended) for rental in self.ledger.rentals if rental.name in names}
+        errors = self._terminate([rental for rental in self.overdue() if rental.id], PAST_DEADLINE)
+        why_unchecked = self.check_workers() if self.workers else None
+        if not why_unchecked and any(rental.head and rental not in self.workers for rental in self.live):
+            why_unchecked = "the target file is broken, or names another head."
+        self.why_unchecked = why_unchecked and f"Ray's workers were not checked: {why_unchecked}"
+        errors += self._terminate([rental for rental in self.late() if rental.id], NOT_JOINED)
+        if errors:
+            raise CouldNotRun(" ".join(errors))
+        return list(self.just_ended)
 
     def end(self, rentals: list[Rental], reason: str) -> list[str]:
         """Terminate pods. A failure with one does not stop the others from being terminated."""
-        errors = []
-        for rental in rentals:
-            audit(self.file.name, rental.name, "terminate", id=rental.id, reason=reason)
-            try:
-                Api(*rental.api).terminate(str(rental.id))
-            except CouldNotRun as error:
-                errors.append(f"Pod {rental.id} may still be billing. {error}")
-                audit(self.file.name, rental.name, "error", error=str(error))
-                continue
-            rental.ended, rental.why_ended = time.time(), reason
-            self.save()
-        if errors:
+        if errors := self._terminate(rentals, reason):
             raise CouldNotRun(" ".join(errors))
         return [rental.name for rental in rentals]
 
@@ -215,7 +199,31 @@ class Pods:
             yield rental
 
     def save(self) -> None:
-        write_whole(self.path, self.ledger.model_dump_json(indent=2))
+        write_ledger(self.ledger, self.path)
+
+    def _due_to_join(self) -> list[Rental]:
+        return [rental for rental in self.live if rental.join_by is not None and rental.join_by <= time.time()]
+
+    def _list(self, api: tuple[str, str]) -> dict[str, Pod]:
+        if api not in self._listed:
+            self._listed[api] = Api(*api).pods()
+        return self._listed[api]
+
+    def _terminate(self, rentals: list[Rental], reason: str) -> list[str]:
+        """Try to terminate each pod, and return the errors."""
+        errors = []
+        for rental in rentals:
+            audit(self.file.name, rental.name, "terminate", id=rental.id, reason=reason)
+            try:
+                Api(*rental.api).terminate(str(rental.id))
+            except SeatrialError as error:  # such as a key that is no longer set
+                errors.append(f"Pod {rental.id} may still be billing. {error}")
+                audit(self.file.name, rental.name, "error", error=str(error))
+                continue
+            rental.ended, rental.why_ended = time.time(), reason
+            self.just_ended[rental.name] = reason
+            self.save()
+        return errors
 
     def _create(self, spec: RunPod, env: dict[str, str], price: float, share_usd: float) -> Rental:
         name, now, api = f"seatrial-{uuid.uuid4().hex[:16]}", time.time(), (spec.api_url, spec.api_key_env)
@@ -231,7 +239,7 @@ class Pods:
             _confirm(rental, Api(*api).create(name, spec, env))
         except CouldNotRun as error:
             audit(self.file.name, name, "error", error=str(error))
-            if isinstance(error, Refused) and error.status < 500 and error.status != 408:
+            if isinstance(error, Refused) and 400 <= error.status < 500 and error.status != 408:
                 self.ledger.rentals.remove(rental)
                 raise
             self.refresh()
@@ -244,8 +252,26 @@ class Pods:
         return rental
 
     def _free_usd(self, spec: RunPod, kept: list[Rental]) -> float:
+        """Return what is left of the total, once the kept pods have run until their deadlines."""
         promised = sum(rental.usd_per_hour * max(rental.deadline - time.time(), 0) / HOUR for rental in kept)
         return spec.max_usd_total - self.spent_usd - promised
+
+
+@dataclass(frozen=True)
+class PodExpiry:
+    ended: dict[str, str]  # why each pod was ended, by its name
+    problem: str | None  # why a pod could not be ended, or the workers could not be checked
+    head: HeadCheck | None  # if it was asked
+
+
+def end_due_pods(file: TargetFile) -> PodExpiry:
+    """Run `Pods.stop_overdue` under the lock, and report what it ended even if a part of it failed."""
+    with Pods.locked(file) as pods:
+        try:
+            pods.stop_overdue()
+        except SeatrialError as error:
+            return PodExpiry(pods.just_ended, str(error), pods.head)
+    return PodExpiry(pods.just_ended, pods.why_unchecked, pods.head)
 
 
 def _confirm(rental: Rental, pod: Pod) -> None:
@@ -257,6 +283,7 @@ def _confirm(rental: Rental, pod: Pod) -> None:
 
 
 def _unwanted(rental: Rental, spec: RunPod | None, kept: int) -> str | None:
+    """Say why a pod must go, if it must. `kept` counts the pods before it that stay."""
     if rental.id is None:  # it holds its place until it is known
         return None
     if spec is None or kept >= spec.count:

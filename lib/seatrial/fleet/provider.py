@@ -2,13 +2,11 @@
 
 from typing import Protocol
 
-from seatrial.fleet.hosts import PlannedChange
+from seatrial.fleet.change import PlannedChange
 
 
 class Provider(Protocol):
     """It touches only what is in its own ledger, enters a thing there before asking for it, and audits each change."""
-
-    kind: str  # what it rents, such as "pods"
 
     def plan(self) -> tuple[dict[str, PlannedChange], list[str]]:
         """Return each step by its name, and why the plan cannot be applied. It writes nothing."""

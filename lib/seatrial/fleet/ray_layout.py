@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 
+from seatrial.base.errors import CouldNotRun
 from seatrial.fleet.provider_tables import PRIVATE_DOMAIN, RayHead, RunPod
-from seatrial.fleet.ray_head import RayCluster
+from seatrial.fleet.ray_head import RayCluster, Unjoinable, ask_head
 from seatrial.fleet.runpod import Pod
 
 HEAD_PORTS = (6379, 8265, 10001)  # the cluster's, the dashboard's and the client's. Each lets anyone run code
@@ -13,6 +15,33 @@ RAY_START = re.compile(r"\bray\s+start\b(?:\\\n|[^;&|\n])*")  # up to the end of
 PORT_FLAG = re.compile(r"-port[ =](\d{1,5})\b")
 OWN_NETWORK = re.compile(r"tailscale|wg-quick|wireguard|zerotier|netbird|openvpn|nebula")
 RAYS_OWN_IMAGE = re.compile(r"(?:^|/)(?:rayproject|anyscale)/ray(?:-ml|-llm)?:(\d+\.\d+\.\d+)")
+
+
+@dataclass(frozen=True)
+class HeadCheck:
+    """What was learnt from asking Ray's head once."""
+
+    working: list[str] | None  # the addresses in its cluster: empty if it is down, and None if that is unknown
+    refusals: list[str]  # why no worker may be rented for it
+    why_unknown: str | None = None
+
+
+def check_head(spec: RunPod, head: Pod | None, unproven: Collection[str]) -> HeadCheck:
+    """Ask the head which workers are in its cluster, and judge whether a new one could join."""
+    assert spec.ray is not None
+    if head is None or not head.is_running:
+        state = f"is {head.status.lower()}" if head else "is not in this RunPod account"
+        remedy = "Name a running one, or set count = 0 to end the workers"
+        return HeadCheck([], [f"Ray's head, the pod {spec.ray.pod_id}, {state}. {remedy}"])
+    refusals = list(_head_pod_refusals(spec.ray, head))
+    try:
+        cluster = ask_head(spec, unproven)
+    except Unjoinable as error:
+        refusals = refusals or [str(error)]
+        return HeadCheck([], refusals) if error.is_down else HeadCheck(None, refusals, str(error))
+    except CouldNotRun as error:
+        return HeadCheck(None, refusals, str(error))
+    return HeadCheck(cluster.working, refusals or list(_cluster_refusals(spec, head, cluster)))
 
 
 def table_refusals(spec: RunPod) -> Iterator[str]:
@@ -41,18 +70,14 @@ def table_refusals(spec: RunPod) -> Iterator[str]:
         yield f"{spec.image} changes over time, and a worker needs the head's own Ray and Python. Name a version"
 
 
-def head_pod_refusals(ray: RayHead, head: Pod | None) -> Iterator[str]:
-    if head is None or head.status != "RUNNING":
-        state = f"is {head.status.lower()}" if head else "is not in this RunPod account"
-        yield f"Ray's head, the pod {ray.pod_id}, {state}. Name a running one, or set count = 0 to end the workers"
-        return
+def _head_pod_refusals(ray: RayHead, head: Pod) -> Iterator[str]:
     if head.address is None:
         yield f"Ray's head, the pod {ray.pod_id}, has no global networking. Turn it on, and restart that pod"
     if exposed := _rays_ports(head.ports, [ray.port], runs_ray=True):
         yield f"the head pod {ray.pod_id} exposes {exposed} to the internet, and Ray may listen there. Remove it"
 
 
-def cluster_refusals(spec: RunPod, head: Pod, cluster: RayCluster) -> Iterator[str]:
+def _cluster_refusals(spec: RunPod, head: Pod, cluster: RayCluster) -> Iterator[str]:
     if cluster.head != head.address:
         yield (
             f"Ray's head gives its address as {cluster.head}, which no worker can reach. "

@@ -1,6 +1,7 @@
 """Runs on Ray's head, which has no Seatrial: it connects as a worker would, and prints what it finds as JSON.
 
-Its request is on stdin: `host`, `port`, the workers' `auth` variables, the `unproven` addresses, and `timeout_s`.
+Its request is on stdin: `host`, `port`, the workers' `auth` variables, the `unproven` addresses, `timeout_s` for
+the whole probe, and `task_timeout_s` for the task that it runs on each unproven address.
 """
 
 from __future__ import annotations

@@ -9,8 +9,7 @@ from typing import Any
 from seatrial.base import paths
 from seatrial.base.errors import SeatrialError
 from seatrial.base.files import content_hash, write_whole
-from seatrial.base.ssh import ABSENT, SshBox, read_answer
-from seatrial.base.ssh import Unreachable as Unreachable
+from seatrial.base.ssh import ABSENT, SshBox, Unreachable, read_answer
 from seatrial.fleet.targetfile import Host
 
 RECONNECTS = 4
@@ -64,12 +63,12 @@ class Remote:
 
     def collect(self, record: str, *, shown: bool = False) -> tuple[dict[str, Any], Path]:
         """Wait for a run to end, through cut connections, and bring its evidence here."""
-        for attempt in range(RECONNECTS, -1, -1):
+        for tries_left in range(RECONNECTS, -1, -1):
             try:
                 files = self.ask({"do": "collect", "record": record}, shown=shown)
                 break
             except Unreachable as error:
-                if not attempt:
+                if not tries_left:
                     raise Unreachable(
                         f"{error} The host goes on alone, and the next plan shows how it ended."
                     ) from None

@@ -28,6 +28,10 @@ class Pod:
     address: str | None = None  # on the account's private network
     ports: tuple[str, ...] = ()  # exposed to the internet
 
+    @property
+    def is_running(self) -> bool:
+        return self.status == "RUNNING"
+
     @classmethod
     def of(cls, body: Any) -> Pod:
         try:
@@ -89,10 +93,13 @@ class Api:
         """Send a request, with retries. A POST is repeated only after a 429, which says that it was not carried out."""
         headers, wait_s = {"Authorization": f"Bearer {self.key}"}, "1"
         try:
-            reply = requests.request(method, self.url + path, json=body, headers=headers, timeout=TIMEOUT_S)
+            # A redirect would turn a DELETE into a GET, which then succeeds, or send a pod's secrets elsewhere.
+            reply = requests.request(
+                method, self.url + path, json=body, headers=headers, timeout=TIMEOUT_S, allow_redirects=False
+            )
             answer = reply.json() if reply.content and "json" in reply.headers.get("Content-Type", "") else {}
             answer = answer if isinstance(answer, dict) else {}
-            if reply.ok:
+            if reply.status_code < 300:
                 return answer
             remedy = f" Check {self.key_name}." if reply.status_code in (401, 403) else ""
             detail = without_quoted(str(answer.get("detail", reply.reason)), self._secrets).rstrip(".")

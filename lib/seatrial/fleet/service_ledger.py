@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import uuid
-from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from seatrial.base.errors import NeedsPerson
 from seatrial.fleet.provider_tables import TokenKind
 
 
@@ -46,15 +44,6 @@ class ServiceLedger(BaseModel):
     version: Literal[1] = 1
     mark: str = Field(default_factory=lambda: uuid.uuid4().hex)  # the value of the owner's variable
     services: list[OwnedService] = Field(default_factory=list)
-
-    @classmethod
-    def read(cls, path: Path) -> ServiceLedger:
-        try:
-            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
-        except ValidationError:
-            raise NeedsPerson(
-                f"{path} is damaged or from a newer Seatrial. Its services may still be billing."
-            ) from None
 
     @property
     def live(self) -> list[OwnedService]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from seatrial.base.console import Elapsed, say
 from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun, suggest
-from seatrial.base.files import content_hash, write_whole
-from seatrial.fleet.hosts import PlannedChange
+from seatrial.base.files import content_hash
+from seatrial.fleet.change import PlannedChange
+from seatrial.fleet.ledger_files import read_ledger, write_ledger
 from seatrial.fleet.provider_tables import UUID, Railway, TokenKind
 from seatrial.fleet.railway import RailwayApi
 from seatrial.fleet.railway_environment import RailwayEnvironment
@@ -34,11 +35,9 @@ class DeclaredService:
 
 
 class ServiceProvider:
-    kind = "services"
-
     def __init__(self, file: TargetFile) -> None:
         self.file, self.accounts, self.path = file, file.target.fleet.railway, file.folder / "services.json"
-        self.ledger = ServiceLedger.read(self.path)
+        self.ledger = read_ledger(ServiceLedger, self.path, "Its services may still be billing.")
         self._apis: dict[tuple[str, str, TokenKind], RailwayApi] = {}  # one for each token, as its rate limit is
         self._environments: dict[Place, RailwayEnvironment] = {}
         self._declared: dict[str, DeclaredService] = {}  # by the name of its step, as is `_leaving`
@@ -105,7 +104,7 @@ class ServiceProvider:
         return f"{entry.label} (in {entry.environment}, {content_hash([entry.place.model_dump(), entry.id])[:6]})"
 
     def _save(self) -> None:
-        write_whole(self.path, self.ledger.model_dump_json(indent=2))
+        write_ledger(self.ledger, self.path)
 
     def _is_named(self, entry: OwnedService) -> bool:
         """Tell, without asking Railway, whether a table may mean this service."""

@@ -28,6 +28,7 @@ def attempt(
     is_cancelled: Callable[[], bool] = bool,
     secret_names: Sequence[str] = (),
 ) -> dict[str, Any]:
+    """Run a trial's command. Return its `error`, the `last_line` that it printed, and its `seconds`."""
     began, error = time.monotonic(), None
     path = f"{Path(sys.executable).parent}:{os.environ.get('PATH', os.defpath)}"  # `python` is the one that runs us
     env = {**os.environ, "PATH": path, **env}

@@ -86,7 +86,7 @@ class Local:
 
 
 @contextmanager
-def _connected() -> Iterator[None]:
+def _explaining_ray_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a lost connection comes as Ray's error, gRPC's, Python's, or a bare one
@@ -109,7 +109,7 @@ class Cluster:
         self.running: dict[Any, Trial] = {}
         self._ray, self._task, self._names = ray, ray.remote(on_worker), dict[str, str]()
 
-    @_connected()
+    @_explaining_ray_errors()
     def lacks(self, spec: Queue) -> str | None:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         fits = any(spec.cpus <= node.get("CPU", 0) and spec.gpus <= node.get("GPU", 0) for node in nodes)
@@ -118,12 +118,12 @@ class Cluster:
     def has_room(self, spec: Queue) -> bool:
         return True  # Ray decides
 
-    @_connected()
+    @_explaining_ray_errors()
     def start(self, trial: Trial, env: dict[str, str], cwd: str) -> None:
         task = self._task.options(num_cpus=trial.spec.cpus, num_gpus=trial.spec.gpus, max_retries=LOST_RETRIES)
         self.running[task.remote(trial.argv, env, cwd, trial.purge.max_runtime, bool, trial.spec.secrets)] = trial
 
-    @_connected()
+    @_explaining_ray_errors()
     def wait(self, timeout_s: float) -> list[Ended]:
         ended, faults = [], self._ray.exceptions
         for reference in self._ray.wait(list(self.running), timeout=timeout_s)[0]:
@@ -137,7 +137,7 @@ class Cluster:
             ended.append((self.running.pop(reference), outcome))
         return ended
 
-    @_connected()
+    @_explaining_ray_errors()
     def workers(self) -> set[str]:
         """Return the nodes that died in this wave, and the others unless there are too few trials to keep them busy."""
         alive = set()
