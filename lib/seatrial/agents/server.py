@@ -16,7 +16,7 @@ from seatrial.agents.tools import AgentTools
 from seatrial.base import paths, secrets
 from seatrial.base.console import encodable
 from seatrial.base.errors import CouldNotRun, SeatrialError
-from seatrial.base.masking import Mask
+from seatrial.base.masking import Mask, masked_data
 from seatrial.fleet.targetfile import load_target
 
 INSTRUCTIONS = """Seatrial serves LLMs on this box and on a fleet. The file {target} says what the fleet should run.
@@ -67,14 +67,7 @@ class MaskedResults:
         self._secrets = self._secrets | found
 
     def _result(self, data: dict[str, Any], *, is_error: bool) -> CallToolResult:
-        masked = _masked(data, Mask(self._secrets))
+        mask = Mask(self._secrets)
+        masked = masked_data(data, lambda text: encodable(mask(text)))
         text = TextContent(type="text", text=json.dumps(masked, ensure_ascii=False))
         return CallToolResult(content=[text], structured_content=masked, is_error=is_error)
-
-
-def _masked(value: Any, mask: Mask) -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(inner, mask) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_masked(inner, mask) for inner in value]
-    return encodable(mask(value)) if isinstance(value, str) else value

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 MASK = "[secret]"
@@ -36,6 +38,15 @@ class Mask:
                 parts += [text[masked_to:start], MASK]
             masked_to = max(masked_to, end)
         return KNOWN_TOKEN.sub(MASK, without_url_passwords("".join([*parts, text[masked_to:]])))
+
+
+def masked_data(value: Any, mask: Callable[[str], str]) -> Any:
+    """Apply a mask to each string and path in nested dicts and lists. Keys stay as they are."""
+    if isinstance(value, dict):
+        return {key: masked_data(inner, mask) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [masked_data(inner, mask) for inner in value]
+    return mask(str(value)) if isinstance(value, str | Path) else value
 
 
 def without_quoted(text: str, secrets: Collection[str]) -> str:

@@ -19,7 +19,7 @@ import psutil
 from seatrial import __version__
 from seatrial.base import paths, runner, secrets
 from seatrial.base.files import GIB
-from seatrial.base.masking import Mask, secrets_in
+from seatrial.base.masking import Mask, masked_data, secrets_in
 
 if TYPE_CHECKING:
     from seatrial.spec.release import Release
@@ -78,8 +78,4 @@ class Scrubber:
         return re.sub(r"(/\w+)?/home/[^/\s\"']+", "~", text)  # another user's, as under sudo
 
     def data(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self.data(inner) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.data(inner) for inner in value]
-        return self.text(str(value)) if isinstance(value, str | Path) else value
+        return masked_data(value, self.text)
