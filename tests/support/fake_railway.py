@@ -11,9 +11,10 @@ import json
 import threading
 import uuid
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from graphql import GraphQLError, build_schema, execute_sync, parse, validate
+
+from tests.support.threaded_http import QuietHandler, serving_in_thread
 
 TOKEN, PROJECT_TOKEN = "0f6a2c1e-account-token-7d41", "9b3e5d70-project-token-c2a8"
 PROJECT, PRODUCTION, STAGING = (str(uuid.UUID(int=number)) for number in (1, 2, 3))
@@ -206,10 +207,10 @@ class FakeRailway:
             raise GraphQLError("Not Authorized")
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(QuietHandler):
     def do_POST(self):
         """A fault is set for a call's number or its name: a function of this handler and the call itself."""
-        fake, request = self.server.fake, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        fake, request = self.server.fake, json.loads(self.body())
         if self.headers["Authorization"] != f"Bearer {TOKEN}" and self.headers["Project-Access-Token"] != PROJECT_TOKEN:
             return self.answer({"errors": [{"message": "Not Authorized"}], "data": None})
 
@@ -229,27 +230,15 @@ class Handler(BaseHTTPRequestHandler):
             return fault(self, call) if fault else self.answer(call())
 
     def answer(self, body, status=200, **headers):
-        data = json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in (self.server.fake.headers | headers | {"Content-Length": len(data)}).items():
-            self.send_header(name.replace("_", "-"), str(value))
-        self.end_headers()
-        self.wfile.write(data)
-
-    def log_message(self, *_):
-        pass
+        self.reply(status, json.dumps(body).encode(), **self.server.fake.headers | headers)
 
 
 @contextmanager
 def fake_railway():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with serving_in_thread(Handler) as server:
         server.fake, server.lock, server.bugs = FakeRailway(), threading.Lock(), []
-        server.fake.url = f"http://127.0.0.1:{server.server_port}/graphql/v2"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield server.fake
-        finally:
-            server.shutdown()
+        server.fake.url = f"{server.url}/graphql/v2"
+        yield server.fake
     assert server.bugs == []  # no request was invalid, and none touched another's service
 
 

@@ -1,13 +1,13 @@
 """RunPod's REST API v2 on loopback: the paths, bodies and errors of its OpenAPI document that Seatrial uses."""
 
 import json
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Literal
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from pydantic import BaseModel, Field, ValidationError
+
+from tests.support.threaded_http import QuietHandler, serving_in_thread
 
 KEY, GPU, PAGE = "rpa_test_key_0123456789", "NVIDIA GeForce RTX 4090", 2
 
@@ -35,12 +35,13 @@ def private_network(address):
     return {"enabled": True, "ip": address} if address else {"enabled": False}
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(QuietHandler):
     def do_GET(self):
         url, fake = urlsplit(self.path), self.server
         if self.headers["Authorization"] != f"Bearer {KEY}":
             return self.answer(401)
         if url.path == "/v2/pods":
+            fake.calls += [] if url.query else ["list"]
             at = int(parse_qs(url.query).get("cursor", ["0"])[0])
             listed = [pod for pod in fake.pods.values() if pod["id"] not in fake.unlisted]
             more = at + PAGE < len(listed)
@@ -51,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(404)
 
     def do_POST(self):
-        fake, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        fake, body = self.server, self.body()
         if self.headers["Authorization"] != f"Bearer {KEY}":
             return self.answer(401)
         try:
@@ -72,34 +73,24 @@ class Handler(BaseHTTPRequestHandler):
         return None if fault == "cut" else self.answer(502) if fault else self.answer(201, pod)
 
     def do_DELETE(self):
+        if self.server.faults[:1] == ["moved"]:
+            return self.reply(302, b"", Location="/v2/pods")
         if pod := self.server.pods.pop(self.path.removeprefix("/v2/pods/"), None):
             self.server.on_terminate(pod)
-        self.answer(204 if pod else 404)
+        return self.answer(204 if pod else 404)
 
     def answer(self, status, body=None):
         problem = {"title": self.responses[status][0], "status": status, "detail": self.responses[status][0].lower()}
         data = b"" if status == 204 else json.dumps(body or problem).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json" if body else "application/problem+json")
-        self.send_header("Content-Length", str(len(data)))
-        self.send_header("Retry-After", "0")
-        self.end_headers()
-        self.wfile.write(data)
-
-    def log_message(self, *_):
-        pass
+        self.reply(status, data, Content_Type="application/json" if body else "application/problem+json", Retry_After=0)
 
 
 @contextmanager
 def fake_runpod():
     """It starts with three pods of someone else's, so that ours are on a later page."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with serving_in_thread(Handler) as server:
         theirs = [{"id": f"other_{n}", "name": f"seatrial-{n}", "status": "RUNNING", "cost": 9.0} for n in range(3)]
-        server.pods, server.url = {pod["id"]: pod for pod in theirs}, f"http://127.0.0.1:{server.server_port}"
-        server.made, server.cost, server.faults, server.unlisted = 0, 0.5, [], set()
+        server.pods = {pod["id"]: pod for pod in theirs}
+        server.made, server.cost, server.faults, server.unlisted, server.calls = 0, 0.5, [], set(), []
         server.on_create = server.on_terminate = lambda pod: None
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server

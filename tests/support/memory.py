@@ -3,9 +3,7 @@
 import io
 import itertools
 import json
-import threading
 from contextlib import contextmanager, redirect_stdout
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,6 +18,7 @@ from seatrial.runtimes import RUNTIMES, process
 from seatrial.runtimes.observed import Observed, newest_of_each
 from seatrial.spec.release import instance_name
 from tests.support.box import ScratchBox
+from tests.support.threaded_http import QuietHandler, serving_in_thread
 
 
 class Killed(BaseException):
@@ -78,7 +77,7 @@ class MemoryRuntime:
         return script.get("die_in_boot")
 
 
-class Front(BaseHTTPRequestHandler):
+class Front(QuietHandler):
     """Answers on the gateway's port, for the instances that the routes file names. It holds no request."""
 
     def do_GET(self):
@@ -93,7 +92,7 @@ class Front(BaseHTTPRequestHandler):
     def do_POST(self):
         if self.path == ACTIVITY:
             return self.do_GET()
-        seen = self._reachable().get(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["model"])
+        seen = self._reachable().get(json.loads(self.body())["model"])
         message = {"content": seen and self.server.runtime.scripts[seen.instance].get("answer", "Paris.")}
         return self._send(seen, {"choices": [{"message": message, "finish_reason": "stop"}]})
 
@@ -105,12 +104,7 @@ class Front(BaseHTTPRequestHandler):
         return {name: seen for name, seen in found.items() if seen and seen.healthy}
 
     def _send(self, is_found, body):
-        self.send_response(200 if is_found and "gateway" in self.server.runtime.services else 404)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
+        self.reply(200 if is_found and "gateway" in self.server.runtime.services else 404, json.dumps(body).encode())
 
 
 class MemoryBox(ScratchBox):
@@ -149,11 +143,9 @@ class MemoryBox(ScratchBox):
 
 @contextmanager
 def memory_box(folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Front) as server:
+    with serving_in_thread(Front) as server:
         runtime = server.runtime = MemoryRuntime()
         # The front holds the gateway's port all along, so the runtime asks for none of its own there.
         runtime.listen_address = lambda service: None if service.port == server.server_port else "127.0.0.1"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         with patch.dict(RUNTIMES, process=runtime), patch("seatrial.box.budget_inputs.resident_gib", return_value=0):
             yield MemoryBox(folder, server.server_port, runtime)
-        server.shutdown()

@@ -105,6 +105,14 @@ def test_removal_needs_yes_even_once_the_table_is_gone(runpod):
     assert runpod.ours() == []
 
 
+def test_a_redirect_is_not_taken_for_the_end_of_a_pod(runpod):
+    runpod.declare(count=1)
+    reconcile_fleet()
+    runpod.declare(count=0)
+    runpod.faults = ["moved"]
+    assert (reconcile_fleet(yes=True).verdict, len(Pods(load_target()).live)) == ("inconclusive", 1)
+
+
 def test_a_wrong_key_leaves_the_pods_unknown(runpod, monkeypatch):
     runpod.declare()
     monkeypatch.setenv("RUNPOD_API_KEY", "wrong")

@@ -27,12 +27,12 @@ def pods(runpod, monkeypatch):
     runpod.on_create = lambda pod: runpod.joins and runpod.working.append(pod["globalNetworking"].get("ip"))
 
     def ask_head(spec, unproven):
+        runpod.calls.append("head")
         if runpod.trouble:
             raise runpod.trouble
         return RayCluster("2.61.0", "3.11.7", runpod.advertised, runpod.working)
 
-    for module in ("pods", "pod_provider"):
-        monkeypatch.setattr(f"seatrial.fleet.{module}.ask_head", ask_head)
+    monkeypatch.setattr("seatrial.fleet.ray_layout.ask_head", ask_head)
     monkeypatch.setattr("seatrial.fleet.pod_provider.POLL_S", 0.01)
     runpod.workers = lambda **keys: runpod.declare(**{"image": IMAGE, "global_networking": True, "ray": RAY} | keys)
     return runpod
@@ -103,6 +103,26 @@ def test_a_first_worker_that_does_not_join_is_ended_and_no_other_is_rented(pods)
     applied = reconcile_fleet()
     assert (applied.verdict, pods.made, pods.ours()) == ("fail", 1, [])
     assert "was not in Ray's cluster in time, so it was ended" in applied.text()
+
+
+@pytest.mark.parametrize(("run", "lists"), [(plan_fleet, 1), (expire_pods, 1), (reconcile_fleet, 2)])
+def test_a_command_asks_the_head_once_and_each_check_lists_the_pods_once(pods, run, lists):
+    pods.workers()
+    reconcile_fleet()
+    pods.calls.clear()
+    assert (run().verdict, pods.calls.count("head"), pods.calls.count("list")) == ("pass", 1, lists)
+
+
+def test_a_late_worker_is_ended_even_if_an_overdue_pod_cannot_be(pods, later, monkeypatch):
+    interrupt_the_wait(pods, monkeypatch)
+    stored = Pods(load_target())
+    stuck = {"name": "stuck", "id": "stuck", "head": None, "deadline": 0, "join_by": None}
+    stored.ledger.rentals.insert(0, stored.live[0].model_copy(update=stuck | {"api": (pods.url, "UNSET_KEY")}))
+    stored.save()
+    later(0.3)
+    expired = expire_pods()
+    assert (expired.verdict, len(expired.ended), pods.ours()) == ("inconclusive", 1, [])
+    assert "Pod stuck may still be billing" in expired.problems[0]
 
 
 def interrupt_the_wait(pods, monkeypatch):

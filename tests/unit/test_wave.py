@@ -2,18 +2,20 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from seatrial.base import paths
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.fleet.targetfile import Acceptance, Health, Purge, Queue, load_target
 from seatrial.scripts.render_report import render_report
 from seatrial.scripts.run_wave import run_wave
 from seatrial.scripts.show_fleet import show_fleet
 from seatrial.waves.acceptance import judge
 from seatrial.waves.health import Watch
+from seatrial.waves.pools import _join
 from seatrial.waves.trials import Attempt, Trial, expand
 from tests.support.servers import wait_until
 from tests.support.targets import queue, write_target
@@ -149,6 +151,23 @@ def test_a_wrong_target_is_refused(tables, message):
     write_target(**tables)
     with pytest.raises(BadInput, match=message):
         load_target()
+
+
+NO_SERVER = ConnectionError("Initialization failure from server:\nTraceback")
+
+
+def test_joining_ray_is_tried_again_after_its_client_server_failed_to_start():
+    ray = Mock(**{"init.side_effect": [NO_SERVER, NO_SERVER, None]})
+    _join(ray, "ray://head:10001")
+    assert [call[0] for call in ray.mock_calls] == ["init", "shutdown", "init", "shutdown", "init"]
+
+
+@pytest.mark.parametrize(("error", "tries"), [(NO_SERVER, 3), (RuntimeError("Version mismatch"), 1)])
+def test_joining_ray_is_given_up_after_three_such_failures_or_any_other(error, tries):
+    ray = Mock(**{"init.side_effect": error})
+    with pytest.raises(CouldNotRun, match=f"Cannot join Ray at ray://head:10001: {str(error)[:16]}"):
+        _join(ray, "ray://head:10001")
+    assert ray.init.call_count == tries
 
 
 def test_durations_and_the_shipped_targets_load():
