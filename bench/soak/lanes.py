@@ -11,7 +11,7 @@ REAL, SCRIPTED = ("chat", "coder"), ("tuned", "writer")
 LANES, ON_DEMAND = (*REAL, *SCRIPTED), ("coder", "writer")
 SOUND_MARKS, BROKEN_MARK = range(1, 9), 9
 SLOW_TOKEN_S, FAST_TOKEN_S = 0.03, 0.005
-UNMARKED_TOKENS = 21  # of the users' prompt, in the template of a real lane
+UNMARKED_TOKENS = 20  # of the users' prompt, in the template of a real lane
 
 
 class Lanes:
