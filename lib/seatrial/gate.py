@@ -9,6 +9,7 @@ window.clean  # True, False, or None when it cannot be known
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import time
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from typing import Any
 
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import CouldNotRun
+from seatrial.client.local import Silent
 from seatrial.client.metrics import Metrics, read_metrics
 from seatrial.engines import ENGINES
 
@@ -59,16 +61,26 @@ def wait_for_idle(
     poll_s: float = DEFAULT_POLL_S,
     confirm: int = DEFAULT_CONFIRM,
     timeout_s: float = DEFAULT_TIMEOUT_S,
+    *,
+    down_s: float = math.inf,
 ) -> bool:
-    """Wait for `confirm` polls in a row with no request and no counter moving. Return False at once without metrics."""
-    deadline, quiet, before = time.monotonic() + timeout_s, 0, None
+    """Wait for `confirm` polls in a row with no request and no counter moving. Return False at once without metrics.
+
+    Once the server has been down for `down_s`, raise its error. One that is only slow to answer is not down.
+    """
+    up_at = time.monotonic()
+    deadline, quiet, before = up_at + timeout_s, 0, None
     with Elapsed("waiting for an idle server") as progress:
         while True:
             try:
                 now = read_metrics(metrics_url)
             except CouldNotRun as error:
+                up_at = time.monotonic() if isinstance(error, Silent) else up_at
+                if time.monotonic() - up_at > down_s:
+                    raise
                 quiet, state = 0, str(error).rstrip(".")
             else:
+                up_at = time.monotonic()
                 if now is None:
                     return False
                 # A request that began and ended between two polls shows in the counters alone.

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from seatrial import gate
+from seatrial.base.errors import CouldNotRun
 from seatrial.client.metrics import parse_metrics
 from seatrial.gate import CleanWindow, PreflightError, server_counters, server_load, spec_delta, wait_for_idle
 from seatrial.probes.stream import Client
@@ -110,6 +111,15 @@ def test_waiting_for_idle(engine):
     assert "--no-wait" not in str(busy.value)  # `ab` waits too, and has no such flag
     engine.script(counts={"running": -1, "waiting": -2})
     assert wait_for_idle(url, 0.01, 3, 60) is True
+
+
+def test_a_server_that_is_down_ends_the_wait_only_if_that_is_asked_for():
+    url = f"http://127.0.0.1:{free_port()}/metrics"
+    with pytest.raises(PreflightError):
+        wait_for_idle(url, 0.01, 1, 0.05)
+    with pytest.raises(CouldNotRun) as down:
+        wait_for_idle(url, 0.01, 1, 60, down_s=0.05)
+    assert not isinstance(down.value, PreflightError)
 
 
 def test_short_requests_between_polls_are_not_idle(engine, monkeypatch):

@@ -21,6 +21,7 @@ from seatrial.probes.sizing import is_off
 from seatrial.probes.target import Target
 
 TRIES = 3
+DOWN_S = 5  # nothing restarts an arm that has died, and users wait for as long as the run does
 WHOLE_REPLIES = "whole_replies"
 Figures = dict[str, list[float]]
 
@@ -105,7 +106,7 @@ def measure_arm(
 
 
 def _once_idle(target: Target, label: str, job: Callable[[], Figures]) -> Figures:
-    wait_for_idle(target.metrics_url, confirm=1)
+    wait_for_idle(target.metrics_url, confirm=1, down_s=DOWN_S)
     with Elapsed(label):
         return job()
 
