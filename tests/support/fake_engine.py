@@ -28,6 +28,7 @@ SCRIPT = {
     "devices": "Available devices:\n  CUDA0: a stand-in",  # its answer to --list-devices
     "probed": None,  # what the plug-in that it finds says to a probe
     "log": None,  # a line to log in boot
+    "plugin_log": None,  # one to log in boot only if it has loaded a plug-in and read its scales
     "log_env": None,  # a variable to log in boot
     "die_in_boot": None,  # a line to log before exiting
     "die_once": None,  # a file: die in boot unless it exists, and create it
@@ -79,6 +80,9 @@ def flag(*names, default=None):
 VLLM = "--served-model-name" in sys.argv
 NAME = flag("--served-model-name", "--alias", default="fake")
 CONTEXT = int(flag("--max-model-len", "--ctx-size", default=4096))
+# By name: the folder of an adapter. Its config has a script, which as in vLLM applies only to requests that name it.
+ADAPTERS = dict(word.split("=", 1) for word in sys.argv if "--lora-modules" in sys.argv and "=/" in word)
+adapter_scripts = {}
 THOUGHT_KEY = "reasoning" if VLLM else "reasoning_content"
 counts = Counter()
 received, bodies, earlier_prompts = [], [], []
@@ -91,6 +95,14 @@ used_connections = weakref.WeakSet()
 def steps_since(began):
     """It takes a step every 10 ms, in a prefill too."""
     return 0 if began is None else 1 + int((time.monotonic() - began) * 100)
+
+
+def scripted(key, body):
+    return (SCRIPT | adapter_scripts.get(body.get("model"), {}))[key]
+
+
+def name_for(body):
+    return SCRIPT["model"] or (body["model"] if body.get("model") in ADAPTERS else NAME)
 
 
 def prompt_of(body):
@@ -111,7 +123,7 @@ def reply_to(body):
     if asked and (codes := re.findall(rf"secret code{asked[1] or ''} is (\d+)", prompt)):
         is_warm = SCRIPT["forgets_when_warm"] and (hash(prompt), body.get("cache_salt")) in prefilled
         return "1234" if is_warm or is_above("forgets_above", prompt) else " ".join(codes)
-    return "Paris." if "France" in prompt else "42" if "17" in prompt else SCRIPT["greeting"]
+    return "Paris." if "France" in prompt else "42" if "17" in prompt else scripted("greeting", body)
 
 
 def tool_call_for(body):
@@ -195,25 +207,26 @@ def count(usage, cached):
 async def generate(request, body):
     began = time.monotonic()
     words, finish, usage, cached = plan_reply(body)
+    token_s = scripted("token_s", body)
     if sum(usage.values()) > CONTEXT or (SCRIPT["fault"] == "http_500" and body.get("stream")):
         return web.json_response({"error": {"message": "too long, or broken"}}, status=500)
     if not body.get("stream"):
-        await asyncio.sleep(SCRIPT["ttft_s"] + (len(words) - 1) * SCRIPT["token_s"])
+        await asyncio.sleep(SCRIPT["ttft_s"] + (len(words) - 1) * token_s)
         message = {field: " ".join(word for each, word in words if each == field) for field, _ in words}
         choice = {"message": message | {"tool_calls": tool_call_for(body)}, "finish_reason": finish}
-        return web.json_response({"model": SCRIPT["model"] or NAME, "choices": [choice], **count(usage, cached)})
+        return web.json_response({"model": name_for(body), "choices": [choice], **count(usage, cached)})
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
 
     async def send(delta, finish=None):
-        event = {"model": SCRIPT["model"] or NAME, "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+        event = {"model": name_for(body), "choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
         await response.write(f"data: {json.dumps(event)}\n\n".encode())
 
     await send({"role": "assistant", "content": "" if VLLM else None})
     await response.write(b"" if VLLM else b":\n\n")
     ends = [*range(1, len(words), SCRIPT["tokens_a_chunk"]), len(words)]
     for start, end in itertools.pairwise([0, *ends]):
-        await asyncio.sleep(began + SCRIPT["ttft_s"] + (end - 1) * SCRIPT["token_s"] - time.monotonic())
+        await asyncio.sleep(began + SCRIPT["ttft_s"] + (end - 1) * token_s - time.monotonic())
         await send({words[start][0]: "".join(f"{word} " for _, word in words[start:end])})
         if SCRIPT["fault"] == "cut":
             request.transport.close()
@@ -233,9 +246,10 @@ async def generate(request, body):
 
 
 async def completions(request):
-    bodies.extend([await request.json()] if SCRIPT["keeps_bodies"] else [])
+    body = await request.json()
+    bodies.extend([body] if SCRIPT["keeps_bodies"] else [])
     await asyncio.sleep(SCRIPT["ttft_s"])
-    top = {" the": math.log(SCRIPT["likeliest"]), " a": math.log(1 - SCRIPT["likeliest"])}
+    top = {" the": math.log(scripted("likeliest", body)), " a": math.log(1 - scripted("likeliest", body))}
     listed = [{"token": token, "logprob": logprob} for token, logprob in top.items()]
     logprobs = {"top_logprobs": [top]} if VLLM else {"content": [{"top_logprobs": listed}]}
     return web.json_response({"choices": [{"text": " the", "logprobs": logprobs}]})
@@ -395,6 +409,11 @@ def main():
         sys.exit(1)
     if SCRIPT["log"]:
         print(SCRIPT["log"], flush=True)
+    for plugin in importlib.metadata.entry_points(group="vllm.general_plugins") if SCRIPT["plugin_log"] else ():
+        if plugin.load() and json.loads(Path(os.environ["SEATRIAL_KV_SCALES"]).read_text()):
+            print(SCRIPT["plugin_log"], flush=True)
+    for name, folder in ADAPTERS.items():
+        adapter_scripts[name] = json.loads(Path(folder, "adapter_config.json").read_text()).get("script", {})
     if SCRIPT["log_env"]:
         print(f"{SCRIPT['log_env']}={os.environ[SCRIPT['log_env']]}", flush=True)
     if VLLM and Path(sys.argv[1]).is_dir():  # as vLLM would, it needs each file of a local checkpoint

@@ -15,7 +15,7 @@ from tests.support.sshd import sshd
 class WorkerBox:
     def __init__(self, folder, server):
         self.server, self.home = server, folder / "its home"
-        env = {name: os.environ[name] for name in ("PATH", "DOCKER_HOST") if name in os.environ}
+        env = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "DOCKER_HOST") if name in os.environ}
         env["PATH"] = f"{os.path.dirname(COMMAND[0])}:{env['PATH']}"  # noqa: PTH120
         env |= {"SEATRIAL_HOME": str(self.home), "SEATRIAL_CACHE": str(paths.cache())}
         self.entry = {"ssh": server.destination, "ssh_args": server.ssh_args, "env": env}
