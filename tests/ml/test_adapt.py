@@ -109,6 +109,9 @@ def test_bad_probes_and_settings_are_refused_before_training(box, base):
     argv = ["--corpus", corpus, "--shape", box.shape(lane(base)), "--probes", probes, "--out", "work", "--epochs", 0.1]
     assert "needs `prompt` or `messages`, and `expect`" in box.run("adapt", *argv, code=2)["error"]
     assert "--batch-size at 1" in box.run("adapt", *argv, "--batch-size", 0, code=2)["error"]
+    spread = {"chat": box.fake_lane(engine="vllm", model=str(base), workers=["worker"], args={"tp": 2})}
+    refused = box.run("adapt", "--corpus", corpus, "--shape", box.shape(spread), "--out", "work", code=2)
+    assert "an adapter is not served over several boxes" in refused["error"]
     assert not (box.folder / "work").exists()
 
 

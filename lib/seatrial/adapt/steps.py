@@ -27,6 +27,7 @@ from seatrial.models.checkpoint import Checkpoint
 from seatrial.models.questions import read_questions
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile, live_or_chosen_shape, load_shape
+from seatrial.render.validation import load_varied
 from seatrial.rollout.request import Rollout, RolloutRequest
 
 SUFFIX = "-adapted"
@@ -161,6 +162,7 @@ def _accuracy_of(check: Summary) -> str:
 
 def _future_rollout(source: ShapeFile, lane: str, out: Path, runtime: str) -> RolloutRequest:
     """Return the rollout to come, so that a wrong board or waiver is not found after hours of training."""
+    load_varied(source.path, {"lane": lane, "adapter": str(out / "adapter")})  # the lane may be unable to have one
     lanes = source.shape.lanes | {lane: source.shape.lanes[lane].model_copy(update={"adapter": str(out / "adapter")})}
     release = render_release(replace(source, shape=source.shape.model_copy(update={"lanes": lanes})), runtime)
     preflight.require_board(release)
