@@ -87,6 +87,26 @@ def test_the_copy_that_a_fleet_sent_is_not_edited():
         plan_edit(load_shape(sent), "q4")
 
 
+def test_a_fleet_sends_what_the_arms_and_the_space_name_as_far_as_that_exists_and_fits(box, monkeypatch):
+    monkeypatch.setattr("seatrial.fleet.bundle.MAX_MIB", 1)
+    for name, size in (("q.csv", 1), ("t.jsonl", 1), ("arm.gguf", 1), ("tuned.gguf", 1), ("large.gguf", 2**21)):
+        Path(name).write_bytes(bytes(size))
+    arms = {name: {"lane": "chat", "model": f"./{name}.gguf"} for name in ("large", "absent", "arm")}
+    tables = {"ab": {"questions": "q.csv", "traffic": "t.jsonl"}, "tune": {"space": {"model": ["./tuned.gguf"]}}}
+    source = load_shape(box.shape(arms=arms, **tables), "arm")
+    sent = {file.name for file in unpack(Bundle.of(source).packed()).parent.iterdir()}
+    assert sent == {"scratch.toml", "fake.gguf", "arm.gguf", "tuned.gguf", "q.csv", "t.jsonl"}
+
+
+def test_a_host_whose_questions_have_changed_since_is_not_up_to_date(box):
+    Path("q.csv").write_text("before")
+    source = load_shape(box.shape({"chat": box.fake_lane(model="org/model")}, ab={"questions": "q.csv"}))
+    live = {"shape": source.name, "shape_hash": source.hash, "source": str(unpack(Bundle.of(source).packed()))}
+    assert Bundle.of(source).is_live(live)
+    Path("q.csv").write_text("after")
+    assert not Bundle.of(source).is_live(live)
+
+
 @pytest.mark.parametrize(
     ("arms", "keys", "cause"),
     [

@@ -12,9 +12,8 @@ from typing import Any
 from seatrial.base import paths
 from seatrial.base.errors import BadInput
 from seatrial.base.files import MIB, content_hash, file_hash, write_if_different
-from seatrial.models.scales import FILE as SCALES_FILE
-from seatrial.render.shapefile import ShapeFile
-from seatrial.render.validation import load_as_written
+from seatrial.render.shapefile import ShapeFile, scales_file
+from seatrial.render.validation import load_as_written, load_variations
 from seatrial.spec.shape import Shape
 
 MAX_MIB = 512
@@ -26,6 +25,7 @@ class Bundle:
     hash: str  # comments and layout do not count
     root: Path
     files: list[Path]  # the shape first
+    has_experiments: bool = False  # some of the files are only for `ab` and `tune`
 
     @classmethod
     def of(cls, source: ShapeFile) -> Bundle:
@@ -34,15 +34,16 @@ class Bundle:
             files.append(file)
             if (size := size + file.stat().st_size) > MAX_MIB * MIB:
                 raise BadInput(f"{file}: over {MAX_MIB} MiB would be sent. Put it on the host, under an absolute path.")
+        files += (of_experiments := _files_of_experiments(source.path, files))
         shape = Path(os.path.normpath(source.path))
         root = Path(os.path.commonpath([path.parent for path in (shape, *files)]))
         contents = {str(file.relative_to(root)): file_hash(file) for file in files}
         identity = [source.name, source.arm, written.written(), list(written.lanes), contents]
-        return cls(source, content_hash(identity), root, [shape, *files])
+        return cls(source, content_hash(identity), root, [shape, *files], bool(of_experiments))
 
     def is_live(self, live: dict[str, Any]) -> bool:
         """Tell whether the host serves this shape, as it was sent or as it was rolled out there by hand."""
-        is_all_hashed = not any(
+        is_all_hashed = not self.has_experiments and not any(
             file.is_relative_to(path) for file in self.files for path in self.source.file_fingerprints
         )
         is_same = (live["shape"], live["shape_hash"]) == (self.source.name, self.source.hash)
@@ -66,19 +67,37 @@ def unpack(packed: dict[str, Any]) -> Path:
 
 
 def _relative_files(shape: Shape, path: Path) -> Iterator[Path]:
-    named = [shape.board] if "/" in shape.board or shape.board.lower().endswith(".toml") else []
     for name, lane in shape.lanes.items():
         if any(_is_relative(mount.source) and not mount.read_only for mount in lane.mounts):
             raise BadInput(f"{path}: lanes.{name}.mounts: give a writable mount an absolute path on the host.")
-        scales = lane.kv_scales if lane.kv_scales.lower().endswith(".json") else f"{lane.kv_scales}/{SCALES_FILE}"
-        named += [lane.model if lane.is_local else "", scales if lane.kv_scales else "", lane.adapter]
-        named += [lane.local_mmproj, lane.accept.questions, *(mount.source for mount in lane.mounts)]
-        named += [word for word in (lane.command or [])[:1] if "/" in word and (path.parent / word).is_file()]
-    for text in dict.fromkeys(filter(_is_relative, named)):
-        found = Path(os.path.normpath(path.parent / text))
-        if not found.exists():
+    for text in _relative_paths(shape, path):
+        if not Path(os.path.normpath(path.parent / text)).exists():
             raise BadInput(f"{path}: {text} does not exist here. A file on the host needs an absolute path.")
-        yield from sorted(filter(Path.is_file, found.rglob("*"))) if found.is_dir() else [found]
+        yield from _files_at(path.parent / text)
+
+
+def _files_of_experiments(path: Path, sent: list[Path]) -> list[Path]:
+    """Return the further files that `ab` and `tune` read. A rollout needs none, so what does not fit is left out."""
+    shapes, files = load_variations(path), {file: file.stat().st_size for file in sent}
+    named = [*filter(_is_relative, (shapes[0].ab.questions, shapes[0].ab.traffic))]
+    for text in dict.fromkeys(named + [text for shape in shapes for text in _relative_paths(shape, path)]):
+        more = files | {file: file.stat().st_size for file in _files_at(path.parent / text) if file.exists()}
+        files = more if sum(more.values()) <= MAX_MIB * MIB else files
+    return sorted(files.keys() - sent)
+
+
+def _relative_paths(shape: Shape, path: Path) -> list[str]:
+    named = [shape.board] if "/" in shape.board or shape.board.lower().endswith(".toml") else []
+    for lane in shape.lanes.values():
+        named += [lane.model if lane.is_local else "", lane.kv_scales and scales_file(lane.kv_scales), lane.adapter]
+        named += [lane.local_mmproj, lane.accept.questions, *(mount.source for mount in lane.mounts if mount.read_only)]
+        named += [word for word in (lane.command or [])[:1] if "/" in word and (path.parent / word).is_file()]
+    return list(dict.fromkeys(filter(_is_relative, named)))
+
+
+def _files_at(path: Path) -> list[Path]:
+    found = Path(os.path.normpath(path))
+    return sorted(filter(Path.is_file, found.rglob("*"))) if found.is_dir() else [found]
 
 
 def _is_relative(text: str) -> bool:

@@ -18,6 +18,7 @@ from seatrial.fleet.change import Action, PlannedChange
 from seatrial.fleet.ledger_files import read_ledger, write_ledger
 from seatrial.fleet.remote import HostStatus, Remote
 from seatrial.fleet.targetfile import Host, TargetFile
+from seatrial.render.placement import cluster_of
 from seatrial.render.shapefile import load_shape
 from seatrial.render.validation import load_as_written
 
@@ -85,11 +86,12 @@ def read_members(file: TargetFile) -> list[Member]:
     """Ask the target's hosts for their status, the canary first, and then the hosts that have left the target."""
     fleet, bundles = file.target.fleet, dict[tuple[str, str], Bundle]()
     for name, host in fleet.hosts.items():
-        if (host.shape, host.arm) not in bundles:
-            try:
+        try:
+            if (host.shape, host.arm) not in bundles:
                 bundles[host.shape, host.arm] = Bundle.of(load_shape(host.shape, host.arm, file.path.parent))
-            except BadInput as error:
-                raise BadInput(f"{file.path}: fleet.hosts.{name}.shape: {error}") from None
+            cluster_of(bundles[host.shape, host.arm].source, host.runtime)  # it refuses what the host would
+        except BadInput as error:
+            raise BadInput(f"{file.path}: fleet.hosts.{name}.shape: {error}") from None
     names = sorted(fleet.hosts, key=lambda name: name != fleet.canary)
     remotes = [Remote(name, fleet.hosts[name], fleet.timeout) for name in names]
     addresses = {remote.address for remote in remotes}

@@ -7,14 +7,14 @@ from typing import get_args
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import content_hash
-from seatrial.base.tomlfile import report_mistakes
 from seatrial.engines import ENGINES
 from seatrial.engines.vllm_six_bit import plugin_files
+from seatrial.render.placement import cluster_of
 from seatrial.render.shapefile import ShapeFile
-from seatrial.runtimes import RUNTIMES, Runtime, default_runtime, is_in_cluster
+from seatrial.runtimes import RUNTIMES, Runtime, default_runtime
 from seatrial.runtimes.common import LaneInputs
 from seatrial.spec.board import RuntimeName
-from seatrial.spec.kubernetes import KubernetesSpec, cluster_mistakes
+from seatrial.spec.kubernetes import KubernetesSpec
 from seatrial.spec.release import Adapter, Overlay, Plugin, Release, Service
 from seatrial.spec.replicas import lane_name, split_lanes
 from seatrial.spec.shape import GATEWAY, GatewaySpec, LaneSpec
@@ -24,9 +24,8 @@ GATEWAY_LAUNCHER = "from seatrial_gateway.main import main\n\nraise SystemExit(m
 
 def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = True) -> Release:
     """Render a shape. With `own_copies`, small mounts come from the box's copies, which a later edit cannot reach."""
-    _refuse_half_a_cluster(source)
     chosen = runtime_named(runtime or default_runtime(source.shape, source.board))
-    renderer, cluster = RUNTIMES[chosen], _cluster_of(source) if is_in_cluster(chosen) else None
+    renderer, cluster = RUNTIMES[chosen], cluster_of(source, chosen)
     inputs = {name: _lane_inputs(source, name, lane) for name, lane in split_lanes(source.shape.lanes).items()}
     in_order = [name for lane in boot_order(source) for name in inputs if lane_name(name) == lane]
     lanes = {name: _lane_service(source, inputs[name], renderer, own_copies, cluster) for name in in_order}
@@ -124,28 +123,6 @@ def _lane_service(
     fingerprints = [source.file_fingerprints.get(file) for file in files]
     hashed = _hashed(_placed(runtime.lane_service(replace(inputs, mounts=copies)), cluster), fingerprints)
     return hashed if own_copies else runtime.lane_service(inputs).model_copy(update={"hash": hashed.hash})
-
-
-def _refuse_half_a_cluster(source: ShapeFile) -> None:
-    if source.shape.kubernetes and not is_in_cluster(own := default_runtime(source.shape, source.board)):
-        raise BadInput(f"{source.path}: runtime: it is {own!r}, and the shape has a [kubernetes] table. Keep one.")
-    for name in [name for name, lane in source.shape.lanes.items() if lane.resources and not source.shape.kubernetes]:
-        raise BadInput(f"{source.path}: lanes.{name}.resources: these are a pod's, and there is no [kubernetes] table.")
-
-
-def _cluster_of(source: ShapeFile) -> KubernetesSpec:
-    if (cluster := source.shape.kubernetes) is None:
-        raise BadInput(f"{source.path}: kubernetes: missing. Add that table, with `context` and `namespace`.")
-    mistakes = [f"{mistake.key}: {mistake}" for mistake in cluster_mistakes(source.shape)]
-    mistakes += [
-        f"lanes.{name}.mounts: not supported on Kubernetes: {mount.source} is not a read-only file of up to 1 MiB."
-        for name, lane in source.shape.lanes.items()
-        for mount in lane.mounts
-        if mount.source not in source.copied_files
-    ]
-    if mistakes:
-        raise report_mistakes(source.path, mistakes)
-    return cluster
 
 
 def _placed(service: Service, cluster: KubernetesSpec | None) -> Service:

@@ -70,6 +70,11 @@ def vary_shape(source: ShapeFile, name: str, arm: dict[str, Any]) -> ShapeFile:
     return _with_files(load_varied(source.path, arm), source.path, name)
 
 
+def scales_file(written: str) -> str:
+    """Return the file that `kv_scales` means. It may name the file's folder."""
+    return written if written.lower().endswith(".json") else str(Path(written) / kv_scales.FILE)
+
+
 def _with_files(shape: Shape, path: Path, arm: str) -> ShapeFile:
     board = load_board(shape.board, path.parent)
     lanes = {name: _with_absolute_paths(lane, path.parent) for name, lane in shape.lanes.items()}
@@ -113,8 +118,7 @@ def _with_absolute_paths(lane: LaneSpec, folder: Path) -> LaneSpec:
 
     mounts = [mount.model_copy(update={"source": absolute(mount.source)}) for mount in lane.mounts]
     model = absolute(lane.model) if lane.is_local else lane.model
-    scales = lane.kv_scales and absolute(lane.kv_scales)
-    scales = str(Path(scales) / kv_scales.FILE) if scales and not scales.lower().endswith(".json") else scales
+    scales = lane.kv_scales and scales_file(absolute(lane.kv_scales))
     adapter = lane.adapter and absolute(lane.adapter)
     mmproj = absolute(lane.mmproj) if lane.local_mmproj else lane.mmproj
     files = {"mounts": mounts, "model": model, "kv_scales": scales, "adapter": adapter, "mmproj": mmproj}

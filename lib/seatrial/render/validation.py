@@ -59,6 +59,21 @@ def load_varied(path: Path, arm: dict[str, Any]) -> Shape:
     return shape
 
 
+def load_variations(path: Path) -> list[Shape]:
+    """Return the shape, each arm, and each value of `[tune] space` that is not a flag, a variable or a size."""
+    data = read_toml(path)
+    shape, _ = check_shape(data, path)
+    tuned = [shape.tune.lane] if shape.tune.lane else [name for name, lane in shape.lanes.items() if lane.kind.is_chat]
+    values = [
+        {key: value}
+        for key, values in shape.tune.space.items()
+        if key.partition(".")[0] not in (*MERGED_TABLES, "lane")
+        for value in values
+    ]
+    arms = [*shape.arms.values(), *(Arm(lane=lane, **value) for lane in tuned for value in values)]
+    return [shape, *(check_shape(_with_arm(data, arm), path)[0] for arm in arms)]
+
+
 def spelt_as_in(args: Iterable[str], flag: str) -> str:
     """Return the flag as `args` spells it, so that an arm's `max_num_seqs` replaces the lane's `max-num-seqs`."""
     return next((key for key in args if flag_name(key) == flag_name(flag)), flag)

@@ -87,6 +87,8 @@ def cluster_mistakes(shape: Shape) -> Iterator[BadKey]:
         refused[f"limits.{key}"] = "Seatrial does not read a node's memory or temperature"
     for key in shape.watch.model_dump(exclude_defaults=True, exclude={"enabled"}):
         refused[f"watch.{key}"] = "no watcher runs there, and Kubernetes restarts what dies"
+    for key in shape.model_dump(exclude_defaults=True, include={"ab", "tune"}):
+        refused[key] = "the timings of `ab` and `tune` would go through a tunnel, which spoils them"
     if shape.gateway.is_exposed:
         refused["gateway.bind"] = "the gateway is a Service. To open it, set kubernetes.service_type"
     for key, why in refused.items():
