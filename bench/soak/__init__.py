@@ -71,10 +71,10 @@ def judged(runtime, report):
         yield at_most(
             f"{runtime}.{name}.files",
             f"Growth of the {name}'s open files: {runtime}",
-            len(after.files) - len(before.files),
+            after.files - before.files,
             0,
             "{value} (target: {target}), to {files}",
-            files=len(after.files),
+            files=after.files,
         )
 
 

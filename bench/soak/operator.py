@@ -130,7 +130,7 @@ class Operator:
     def _command(self, *argv, codes=(0,), kind="", kill_within_s=12):
         """Run a command, and perhaps kill something meanwhile. After a kill it may give any verdict."""
         kind, is_kill_due = kind or argv[0], self.rng.random() < SHARE_WITH_A_KILL
-        kill_at = time.monotonic() + self.rng.uniform(0.3, kill_within_s)
+        kill_at, deadline = time.monotonic() + self.rng.uniform(0.3, kill_within_s), time.monotonic() + HOLD_S
         self._say(kind)
         with (self.box.folder / "commands.log").open("a+") as log:
             start, command = log.tell(), self.box.start(*argv, stdout=log, stderr=log)
@@ -138,6 +138,9 @@ class Operator:
                 if is_kill_due and time.monotonic() > kill_at:
                     is_kill_due, codes = False, [*ANY_VERDICT, -9]
                     self.kill(command)
+                if time.monotonic() > deadline:
+                    command.kill()
+                    raise NotHealed(f"{kind} has not ended in {HOLD_S} s")
                 self._note_gateway()
                 time.sleep(0.05)
             log.seek(start)

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -45,7 +46,7 @@ REST_S = 10  # for idle connections to close
 class Usage:
     pid: int
     mib: float
-    files: list[str]
+    files: int
 
 
 @dataclass
@@ -102,16 +103,15 @@ def run_phases(operator, minutes):
 
 
 def usage_at_rest(name):
-    """Take the fewest open files of several looks, since the watcher and the gateway talk all the time."""
+    """Take the median of several counts of open files, since the watcher and the gateway talk all the time."""
     time.sleep(REST_S)
     process = psutil.Process(watcher_status().pid if name == "watcher" else read_box().instances[name].pid)
-    looks = []
-    while len(looks) < 20:
-        with suppress(FileNotFoundError):
-            looks.append([str(link.readlink()) for link in Path(f"/proc/{process.pid}/fd").iterdir()])
+    counts = []
+    for _ in range(21):
+        counts.append(process.num_fds())
         time.sleep(0.13)
-    usage = Usage(process.pid, process.memory_info().rss / 2**20, min(looks, key=len))
-    print(f"The {name} at rest: {usage.mib:.2f} MiB, and {len(usage.files)} open files", flush=True)
+    usage = Usage(process.pid, process.memory_info().rss / 2**20, median(counts))
+    print(f"The {name} at rest: {usage.mib:.2f} MiB, and {usage.files} open files", flush=True)
     return usage
 
 
