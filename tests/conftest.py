@@ -1,6 +1,8 @@
+import functools
 import os
 import shutil
 import time
+from contextlib import ExitStack
 
 import pytest
 from filelock import FileLock
@@ -42,9 +44,8 @@ def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("SEATRIAL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("SEATRIAL_EVIDENCE", str(tmp_path / "evidence"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        hub_lookup, "_unreachable", {os.environ.get("HF_ENDPOINT")}
-    )  # a plan asks only a test's own hub
+    # A plan asks only a test's own hub.
+    monkeypatch.setattr(hub_lookup, "_unreachable", {os.environ.get("HF_ENDPOINT")})
 
 
 @pytest.fixture
@@ -64,18 +65,20 @@ def hub(tmp_path, monkeypatch):
         yield started
 
 
-@pytest.fixture(scope="session", params=["vllm", "llamacpp"])
-def running_engine(request):
-    with fake_engine(engine=request.param, context=65536) as started:
-        started.dialect = request.param
-        yield started
+@pytest.fixture(scope="session")
+def running_engine():
+    """Return the engine of a dialect, which is started when it is first asked for."""
+    with ExitStack() as stack:
+        yield functools.cache(lambda dialect: stack.enter_context(fake_engine(engine=dialect, context=65536)))
 
 
-@pytest.fixture
-def engine(running_engine):
+@pytest.fixture(params=["vllm", "llamacpp"])
+def engine(request, running_engine):
     """A scripted engine in each dialect."""
-    running_engine.script(reset=True)
-    return running_engine
+    started = running_engine(request.param)
+    started.dialect = request.param
+    started.script(reset=True)
+    return started
 
 
 @pytest.fixture(scope="session")

@@ -73,7 +73,7 @@ def test_help_lists_every_command_once_with_the_everyday_ones_first(box):
     assert commands[:3] == ["init", "plan", "rollout"]
 
 
-@pytest.mark.parametrize("running_engine", ["vllm"], indirect=True)
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_a_probes_task_passes_its_flags_and_its_exit_code_on(box, engine):
     url = engine.url
     result = box.run("needle", "--url", url, "--tokens", "300,400", "--no-wait", "--no-stream", "--config", "mine")

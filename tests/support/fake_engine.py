@@ -3,9 +3,7 @@
 The script is JSON, in the variable FAKE or posted to /script. A token is a word.
 """
 
-import asyncio
 import contextlib
-import importlib.metadata
 import itertools
 import json
 import math
@@ -20,8 +18,6 @@ import weakref
 import zlib
 from collections import Counter
 from pathlib import Path
-
-from aiohttp import web
 
 SCRIPT = {
     "boot_s": 0,
@@ -337,6 +333,7 @@ async def script(request):
     if changes.pop("reset", False):
         SCRIPT.update(DEFAULTS)
         bodies.clear()
+        received.clear()
         earlier_prompts.clear()
     if changes.pop("restart", False):  # but keep the counters, as if other clients had brought them back up
         STARTED = time.time()
@@ -384,8 +381,11 @@ def meet_other_nodes():
 
 
 def main():
+    global asyncio, web
     SCRIPT.update(json.loads(os.environ.get("FAKE", "{}")))
     if SCRIPT["probed"] and os.environ.get("SEATRIAL_KV_PROBE"):
+        import importlib.metadata
+
         for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
             scales = Path(os.environ["SEATRIAL_KV_SCALES"])
             sys.exit(print(SCRIPT["probed"], plugin.load().__name__, scales.exists() and scales.stat().st_size))
@@ -393,6 +393,10 @@ def main():
         sys.exit(print(Path("version").read_text() if Path("version").exists() else "0.32.0"))
     if sys.argv[-1].startswith(("--help", "--list-devices")):  # it lists no flags, so they are not judged
         sys.exit(print(SCRIPT["devices"] if sys.argv[-1] == "--list-devices" else "A scripted engine."))
+    import asyncio  # only now, since these two take far longer than any answer above
+
+    from aiohttp import web
+
     if SCRIPT["die_once"] and not Path(SCRIPT["die_once"]).exists():
         Path(SCRIPT["die_once"]).touch()
         sys.exit("RuntimeError: a first boot that fails")

@@ -3,11 +3,15 @@
 import io
 import itertools
 import json
+import sys
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
-from seatrial.__main__ import main
+from invoke import Collection
+
+from seatrial import tasks
+from seatrial.__main__ import Seatrial
 from seatrial.base.files import utc_now
 from seatrial.base.secrets import secret
 from seatrial.client.access import read_routes
@@ -107,6 +111,16 @@ class Front(QuietHandler):
         self.reply(200 if is_found and "gateway" in self.server.runtime.services else 404, json.dumps(body).encode())
 
 
+def tasks_for(command):
+    """Return only the command's task or its group, since Invoke copies every task's flags for each command line."""
+    name = command.partition(".")[0]
+    only, found = Collection(), tasks.namespace.collections.get(name) or tasks.namespace.tasks.get(name)
+    if found is None:
+        return tasks.namespace
+    (only.add_collection if isinstance(found, Collection) else only.add_task)(found, name)
+    return only
+
+
 class MemoryBox(ScratchBox):
     def __init__(self, folder, port, services):
         super().__init__(folder)
@@ -116,7 +130,7 @@ class MemoryBox(ScratchBox):
         # Only the JSON goes to this stdout: the command diverts all else while it works.
         with patch("sys.argv", ["seatrial", *map(str, argv)]), redirect_stdout(io.StringIO()) as stdout:
             try:
-                main()
+                Seatrial(namespace=tasks_for(argv[0]), binary="seatrial").run(sys.argv)
                 exited = 0
             except SystemExit as error:
                 exited = error.code

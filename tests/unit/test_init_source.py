@@ -225,7 +225,7 @@ def doubling(prefix, reference):
         ),
         (f"a: &a {'x' * 100_000}\nservices: [{'*a, ' * 1000}]", "past the limit"),
         ("services: &loop {s: *loop}", "nested deeper"),
-        ("services: " + "[" * 2000, "nested deeper"),
+        ("services:\n" + "- " * 2000, "nested deeper"),
         (doubling("macros", "${mN}") + "models: {m: {cmd: 'llama-server ${m12}'}}", "expand past the limit"),
         (doubling("defaults", "{mN}") + "command: vllm serve {m12}", "expand past the limit"),
         ("macros: {a: '${a}'}\nmodels: {m: {cmd: '${a}'}}", "macro a uses itself"),

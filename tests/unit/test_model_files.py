@@ -2,12 +2,12 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 from seatrial.base.errors import BadInput, CouldNotRun
@@ -17,6 +17,7 @@ from seatrial.models import hub_lookup
 from seatrial.models.checkpoint import INDEX, Checkpoint
 from seatrial.models.gguf_support import CheckpointFiles, pooling, require_convertible, rope_theta
 from seatrial.render.shapefile import load_shape
+from seatrial.scripts import fetch_shape
 from seatrial.scripts.export_gguf import export_gguf
 from seatrial.scripts.plan_rollout import plan_rollout
 from tests.support.fake_hub import COMMIT
@@ -102,9 +103,10 @@ def test_a_local_projector_is_required_mounted_and_part_of_the_hash():
 
 
 def fetch(lane):
-    """Fetch in a process of its own, since the hub's library reads its address once."""
-    release = release_of("cpu", chat=lane | {"command": ["true"]})
-    subprocess.run([sys.executable, "-m", "seatrial.scripts.fetch_shape", "--shape", "./s.toml"], check=True)
+    release, hub = release_of("cpu", chat=lane | {"command": ["true"]}), os.environ["HF_ENDPOINT"]
+    files = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub)
+    with patch.multiple(constants, ENDPOINT=hub, HUGGINGFACE_CO_URL_TEMPLATE=files):  # the library reads it only once
+        assert fetch_shape.main(["--shape", "./s.toml"]) == 0
     return release.services["chat"].argv
 
 

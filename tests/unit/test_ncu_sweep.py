@@ -13,13 +13,13 @@ from seatrial.sweep import measure
 
 DATA = Path(__file__).parents[1] / "data"
 KERNELS = """
-import os, requests
-
 def case(name, result, length, url=None):
     def call():
         print(name, length, file=open("calls", "a"))
         if url and name == "ours":
-            requests.post(f"{url}/v1/chat/completions", json={"model": "fake", "messages": [{"content": "hi"}]})
+            from urllib.request import ProxyHandler, build_opener
+            body = b'{"model": "fake", "messages": [{"content": "hi"}]}'
+            build_opener(ProxyHandler({})).open(f"{url}/v1/chat/completions", body).read()
         return [length, result]
     return call, 1000 * length
 
@@ -32,6 +32,8 @@ def tiring(length):
 def broken(length): return 1 / 0
 def absent(length, **more): return lambda: 1 / 0
 """
+
+pytestmark = pytest.mark.usefixtures("small_copy")
 
 
 def sweep(candidate="ours", more=""):

@@ -96,7 +96,7 @@ def test_a_baseline_that_a_second_sweep_does_not_repeat_is_refused(scripted, mon
         start_run("other", "cpu")
 
 
-def test_a_failing_check_makes_no_baseline_and_no_branch(monkeypatch):
+def test_a_failing_check_makes_no_baseline_and_no_branch(monkeypatch, small_copy):
     monkeypatch.setattr(measure, "MAX_SPREAD", 1000)
     with Path("research/research.toml").open("a") as file:
         file.write('check = ["python", "-c", "raise SystemExit(1)"]\n')

@@ -65,9 +65,9 @@ def test_what_cannot_fit_fetch_or_listen_stops_nothing(box, monkeypatch):
     assert (list(failed(too_large)), steps(too_large)) == (["budget"], [])
 
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
-    assert (
-        "Cannot fetch org/absent" in failed(box.roll_out({"chat": box.fake_lane(model="org/absent")}, code=3))["fetch"]
-    )
+    with patch("time.sleep"):  # the hub's library pauses for 23 s between its tries
+        absent = box.roll_out({"chat": box.fake_lane(model="org/absent")}, code=3)
+    assert "Cannot fetch org/absent" in failed(absent)["fetch"]
 
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         port = stranger.getsockname()[1]

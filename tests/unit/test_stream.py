@@ -52,7 +52,7 @@ def test_nobody_listening_is_a_failed_request():
 def test_https_is_verified_and_carries_the_key(monkeypatch):
     if not shutil.which("openssl"):
         unavailable("openssl is not installed")
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=x"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout key -out cert -subj /CN=x"
     make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(make.split(), check=True, capture_output=True)
     data, seen = Path(__file__).parents[1] / "data", []
@@ -71,7 +71,7 @@ def test_https_is_verified_and_carries_the_key(monkeypatch):
     tls.load_cert_chain("cert", "key")
     with http.server.HTTPServer(("127.0.0.1", 0), Replay) as server:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"https://127.0.0.1:{server.server_port}/behind/a/proxy"
         assert "CERTIFICATE_VERIFY_FAILED" in Client(url).chat(BODY).error
         monkeypatch.setenv("SSL_CERT_FILE", "cert")

@@ -1,5 +1,7 @@
 """Which lanes on demand share memory, and a simulated box on which they swap."""
 
+import copy
+import functools
 import random
 from dataclasses import replace
 
@@ -89,7 +91,10 @@ def test_what_wakes_next_and_what_sleeps_for_it(lanes, expected):
 
 def simulate(names, room, boot_s, hold_s, think_s, seconds=3600, tick_s=0.25):
     """Two clients for each lane, which retry a 503 after ten seconds. Return the replies, the 503s and the boots."""
-    rng, fits = random.Random(0), sharing(1 + room * 4, **dict.fromkeys(names, 4))
+    rng, sizes = random.Random(0), sharing(1 + room * 4, **dict.fromkeys(names, 4))
+    admits = functools.cache(sizes.admits)  # the sizes never change, and the budget would take most of the time
+    fits = copy.copy(sizes)
+    vars(fits)["admits"] = lambda name, awake: admits(name, tuple(awake))
     clients = [{"lane": name, "sends": 0, "since": None, "ends": None} for name in names * 2]
     woke, used, asked, held, booting = {}, {}, {}, [], None
     replies, refused, boots = dict.fromkeys(names, 0), 0, 0

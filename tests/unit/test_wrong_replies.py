@@ -4,8 +4,6 @@ import json
 import math
 import random
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
 
 import pytest
 
@@ -15,6 +13,7 @@ from seatrial.probes.target import Target
 from seatrial.scripts import agentic_probe
 from seatrial.scripts.accept_lanes import accept_lanes
 from tests.support.box import ScratchBox
+from tests.support.threaded_http import QuietHandler, serving_in_thread
 
 THINKING = [
     ("<think>", "</think>"),
@@ -45,26 +44,16 @@ def accept(tmp_path):
 def replying(body):
     """A server that lists one model, and answers every POST with this."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
-            self.send({"data": [{"id": "chat", "max_model_len": 65536}]})
+            self.reply(200, json.dumps({"data": [{"id": "chat", "max_model_len": 65536}]}).encode())
 
         def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self.send(body)
+            self.body()
+            self.reply(200, json.dumps(body).encode())
 
-        def send(self, value):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(value).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+    with serving_in_thread(Handler) as server:
+        yield server.url
 
 
 @pytest.mark.parametrize(

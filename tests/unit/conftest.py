@@ -1,0 +1,46 @@
+"""What makes the unit tests quick. Each of these saves work that no test here looks at."""
+
+import copy
+import functools
+import gc
+import os
+
+import pytest
+
+from seatrial.base import paths
+from seatrial.base.tomlfile import read_toml
+
+
+@pytest.fixture(scope="session", autouse=True)
+def rare_garbage_collection():
+    """By now every test is imported, and each full collection would walk all of that again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """A rollout syncs each of its many writes, which only a power cut could show."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+BUILT_IN = paths.packaged("shapes")
+read_built_in = functools.cache(read_toml)
+
+
+@pytest.fixture(autouse=True)
+def built_in_files_parsed_once(monkeypatch):
+    def read(path):
+        return copy.deepcopy(read_built_in(path)) if path.is_relative_to(BUILT_IN) else read_toml(path)
+
+    for module in ("spec.board", "render.validation"):
+        monkeypatch.setattr(f"seatrial.{module}.read_toml", read)
+
+
+@pytest.fixture
+def small_copy(tmp_path_factory, monkeypatch):
+    """Sweeps time a copy of 1 MiB for the memory's bandwidth. The real one takes most of a second."""
+    real, packaged = paths.packaged("sweep/worker.py"), paths.packaged
+    small = tmp_path_factory.mktemp("worker") / real.name
+    small.write_text(real.read_text().replace("COPY_BYTES = 2**28", "COPY_BYTES = 2**20"))
+    monkeypatch.setattr(paths, "packaged", lambda name: small if name == "sweep/worker.py" else packaged(name))
