@@ -1,4 +1,4 @@
-"""A sweep file. docs/kernels.md describes each key."""
+"""A sweep file. docs/research.md describes each key."""
 
 from __future__ import annotations
 
