@@ -118,3 +118,10 @@ def test_the_client_says_when_it_was_the_bottleneck(traffic, cause):
 def test_a_server_that_cuts_prompts_cannot_pass_for_the_asked_size(engine, bench, monkeypatch):
     monkeypatch.setattr(Target, "count", lambda self, prompt: min(len(prompt.split()), 512))
     assert "keeps counting as 512" in bench("--prompt-tokens", "1000", code=3)["error"]
+
+
+def test_a_lane_that_writes_junk_has_no_throughput_to_pass_and_no_capacity(engine, bench):
+    engine.script(junk_above=50)
+    assert "2 replies are garbled: '" in bench("--requests", "2", code=3)["checks"][0]["detail"]
+    assert bench("--find-capacity", "--slo-e2e-ms", "60000", "--max-users", "1", code=3)["capacity"] is None
+    bench("--requests", "2", "--gen-tokens", "1")
