@@ -11,7 +11,7 @@ from seatrial.quality.answers import Share, paired_difference
 
 MIN_SOURCES = 10
 MIN_GAIN = 0.005  # nats a token. Less is a tie, however steady
-PROBE_RULE_VERSION = 3  # raise it with a change to the scoring, so that `adapt` judges again
+PROBE_RULE_VERSION = 4  # raise it with a change to the scoring, so that `adapt` judges again
 KEPT_SHARE = 0.75  # of the base's preference for an answer's own prompt
 
 Pair = tuple[float, float]  # the base's figure, and the adapter's

@@ -27,7 +27,9 @@ YARDSTICKS = re.compile(rf"(?:\b(?:than|out of) |/ ?|\d(?: to |-)){NUMBER}|\d-\d
 ALONE_FIRST = re.compile(rf"[\s*$]*({NUMBER})[*.]*[ \t]*\n")
 SIGNED = re.compile(r"(?:(?<![\w)] )(?<![\w)])-[$\u20ac\u00a3]|\bnegative )(?=\d)")
 NUMBER_WITH_LEAD = re.compile(r"(=|\b(?:is|are|was))?[\s*$]{0,4}((?:(?<!\w)-)?\d+(?:[.,]\d+)*)")
-WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+(?:\+\+|#(?!\w))?")
+DENOMINATORS_AND_EXPONENTS = re.compile(r"(?:(?<=\d)[/e]|\^)-?\d+")
+GRADE = r"\b(?:[a-fo]|ab)[-+](?![^\s.,;:!?)*'\"`])"  # or a blood type, whose sign is a part of it
+WORD = re.compile(rf"{GRADE}|(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+(?:\+\+|#(?!\w))?")
 
 
 def folded(text: str) -> str:
@@ -56,7 +58,8 @@ def final_number(text: str, prompt: str) -> Decimal | None:
     worked_out = [number for lead, number in _numbers(text) if lead == "=" or number not in asked]
     repeated = _numbers(YARDSTICKS.sub(" ", text))
     numbers = worked_out or [number for lead, number in repeated if lead] or [number for _, number in repeated]
-    return numbers[-1] if numbers else None
+    whole = {number for _, number in _numbers(DENOMINATORS_AND_EXPONENTS.sub(" ", text))}
+    return numbers[-1] if numbers and numbers[-1] in whole else None
 
 
 def share_asserted(reply: str, earning_words: Sequence[str], prompt: str = "") -> float:
