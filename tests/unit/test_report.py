@@ -11,7 +11,7 @@ from seatrial.base import paths
 from seatrial.base.errors import BadInput
 from seatrial.base.verdict import Check
 from seatrial.evidence.writer import Evidence
-from seatrial.report.charts import Axis, thinned
+from seatrial.report.charts import Axis, Chart, Dot, Series, thinned
 from seatrial.report.figures import rewritten
 from seatrial.scripts.render_report import main, render_report
 
@@ -118,3 +118,11 @@ def test_a_run_without_figures_and_an_example_in_a_fence_change_no_table():
     whole = {"kind": "bench", "shape": "speed", "started": "1", "verdict": "pass", "checks": [check]}
     text = rewritten(f"```\n{DOC}```\n{DOC}", [whole, whole | {"started": "2", "checks": []}], "doc")
     assert (text.count("old"), text.count("| speed | fast |")) == (1, 1)
+
+
+def test_a_label_moves_aside_or_is_left_out_where_it_would_cover_another():
+    axis = Axis(0, 100, 25, str)
+    dots = [Dot(50, 50, "below"), Dot(50, 62, "above"), Dot(10, 10), *[Dot(90, 90, str(n)) for n in range(5)]]
+    labels = Chart("y", "x", axis, axis, [Series("", [], dots)]).labels(100)
+    assert [(dot.label, dx, dy) for dot, dx, dy in labels[:2]] == [("below", 0, 13), ("above", 0, -13)]
+    assert [dot.label for dot, *_ in labels[2:]] == ["0", "1", "2", "3"]

@@ -1,1 +1,1 @@
-"""The report: `panels` turns evidence into what `page.html.jinja` shows, and `figures` into the docs' tables."""
+"""The report: `page` renders the evidence as HTML, and `figures` writes the docs' tables from it."""

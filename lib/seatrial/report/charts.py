@@ -9,6 +9,10 @@ from dataclasses import dataclass, field
 Point = tuple[float, float]
 
 TICKS = 4
+# Where a dot's label may go, best first: the offset of its middle, in pixels.
+LABEL_OFFSETS = ((0, -13), (0, 13), (-13, 0), (13, 0))
+LABEL_ROOM_PX = 10
+NARROWEST_FRAME_PX = 250  # on a phone
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    title: str  # of the upright axis
+    title: str  # of the y axis
     x_title: str
     x: Axis
     y: Axis
@@ -65,6 +69,19 @@ class Chart:
 
     def path(self, series: Series) -> str:
         return " ".join(f"{self.x.at(x):g},{100 - self.y.at(y):g}" for x, y in series.points)
+
+    def labels(self, height_px: int) -> list[tuple[Dot, int, int]]:
+        """Return each labelled dot with its label's offset. A label is left out if it would cover a dot or a label."""
+        dots = [dot for series in self.series for dot in series.dots]
+        places = [(self.x.at(dot.x) * NARROWEST_FRAME_PX / 100, -self.y.at(dot.y) * height_px / 100) for dot in dots]
+        taken, placed = list(places), []
+        for dot, (x, y) in zip(dots, places, strict=True):
+            for dx, dy in LABEL_OFFSETS if dot.label else ():
+                if all(math.dist((x + dx, y + dy), other) >= LABEL_ROOM_PX for other in taken):
+                    taken.append((x + dx, y + dy))
+                    placed.append((dot, dx, dy))
+                    break
+        return placed
 
 
 def thinned(points: Sequence[Point], most: int, worst: Callable[..., Point]) -> list[Point]:

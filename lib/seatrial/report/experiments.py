@@ -1,14 +1,12 @@
 """The report's panels of tuning runs, capacity searches and trainings. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from seatrial.probes.capacity import ATTAINMENT
 from seatrial.probes.load_figures import LatencyTarget
 from seatrial.report.charts import Axis, Chart, Dot, Series
-
-Record = Mapping[str, Any]
+from seatrial.report.panels import Record
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,8 @@ def capacity(name: str, record: Record) -> ChartedRun:
         Chart("requests within the target", "users at once", users, percent, curve(within), 100 * ATTAINMENT),
         Chart("output tokens/s", "users at once", users, Axis.around([0, *rates]), curve(rates)),
     ]
-    return ChartedRun(name, record, charts, f"The target is {LatencyTarget(**record['capacity']['slo'])}.")
+    target = LatencyTarget(**record["capacity"]["slo"])
+    return ChartedRun(name, record, charts, f"The target is {target}. A hollow point misses it.")
 
 
 def training(name: str, record: Record) -> ChartedRun:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -105,7 +105,7 @@ def comparison(name: str, record: Record) -> Comparison:
     ends = [end for *_, gain in gains for end in (gain.low, gain.gain, gain.high) if end is not None]
     widest = max([WIDEST_GAIN, *(gain.gain or 0 for *_, gain in gains)])
     threshold = record["rule"]["min_gain"]
-    axis = Axis.around([-threshold, 2 * threshold, *(min(end, widest) for end in ends)], "{:+.0%}".format)
+    axis = Axis.around([-threshold, 2 * threshold, *(min(end, widest) for end in ends)], _signed_percent)
     rounds = [chart for metric in record["rule"]["deciding"] if (chart := _rounds(metric, record))]
     return Comparison(name, record, axis, gains, rounds)
 
@@ -135,7 +135,7 @@ def load_curves(history: Sequence[Record]) -> Iterator[tuple[str, Chart]]:
                 dot = Dot(cell["output_tps"], latency["p50"] / 1000, label, is_doubtful)
                 points.append((f"{name}, by rate" if work.get("rate") else name, load, dot))
         if ordered := {name: list(curve["dot"]) for name, curve in _grouped(points, ["name", "load", "dot"])}:
-            yield title(row), _dotted("median latency, s", "output tokens/s", ordered)
+            yield title(row), _line_chart("median latency, s", "output tokens/s", ordered)
 
 
 def title(row: Record) -> str:
@@ -171,15 +171,9 @@ def _rounds(metric: str, record: Record) -> Chart | None:
     dots = {arm: list(map(Dot, means[arm].index, means[arm])) for arm in record["rule"]["arms"] if arm in means}
     if not dots:
         return None
-    chart, last = _dotted(metric, "round", dots), max(dot.x for series in dots.values() for dot in series)
+    chart, last = _line_chart(metric, "round", dots), max(dot.x for series in dots.values() for dot in series)
     step = math.ceil(last / 10)
-    return Chart(
-        metric,
-        "round",
-        Axis(1, 1 + step * max(math.ceil((last - 1) / step), 1), step, "{:g}".format),
-        chart.y,
-        chart.series,
-    )
+    return replace(chart, x=Axis(1, 1 + step * max(math.ceil((last - 1) / step), 1), step, "{:g}".format))
 
 
 def _grouped(rows: Sequence[tuple[Any, ...]], columns: list[str]) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -191,12 +185,11 @@ def _grouped(rows: Sequence[tuple[Any, ...]], columns: list[str]) -> Iterator[tu
             yield str(key), group.sort_values(columns[1], kind="stable")
 
 
-def _dotted(y_title: str, x_title: str, dots: Mapping[str, list[Dot]]) -> Chart:
+def _line_chart(y_title: str, x_title: str, dots: Mapping[str, list[Dot]]) -> Chart:
     every = [dot for series in dots.values() for dot in series]
     x, y = Axis.around([0, *(dot.x for dot in every)]), Axis.around([0, *(dot.y * 1.1 for dot in every)])
-    return Chart(
-        y_title, x_title, x, y, [Series(name, [(d.x, d.y) for d in series], series) for name, series in dots.items()]
-    )
+    lines = [Series(name, [(dot.x, dot.y) for dot in own], own) for name, own in dots.items()]
+    return Chart(y_title, x_title, x, y, lines)
 
 
 def _cells(row: Record, probe: str, *numbers: str) -> Iterator[Record]:
@@ -205,6 +198,10 @@ def _cells(row: Record, probe: str, *numbers: str) -> Iterator[Record]:
         work = cell.get("workload") if isinstance(cell, dict) else None
         if isinstance(work, dict) and work.get("probe") == probe and all(_is_number(cell.get(key)) for key in numbers):
             yield cell
+
+
+def _signed_percent(share: float) -> str:
+    return f"{share:+.0%}" if share else "0"
 
 
 def _is_number(value: Any) -> bool:

@@ -1,5 +1,7 @@
 """The templates beside this file. Every value is escaped."""
 
+import json
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -16,5 +18,5 @@ def render(name: str, **values: Any) -> bytes:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    templates.filters |= {"shown": shown, "clock": clock}
+    templates.filters |= {"shown": shown, "clock": clock, "json": partial(json.dumps, ensure_ascii=False)}
     return plain(templates.get_template(name).render(**values)).lstrip().encode(errors="replace")
