@@ -4,11 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.numpy import load_file
 
 from seatrial import e2m3
 from seatrial.base import paths
 from seatrial.base.errors import BadInput
+from seatrial.kv import tap
 from seatrial.kv.corpus import Corpus, Window, reaching
 from seatrial.kv.formats import round_e2m3
 from seatrial.models import causal_lm
@@ -209,3 +211,10 @@ def test_a_short_text_reaches_the_end_of_the_context(llama):
     )
     assert near.layers[0].v.amax == far.layers[0].v.amax
     assert near.layers[0].k.amax != far.layers[0].k.amax
+
+
+def test_an_infinite_logit_is_not_scored_as_no_error(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.save(tmp_path / "model"))
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor([3]), torch.inf))
+    with pytest.raises(BadInput, match="infinite"):
+        tap.run(model, Window([1, 2]), lambda _, values: values)

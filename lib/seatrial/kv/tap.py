@@ -69,6 +69,6 @@ def run(model: Any, window: Window, tap: Tap, scored: int | list[int] = 1) -> to
     ).logits[0]
     if not cache.was_written:
         raise no_attention
-    if logits.isnan().any():
-        raise BadInput("The model gave NaN logits. It is damaged.")
+    if not logits.amax(-1).isfinite().all():  # softmax would give NaN, and the KL of that counts as 0
+        raise BadInput("The model gave infinite or NaN logits. It is damaged.")
     return logits
