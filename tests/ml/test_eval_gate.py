@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from seatrial.base.errors import BadInput
+from seatrial.client.messages import READ_FILE
 from seatrial.models import causal_lm
 from seatrial.models.adapter_folder import AdapterFolder, read_gate
 from seatrial.models.checkpoint import Checkpoint
@@ -70,6 +71,14 @@ def test_accuracy_is_shown_on_labels_that_the_prompt_lists_and_without_probes_on
     check = gate(base, trained).checks[-1]
     assert (check.name, check.verdict, check.figures["count"]) == ("accuracy", "pass", 24)
     assert check.figures["adapter"] > 0.8 > 0.2 > check.figures["base"]
+
+
+def test_a_probes_tools_reach_the_model(base, trained, monkeypatch):
+    given, render = [], causal_lm.render_chat
+    monkeypatch.setattr(causal_lm, "render_chat", lambda *args, **more: given.append(more) or render(*args, **more))
+    probes = toy.write(trained / "p.jsonl", [{"prompt": "Log red 504", "expect": "red", "tools": [READ_FILE]}])
+    gate(base, trained, probes=str(probes))
+    assert [more["tools"] for more in given if more.get("add_generation_prompt")] == [[READ_FILE]]
 
 
 def test_probes_that_get_worse_fail(base, trained):

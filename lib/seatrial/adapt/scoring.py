@@ -76,13 +76,16 @@ class Paired:
         scorer, scores = Scorer(questions), []
         for question in questions:
             turns = [turn | {"content": text_in([turn])} for turn in question.messages]
-            base, adapted = (float(scorer.score(question, text).is_right) for text in self.replies(turns, max_tokens))
+            replies = self.replies(turns, max_tokens, question.tools)
+            base, adapted = (float(scorer.score(question, text).is_right) for text in replies)
             scores.append((base, adapted))
         return scores
 
-    def replies(self, prompt: str | Sequence[Message], max_tokens: int = REPLY_TOKENS) -> tuple[str, str]:
+    def replies(
+        self, prompt: str | Sequence[Message], max_tokens: int = REPLY_TOKENS, tools: list[Any] | None = None
+    ) -> tuple[str, str]:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        text = causal_lm.render_chat(self.tokenizer, turns, add_generation_prompt=True)
+        text = causal_lm.render_chat(self.tokenizer, turns, tools=tools, add_generation_prompt=True)
         asked = self.tokenizer(text, add_special_tokens=False, return_tensors="pt").to(self.model.device)
         tokens = asked["input_ids"]
 
