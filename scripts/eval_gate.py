@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from seatrial.adapt import data, gate_rule
 from seatrial.adapt.data import ChatRow
 from seatrial.adapt.inputs import read_regression, short_answers
-from seatrial.adapt.request import REGRESSION_MARGIN
+from seatrial.adapt.request import REGRESSION_MARGIN, TRAIN_MODULES
 from seatrial.base import extras, paths
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput
@@ -65,7 +65,7 @@ class Gated(Recorded):
 
 def eval_gate(base: str, adapter: Path, rows: Path, options: GateOptions | None = None) -> Gated:
     options = options or GateOptions()
-    extras.require("train", "torch", "transformers", "peft", "accelerate")
+    extras.require("train", *TRAIN_MODULES)
     candidate, data_hash = folder.AdapterFolder.read(adapter), data.data_hash(rows)
     general_file = Path(options.regression) if options.regression else paths.packaged("adapt/regression.jsonl")
     heldout, general = list(data.read_rows(rows / data.HELD_OUT)), read_regression(general_file)
@@ -77,13 +77,11 @@ def eval_gate(base: str, adapter: Path, rows: Path, options: GateOptions | None 
     checkpoint = Checkpoint.find(base, options.revision)
     hashes: dict[str, Any] = {"base": checkpoint.fingerprint, "adapter": candidate.hash, "data": data_hash}
 
-    from seatrial.adapt import labels, network, scoring
+    from seatrial.adapt import network, scoring
     from seatrial.models import causal_lm
 
     device, trust = causal_lm.choose_device(options.device), {"trust_remote_code": options.trust_remote_code}
-    labeller = labels.Labeller(
-        causal_lm.load_tokenizer(checkpoint, **trust), network.window(checkpoint, options.max_tokens)
-    )
+    labeller = network.load_labeller(checkpoint, options.max_tokens, **trust)
     paired = scoring.Paired(network.load_base(checkpoint, device, qlora=options.qlora, **trust), candidate, labeller)
     with Evidence("gate", checkpoint.name) as evidence, causal_lm.enough_memory(network.OUT_OF_MEMORY):
         with evidence.step("gate"), Elapsed("scoring"):

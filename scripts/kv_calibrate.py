@@ -92,6 +92,8 @@ def kv_calibrate(
     _require_usable(out, measured, served, given)
     calibrated_to = imported.context if isinstance(imported, Scales) else None
     context, fingerprint = _context(measured, options.context, calibrated_to or DEFAULT_CONTEXT), served.fingerprint
+    # Imported scales hold only as far as they were both calibrated and scored.
+    proven_context = (calibrated_to and min(calibrated_to, context)) if imported else context
 
     from seatrial.kv import calibration, corpus, formats, peer_formats, scoring
     from seatrial.models import causal_lm
@@ -115,24 +117,24 @@ def kv_calibrate(
             if texts.shared:
                 evidence.note(f"{texts.shared} passages were left out, since they are in the held-out text too")
             if given and imported:
-                layers = _fitting(imported.layers, shapes, given)
+                layers = _layers_for_model(imported.layers, shapes, given)
             else:
                 layers = calibration.calibrate(
                     network,
-                    lambda: _counted(corpus.reaching(texts.calibration(), context, CALIBRATION_PLACES), progress),
+                    lambda: _with_progress(corpus.reaching(texts.calibration(), context, CALIBRATION_PLACES), progress),
                 )
         scales = Scales(
             model=served.name,
             fingerprint=fingerprint,
             measured_on=measured.name,
             tokens=tokens,
-            context=calibrated_to and min(calibrated_to, context) if imported else context,  # reached, and scored
+            context=proven_context,
             max_kl=options.max_kl,
             kl={},
             layers=layers,
         )
         with evidence.step("score"), Elapsed("scoring") as progress:
-            windows = _counted(corpus.reaching(texts.heldout, context, HELD_OUT_PLACES), progress)
+            windows = _with_progress(corpus.reaching(texts.heldout, context, HELD_OUT_PLACES), progress)
             values = sum(heads * channels for heads, channels in shapes.values())
             own = formats.formats(scales, device, with_unrotated=options.compare)
             peers = peer_formats.peer_formats({dim for _, dim in shapes.values()}) if options.compare else {}
@@ -194,14 +196,16 @@ def _context(checkpoint: Checkpoint, asked: int, usual: int) -> int:
     return asked or min(usual, int(window))
 
 
-def _fitting(layers: dict[int, Layer], shapes: dict[tuple[int, str], tuple[int, int]], path: Path) -> dict[int, Layer]:
+def _layers_for_model(
+    layers: dict[int, Layer], shapes: dict[tuple[int, str], tuple[int, int]], path: Path
+) -> dict[int, Layer]:
     for (number, side), shape in shapes.items():
         if number not in layers or getattr(layers[number], side).shape != shape:
             raise BadInput(f"{path}: it has no {shape[0]} x {shape[1]} scales for layer {number}. Is it this model's?")
     return {number: layers[number] for number, _ in shapes}
 
 
-def _counted(windows: Iterable[Window], progress: Elapsed) -> Iterator[Window]:
+def _with_progress(windows: Iterable[Window], progress: Elapsed) -> Iterator[Window]:
     label, tokens = progress.label.partition(",")[0], 0
     for window in windows:
         yield window
@@ -224,7 +228,7 @@ def _write(out: Path, served: Checkpoint, scales: Scales, evidence: Evidence) ->
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser, number, usual = command.parser(__doc__, "device", "trust-remote-code"), command.number, CalibrateOptions()
+    parser, number = command.parser(__doc__, "device", "trust-remote-code"), command.number
     parser.add_argument("--model", required=True, help="A Hugging Face repository, or a folder.")
     parser.add_argument("--revision", help="The repository's branch, tag or commit.")
     parser.add_argument("--text", type=Path, help="Plain text, or JSON Lines of text or messages. Default: a sample.")
@@ -233,15 +237,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--context", type=number(int, 16, 2**24), default=0, help=f"Default: {DEFAULT_CONTEXT}, or that of --import."
     )
-    parser.add_argument(
-        "--max-tokens", type=number(int, 64), default=usual.max_tokens, help="Of the text. Default: %(default)s."
-    )
-    parser.add_argument(
-        "--max-kl",
-        type=number(float, 0),
-        default=usual.max_kl,
-        help="The most error that passes. Default: %(default)s.",
-    )
+    command.option(parser, CalibrateOptions, "max_tokens", number(int, 64), "The most tokens of the text to use.")
+    command.option(parser, CalibrateOptions, "max_kl", number(float, 0), "The most error that passes.")
     parser.add_argument("--served-model", default="", help="Write the scales for this quantized copy of --model.")
     parser.add_argument("--import", dest="imported", type=Path, metavar="FILE", help="Score these scales instead.")
     parser.add_argument("--compare", action="store_true", help="Score int8 and llama.cpp's cache types too.")

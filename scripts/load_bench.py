@@ -170,18 +170,8 @@ def make_parser() -> argparse.ArgumentParser:
         type=number(int, 1, MAX_REQUESTS),
         help="Requests for each cell. Default: 4 a user, and at least 16. Of a replay: all.",
     )
-    parser.add_argument(
-        "--prompt-tokens",
-        type=number(int, 1),
-        default=LoadWork.prompt_tokens,
-        help="Each prompt's length. Default: %(default)s.",
-    )
-    parser.add_argument(
-        "--gen-tokens",
-        type=number(int, 1),
-        default=LoadWork.gen_tokens,
-        help="Each reply's forced length. Default: %(default)s.",
-    )
+    command.option(parser, LoadWork, "prompt_tokens", number(int, 1), "Each prompt's length.")
+    command.option(parser, LoadWork, "gen_tokens", number(int, 1), "Each reply's forced length.")
     parser.add_argument(
         "--depths", type=listed(number(int, 0)), default=[0], metavar="TOKENS", help="Context before the prompt."
     )

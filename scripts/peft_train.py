@@ -13,13 +13,14 @@ import statistics
 import sys
 import time
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from seatrial.adapt import data
-from seatrial.adapt.request import TrainSettings
+from seatrial.adapt.request import TRAIN_MODULES, TrainSettings
 from seatrial.base import extras
 from seatrial.base.console import say
 from seatrial.base.errors import BadInput
@@ -27,11 +28,12 @@ from seatrial.base.files import locked_folder, read_json, write_json
 from seatrial.base.tables import clock
 from seatrial.base.verdict import Check, passes_if
 from seatrial.cli import command
-from seatrial.evidence.writer import Evidence, Recorded
+from seatrial.evidence.writer import INDENT, Evidence, Recorded
 from seatrial.models import adapter_folder as folder
 from seatrial.models.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
+    from seatrial.adapt.labels import Example
     from seatrial.adapt.training import Trainer
 
 CHECKPOINT = "checkpoint.pt"
@@ -78,12 +80,11 @@ class TrainingRecord:
 
 def show_labels(base: str, rows: Path, settings: TrainSettings, options: TrainOptions) -> Labels:
     extras.require("train", "torch", "transformers")
-    from seatrial.adapt.labels import Labeller
-    from seatrial.models import causal_lm
+    from seatrial.adapt import network
 
     checkpoint = Checkpoint.find(base, options.revision)
-    tokenizer = causal_lm.load_tokenizer(checkpoint, trust_remote_code=options.trust_remote_code)
-    labeller, first = Labeller(tokenizer, settings.max_tokens), islice(data.read_rows(rows / data.TRAIN), SHOWN_ROWS)
+    labeller = network.load_labeller(checkpoint, settings.max_tokens, trust_remote_code=options.trust_remote_code)
+    first = islice(data.read_rows(rows / data.TRAIN), SHOWN_ROWS)
     return Labels([labeller.shown(example) for row in first for example in labeller.examples(row)])
 
 
@@ -92,7 +93,7 @@ def peft_train(
 ) -> Trained:
     """Train an adapter. Under `accelerate launch`, only the first process writes and returns. The others exit."""
     settings, options = settings or TrainSettings(), options or TrainOptions()
-    extras.require("train", "torch", "transformers", "peft", "accelerate")
+    extras.require("train", *TRAIN_MODULES)
     data_hash, checkpoint = data.data_hash(rows), Checkpoint.find(base, options.revision)
     inputs = {"model": checkpoint.name, "base": checkpoint.fingerprint, "data": data_hash, "settings": asdict(settings)}
     if out.resolve() == checkpoint.folder.resolve() or out.is_file():
@@ -104,15 +105,13 @@ def peft_train(
 
     import accelerate
 
-    from seatrial.adapt import labels, network, training
+    from seatrial.adapt import network, training
     from seatrial.models import causal_lm
 
     device = causal_lm.choose_device(options.device)
     world, trust = accelerate.PartialState(cpu=device.type == "cpu"), {"trust_remote_code": options.trust_remote_code}
     device = world.device if world.num_processes > 1 and device.type != "cpu" else device
-    labeller = labels.Labeller(
-        causal_lm.load_tokenizer(checkpoint, **trust), network.window(checkpoint, settings.max_tokens)
-    )
+    labeller = network.load_labeller(checkpoint, settings.max_tokens, **trust)
     examples = [example for row in train_rows for example in labeller.examples(row)]
     heldout_rows = islice(data.read_rows(rows / data.HELD_OUT), SCORED_ROWS) if (rows / data.HELD_OUT).exists() else []
     heldout = [example for row in heldout_rows for example in labeller.examples(row)]
@@ -148,22 +147,12 @@ def peft_train(
             if thinking and not labeller.reasoning_key:
                 evidence.note(f"Warning: the model's chat template leaves out the reasoning of {thinking:,} rows.")
             is_sound = _train(trainer, world, out, metrics, options.checkpoint_every)
-        figures: dict[str, Any] = {
-            "adapter": None,
-            "steps": len(trainer.losses),
-            "train_loss": None,
-            "heldout_loss": None,
-        }
+        figures: dict[str, Any] = dict.fromkeys(["adapter", "train_loss", "heldout_loss"])
+        figures["steps"] = len(trainer.losses)
         detail = f"the loss or its gradient was not a number at step {len(trainer.losses)}. Lower --lr"
         if is_sound:
             with evidence.step("save"):
-                keys = {key for row in train_rows for key in (row.key, row.source_key)}
-                write_json(out / folder.TRAINED, {"version": 1, "keys": sorted(keys)})
-                trainer.save_adapter(out, checkpoint.name)
-                figures["adapter"] = folder.AdapterFolder.read(out).hash
-                figures["train_loss"] = statistics.fmean(trainer.losses[-math.ceil(steps / 10) :])
-                loss = sum(network.scored(model.eval(), heldout)) / (network.learnt_count(heldout) or math.nan)
-                figures["heldout_loss"] = loss if math.isfinite(loss) else None
+                figures |= _save(trainer, out, checkpoint.name, train_rows, heldout)
             detail = f"from {trainer.losses[0]:.3f} to {figures['train_loss']:.3f}. Only eval_gate says if it is better"
         evidence.add_check(Check("loss", passes_if(is_sound), detail))
         losses = [loss for loss in trainer.losses if math.isfinite(loss)]
@@ -190,8 +179,25 @@ def _train(trainer: Trainer, world: Any, out: Path, metrics: dict[str, Any], che
             write_json(out / folder.METRICS, metrics | {"losses": trainer.losses})
         if taken == 1 or now - reported > REPORT_S:
             left, reported = clock((now - began) / taken * (trainer.steps - step)), now
-            say(f"{'':<11}step {step:,} of {trainer.steps:,}: loss {loss:.3f}, {left} left")
+            say(f"{INDENT}step {step:,} of {trainer.steps:,}: loss {loss:.3f}, {left} left")
     return True
+
+
+def _save(
+    trainer: Trainer, out: Path, base_name: str, train_rows: list[data.ChatRow], heldout: list[Example]
+) -> dict[str, Any]:
+    """Write the adapter and the list of what it was trained on. Return its hash and its final losses."""
+    from seatrial.adapt import network
+
+    keys = {key for row in train_rows for key in (row.key, row.source_key)}
+    write_json(out / folder.TRAINED, {"version": 1, "keys": sorted(keys)})
+    trainer.save_adapter(out, base_name)
+    heldout_loss = sum(network.scored(trainer.model.eval(), heldout)) / (network.learnt_count(heldout) or math.nan)
+    return {
+        "adapter": folder.AdapterFolder.read(out).hash,
+        "train_loss": statistics.fmean(trainer.losses[-math.ceil(trainer.steps / 10) :]),
+        "heldout_loss": heldout_loss if math.isfinite(heldout_loss) else None,
+    }
 
 
 def _curve(losses: list[float]) -> list[tuple[int, float]]:
@@ -214,15 +220,14 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--revision", help="The repository's branch, tag or commit.")
     parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="The output of export_leg_corpus.")
     parser.add_argument("--out", type=Path, metavar="DIR")
-    command.option(parser, TrainSettings, "rank", number(int, 1, 512), "The rank of each LoRA matrix.")
+    setting = partial(command.option, parser, TrainSettings)
+    setting("rank", number(int, 1, 512), command.HELP["rank"])
     parser.add_argument("--alpha", type=number(int, 1, 4096), default=0, help="Default: twice the rank.")
-    command.option(parser, TrainSettings, "lr", number(float, 0, 1), "The highest learning rate.")
-    command.option(parser, TrainSettings, "epochs", number(float, 1e-6, 1000), "Passes over the rows.")
-    command.option(parser, TrainSettings, "batch_size", number(int, 1), "Rows in a step, over all GPUs.")
-    command.option(parser, TrainSettings, "max_tokens", number(int, 16), "A longer row is split into windows.")
-    command.option(
-        parser, TrainSettings, "seed", number(int, 0, 2**32), "The seed for the first weights and the rows' order."
-    )
+    setting("lr", number(float, 0, 1), command.HELP["lr"])
+    setting("epochs", number(float, 1e-6, 1000), command.HELP["epochs"])
+    setting("batch_size", number(int, 1), "Rows in a step, over all GPUs.")
+    setting("max_tokens", number(int, 16), command.HELP["max-tokens"])
+    setting("seed", number(int, 0, 2**32), command.HELP["seed"])
     command.option(parser, TrainOptions, "checkpoint_every", number(int, 1), "The steps between two checkpoints.")
     parser.add_argument("--replace", action="store_true", help="Discard a different run that is in --out.")
     parser.add_argument(

@@ -75,25 +75,22 @@ def quality_bench(path: Path, options: QualityOptions | None = None) -> Quality:
     (name, *others), asked = targets, {}
     with Evidence("quality", "-against-".join(targets)) as evidence:
         evidence.describe(f"{len(questions)} questions of {path.name}, at temperature 0.")
-        for each, target in targets.items():
-            with evidence.step("ask", each):
-                asked[each] = _ask(target, questions, options)
-                finding = score_finding(asked[each], options.min_score if each == name else None)
-                if others and any(answer.error for answer in asked[each]):  # the comparison says what follows from it
+        for lane, target in targets.items():
+            with evidence.step("ask", lane):
+                asked[lane] = _ask(target, questions, options)
+                finding = score_finding(asked[lane], options.min_score if lane == name else None)
+                if others and any(answer.error for answer in asked[lane]):  # the comparison says what follows from it
                     finding = replace(finding, verdict="inconclusive")
-                evidence.add_check(finding.named(f"{each}.score"))
+                evidence.add_check(finding.named(f"{lane}.score"))
         rows, tally = answered_rows(questions, *asked.values()), ScoreTally.of(asked[name])
         scored: dict[str, Any] = {"model": name, "score": tally.score.mean, "interval": tally.score, "rows": rows}
-        evidence.describe("\n" + "\n".join(_transcribed(row, list(targets)) for row in rows))
+        evidence.describe("\n" + "\n".join(_transcript_entry(row, list(targets)) for row in rows))
         if not others:
             evidence.attach(QualityRecord(answers=rows))
-            unjudged = (
-                " The score is measured, not judged: give --min-score or --against."
-                if options.min_score is None
-                else ""
-            )
-            recorded = evidence.finish(f"{name} answered {tally.right} of {tally.asked} right.{unjudged}")
-            return Quality(**vars(recorded), **scored)
+            outcome = f"{name} answered {tally.right} of {tally.asked} right."
+            if options.min_score is None:
+                outcome += " The score is measured, not judged: give --min-score or --against."
+            return Quality(**vars(evidence.finish(outcome)), **scored)
         paired = compare(asked[name], asked[others[0]], (name, others[0]), options.margin)
         comparison = QualityComparison.of((name, others[0]), paired, rows)
         evidence.attach(QualityRecord([comparison]))
@@ -152,7 +149,7 @@ def _live() -> Release:
     return read_box().require_live()
 
 
-def _transcribed(row: AnsweredRow, names: list[str]) -> str:
+def _transcript_entry(row: AnsweredRow, names: list[str]) -> str:
     replies = zip(names, [(row.right, row.reply), (row.against_right, row.against_reply)], strict=False)
     lines = [f"    {'right' if right else 'WRONG'}  {name}: {reply!r}" for name, (right, reply) in replies]
     return "\n".join([f"{row.place}: {row.prompt!r}, expecting {row.expect!r}", *lines, *filter(None, [row.error])])

@@ -158,10 +158,10 @@ def _experiment(repository: Repository, run: ResearchRun, claim: Claim, url: str
         row.correctness = _passes_check(repository, run)
         _sweep_and_judge(repository, run, row, url)
         if row.status == "baseline":
-            _settle_baseline(repository, run, row, url)
+            _confirm_baseline(repository, run, row, url)
         if row.status == "keep":
             say("Confirming it by a second sweep.")
-            _sweep_and_judge(repository, run, row, url)  # its figures stand: the first were selected for being good
+            _sweep_and_judge(repository, run, row, url)  # replaces the first, whose gain may be luck
             row.reason += "" if row.status == "keep" else ", in the sweep that was to confirm it"
     except (CheckFailed, runner.TimedOut) as error:
         row.status, row.reason = "crash", str(error).rstrip(".")
@@ -171,7 +171,7 @@ def _experiment(repository: Repository, run: ResearchRun, claim: Claim, url: str
     return row
 
 
-def _settle_baseline(repository: Repository, run: ResearchRun, row: Experiment, url: str) -> None:
+def _confirm_baseline(repository: Repository, run: ResearchRun, row: Experiment, url: str) -> None:
     """Sweep until two in a row agree. Beside a disturbed baseline, every later sweep would seem noisy."""
     for _ in range(TRIES):
         say("Confirming it by another sweep.")

@@ -85,9 +85,9 @@ def test_only_the_middle_of_a_stream_is_read_in_batches():
     marks, event = [], b'data: {"delta":{"%s":"%s"}}\n\n'
     reads = BatchedReads(SimpleNamespace(setsockopt=lambda *option: marks.append(option[-1])), 100)
     for data in (event % (b"content", b""), event % (b"reasoning", b"hm")):
-        assert (reads.saw(data), marks) == (True, [])
+        assert (reads.on_read(data), marks) == (True, [])
     token = event % (b"content", b"a")
-    assert [reads.saw(token * 8) for _ in range(10)] == [True] * 9 + [False]
+    assert [reads.on_read(token * 8) for _ in range(10)] == [True] * 9 + [False]
     assert marks == [8 * len(token), 1]
 
 

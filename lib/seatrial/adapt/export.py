@@ -1,6 +1,5 @@
 """Exporting a corpus as training and held-out rows: filtered, redacted, and split by source."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any, TextIO
 from seatrial.adapt import data, forms, inputs
 from seatrial.adapt.data import HELD_OUT, MANIFEST, TRAIN, ChatRow
 from seatrial.adapt.gate_rule import MIN_SOURCES
-from seatrial.adapt.redaction import redact
+from seatrial.adapt.redaction import redact, redact_nested
 from seatrial.base.console import Elapsed
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import file_hash, read_json, replacing, utc_now, write_json
@@ -224,16 +223,10 @@ def _rows(
     if not any(turn["role"] == "user" and turn["content"].strip() for turn in turns):
         return "no_prompt"
     try:
-        return [
-            replace(
-                row,
-                messages=_redacted(turns, redacted),
-                tools=_redacted(row.tools, redacted),
-                source=redact(row.source, Counter()),
-            )
-        ]
+        messages, tools = redact_nested(turns, redacted), redact_nested(row.tools, redacted)
     except RecursionError:
         raise BadInput(f"{place}: nested too deeply.") from None
+    return [replace(row, messages=messages, tools=tools, source=redact(row.source, Counter()))]
 
 
 def _pack_rows(pack: dict[str, Any], options: ExportOptions, redacted: Counter[str]) -> list[ChatRow] | str:
@@ -256,19 +249,6 @@ def _pack_rows(pack: dict[str, Any], options: ExportOptions, redacted: Counter[s
             ChatRow([{"role": "user", "content": prompt}, {"role": "assistant", "content": piece}], source, True)
         )
     return rows
-
-
-def _redacted(value: Any, counts: Counter[str]) -> Any:
-    if isinstance(value, dict):  # with its key, as `"password": "..."` would be found in text
-        return {key: _redacted_under(key, inner, counts) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_redacted(inner, counts) for inner in value]
-    return redact(value, counts) if isinstance(value, str) else value
-
-
-def _redacted_under(key: str, value: Any, counts: Counter[str]) -> Any:
-    is_secret = isinstance(value, str) and "[secret]" in redact(json.dumps({key: "value"}), counts)
-    return "[secret]" if is_secret else _redacted(value, counts)
 
 
 def _earlier_inputs(out: Path, grow: bool) -> list[dict[str, str]]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from seatrial.adapt.labels import Example
+from seatrial.adapt.labels import Example, Labeller
 from seatrial.base import extras
 from seatrial.models import causal_lm
 from seatrial.models.checkpoint import Checkpoint
@@ -30,6 +30,11 @@ def load_base(checkpoint: Checkpoint, device: torch.device, *, qlora: bool, trus
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     return model
+
+
+def load_labeller(checkpoint: Checkpoint, max_tokens: int, *, trust_remote_code: bool) -> Labeller:
+    tokenizer = causal_lm.load_tokenizer(checkpoint, trust_remote_code=trust_remote_code)
+    return Labeller(tokenizer, window(checkpoint, max_tokens))
 
 
 def window(checkpoint: Checkpoint, asked: int) -> int:

@@ -1,8 +1,10 @@
 """Secrets, e-mail addresses and home folders, taken out of text before a model can learn them."""
 
+import json
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,20 @@ def redact(text: str, counts: Counter[str]) -> str:
                 counts[rule.kind] += found
                 break
     return _without_emails(text, counts)
+
+
+def redact_nested(value: Any, counts: Counter[str]) -> Any:
+    """Redact each text in a JSON value, and each one whose key names a secret, as in `"password": "..."`."""
+    if isinstance(value, dict):
+        return {key: _redact_field(key, inner, counts) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [redact_nested(inner, counts) for inner in value]
+    return redact(value, counts) if isinstance(value, str) else value
+
+
+def _redact_field(key: str, value: Any, counts: Counter[str]) -> Any:
+    is_secret = isinstance(value, str) and "[secret]" in redact(json.dumps({key: "value"}), counts)
+    return "[secret]" if is_secret else redact_nested(value, counts)
 
 
 def _without_emails(text: str, counts: Counter[str]) -> str:

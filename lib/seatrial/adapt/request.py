@@ -6,6 +6,7 @@ from pathlib import Path
 
 from seatrial.evidence.writer import Recorded
 
+TRAIN_MODULES = ("torch", "transformers", "peft", "accelerate")
 REGRESSION_MARGIN = 0.15  # nats a token
 
 

@@ -11,8 +11,7 @@ import tomlkit
 
 from seatrial.adapt import data, gate_rule, inputs
 from seatrial.adapt.export import ExportOptions, export_leg_corpus
-from seatrial.adapt.inputs import read_regression
-from seatrial.adapt.request import Adapted, AdaptRecord, AdaptRequest
+from seatrial.adapt.request import TRAIN_MODULES, Adapted, AdaptRecord, AdaptRequest
 from seatrial.adapt.stages import STAGES, Stages, Summary, file_hashes, run_in_subprocess
 from seatrial.base import extras, paths
 from seatrial.base.errors import BadInput, suggest
@@ -40,7 +39,7 @@ class AdaptSteps:
         """Check the whole request first, so that no mistake is found after hours of training."""
         if not job.corpus:
             raise BadInput("--corpus is missing. Give packs or chat data, such as examples/ships-log.jsonl.")
-        extras.require("train", "torch", "transformers", "peft", "accelerate")
+        extras.require("train", *TRAIN_MODULES)
         self.job, self._files = job, inputs.listed([Path(name) for name in job.corpus])
         self._source, self._runtime = live_or_chosen_shape(read_box().live, job.board, job.shape)
         self._lane, self._corpus = _lane(self._source, job.lane), Path(job.corpus[0]).resolve()
@@ -146,7 +145,7 @@ def _check_job(job: AdaptRequest) -> None:
     if job.probes:
         read_questions(Path(job.probes))
     if job.regression:
-        read_regression(Path(job.regression))
+        inputs.read_regression(Path(job.regression))
 
 
 def _mixed_files(job: AdaptRequest) -> list[Path]:

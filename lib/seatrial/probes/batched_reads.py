@@ -21,7 +21,7 @@ class BatchedReads:
     def __init__(self, connection: Any, forced_tokens: int) -> None:
         self._connection, self._events_left, self._is_raised = connection, forced_tokens, False
 
-    def saw(self, data: bytes) -> bool:
+    def on_read(self, data: bytes) -> bool:
         """Take note of a read. Return False once there is no more to do."""
         events = data.count(b"data:")
         self._events_left -= events

@@ -27,7 +27,7 @@ class CapacitySearch:
         while met.count(best := max(met, default=0)) < 2 and missed > 1:
             is_climbing = missed > self.max_users
             users = min(2 * best or 1, self.max_users) if is_climbing else (best + missed) // 2
-            cell = self._sound_cell(users)
+            cell = self._measure_with_retry(users)
             if (finding := cell.finding()).verdict == "inconclusive":
                 return Finding("inconclusive", f"{users} at once could not be measured: {finding.detail}")
             if meets_target(cell):
@@ -37,7 +37,7 @@ class CapacitySearch:
         self.capacity = best
         return self._finding(best, missed)
 
-    def _sound_cell(self, users: int) -> LoadCell:
+    def _measure_with_retry(self, users: int) -> LoadCell:
         for _ in range(TRIES):
             if (cell := self.measure(users)).finding().verdict != "inconclusive":
                 break

@@ -67,7 +67,7 @@ class LoadCell:
     slo_attainment: float | None = None  # the share of the requests that met the latency target
     cache_hit_rate: float | None = None  # the share of the prompts' tokens that came from the server's cache
     replayed: bool = False  # then `cold` says that the cache held none of these prompts at the start
-    # Without an annotation these are no fields, so they are not stored.
+    # These have no annotation, so they are not dataclass fields and are not stored.
     is_key_refused = False
     garbled, sample = 0, ""  # as in Traffic
 

@@ -62,7 +62,7 @@ class NeedleCell:
     unclean_because: list[str]
     spec: dict[str, Any] | None
     repeats: list[Repeat] = field(default_factory=list)
-    # Without an annotation these are no fields, so they are not stored.
+    # These have no annotation, so they are not dataclass fields and are not stored.
     has_failed_repeat = False
     shortest_forced_reply = math.inf  # in tokens
 

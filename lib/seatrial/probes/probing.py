@@ -1,4 +1,4 @@
-"""What the probes share: their flags, and the row that they leave in the history."""
+"""What the probe scripts share: their flags, and the row that they leave in the history."""
 
 import argparse
 from collections.abc import Sequence
@@ -63,9 +63,9 @@ def configuration(target: Target, name: str = "") -> dict[str, Any]:
     model = target.model
     if (paths.state_file().exists() or attached()) and (lane := _live_lane(target)):
         return lane | {"config": name or lane["config"]}
-    told = content_hash([target.server.root, model.engine, model.context])
+    reported = content_hash([target.server.root, model.engine, model.context])
     named = {"board": None, "model": model.root or model.id, "image": model.engine}
-    return named | {"config": name or None, "config_hash": told}
+    return named | {"config": name or None, "config_hash": reported}
 
 
 def _live_lane(target: Target) -> dict[str, Any] | None:

@@ -151,7 +151,7 @@ class _Exchange(asyncio.Protocol):
         self._unparsed.append(data)
         if not (self._is_chunked and data.endswith(EVENT_END) and len(self._unparsed) < MAX_UNPARSED):
             self.parse()
-        if self._batches and self._will_close and not self._batches.saw(data):
+        if self._batches and self._will_close and not self._batches.on_read(data):
             self._batches = None
 
     def parse(self) -> None:

@@ -115,7 +115,11 @@ def compare(
         sentence = f"{name} is no worse than {other}, within a margin of {points}.{shown}"
     else:
         more = more_questions(better, worse, len(pairs), margin)
-        count = f"about {more:,} more question{'s' * (more > 1)}" if more else f"more than {MAX_QUESTIONS:,} questions"
+        count = (
+            f"about {more:,} more question{'s' if more > 1 else ''}"
+            if more
+            else f"more than {MAX_QUESTIONS:,} questions"
+        )
         sentence = f"It would take {count} to tell whether {name} is within {points} of {other}."
     changed = sum(has_changed(*pair) for pair in pairs)
     return PairedResult(verdict, sentence, len(pairs), changed, better, worse, difference, margin, more)

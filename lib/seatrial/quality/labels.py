@@ -13,11 +13,11 @@ BETWEEN_ITEMS = re.compile(r",? \b(?:or|and)\b |[,;/|\n]")
 AROUND_A_LIST = re.compile(r"[.:?!=()\[\]](?=\s|$)|[(\[]|\n\n")
 BULLET = re.compile(r"(?m)^\s*(?:[-*\u2022]|\(?\w[.)])\s+")
 LETTERED_OPTION = re.compile(r"(?:^|[\s(])([a-j])[.):](?=\s)")
-NO_OPTIONS_LETTER = re.compile(  # an article, or part of "I'd"
+LETTER_AS_A_WORD = re.compile(  # an article, or part of "I'd"
     r"(?<!option )(?<!answer )(?<!choice )\b(?:a|i)(?= (?!(?:is|was|and|or|because)\b)\w|['\u2019]\w)"
     r"|(?<=\w['\u2019])\w\b"
 )
-NO_ANSWERS_NO = re.compile(r"\bno(?= (?!(?:it|he|she|they|that|this|there|because|or|and)\b)\w)")  # "no idea"
+NO_BEFORE_A_NOUN = re.compile(r"\bno(?= (?!(?:it|he|she|they|that|this|there|because|or|and)\b)\w)")  # "no idea"
 YES_AND_NO = {"yes", "no"}
 ENUMERATES = re.compile(r"[\s,;/|*'\"`.)\d-]*(?:\b(?:or|and|nor)\b)?[\s/*'\"`]*")
 DENIES = re.compile(rf"(?:{DENIAL}|\b(?:nor|than|instead of) )(?:(?:the|an?) )?[*'\"`]*\Z")
@@ -77,12 +77,10 @@ def chosen_label(answer: str, labels: Collection[str], listing: str = "") -> str
     """
     text = folded(answer).replace("_", " ")
     are_letters = all(len(label) == 1 for label in labels)
-    text = NO_OPTIONS_LETTER.sub(" ", text) if are_letters else text
-    text = (
-        NO_ANSWERS_NO.sub(" ", text)
-        if "no" in labels and not any(label.startswith("no ") for label in labels)
-        else text
-    )
+    if are_letters:
+        text = LETTER_AS_A_WORD.sub(" ", text)
+    if "no" in labels and not any(label.startswith("no ") for label in labels):
+        text = NO_BEFORE_A_NOUN.sub(" ", text)
     mentions = _mentions(text, labels, label_of(listing))
     enumerated = {
         mention

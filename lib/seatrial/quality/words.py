@@ -23,7 +23,7 @@ ASIDES = re.compile(r"(?<=\d)[^\d.!?]{0,20}?(?:\([^()]*\)|\b(?:because|since)\b[
 CALLED_THE_ANSWER = re.compile(
     rf"(?:\banswer(?: is)?|####|\\boxed)[\s:*${{]{{0,8}}({NUMBER})(?![.,]?\d| ?[-+*/x\u00d7=] ?\d)"
 )
-YARDSTICKS = re.compile(rf"(?:\b(?:than|out of) |/ ?|\d(?: to |-)){NUMBER}|\d-\d+")  # "4 out of 5", "1 to 5"
+COMPARISONS = re.compile(rf"(?:\b(?:than|out of) |/ ?|\d(?: to |-)){NUMBER}|\d-\d+")  # "4 out of 5", "1 to 5"
 ALONE_FIRST = re.compile(rf"[\s*$]*({NUMBER})[*.]*[ \t]*\n")
 SIGNED = re.compile(r"(?:(?<![\w)] )(?<![\w)])-[$\u20ac\u00a3]|\bnegative )(?=\d)")
 NUMBER_WITH_LEAD = re.compile(r"(=|\b(?:is|are|was))?[\s*$]{0,4}((?:(?<!\w)-)?\d+(?:[.,]\d+)*)")
@@ -56,7 +56,7 @@ def final_number(text: str, prompt: str) -> Decimal | None:
         return as_number(alone[1])
     text, asked = ASIDES.sub(" ", text), {number for _, number in _numbers(prompt)}
     worked_out = [number for lead, number in _numbers(text) if lead == "=" or number not in asked]
-    repeated = _numbers(YARDSTICKS.sub(" ", text))
+    repeated = _numbers(COMPARISONS.sub(" ", text))
     numbers = worked_out or [number for lead, number in repeated if lead] or [number for _, number in repeated]
     whole = {number for _, number in _numbers(DENOMINATORS_AND_EXPONENTS.sub(" ", text))}
     return numbers[-1] if numbers and numbers[-1] in whole else None

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, first_problem
 from seatrial.base.files import read_text, write_whole
 from seatrial.history import append_record, load_records
 from seatrial.ledger import Status
@@ -61,7 +61,7 @@ class ResearchRun:
             header = Header.model_validate_json(read_text(folder / HEADER, 1))
             return cls(folder, header, [Experiment.model_validate(row) for row in load_records(folder / LEDGER)])
         except ValidationError as error:
-            raise BadInput(f"{folder}: damaged, or from a newer Seatrial ({error.errors()[0]['msg']}).") from None
+            raise BadInput(f"{folder}: damaged, or from a newer Seatrial ({first_problem(error, HEADER)}).") from None
 
     @classmethod
     def find(cls, repository: Repository, tag: str = "") -> ResearchRun:

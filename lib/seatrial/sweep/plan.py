@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue
 
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, BadKey, suggest
@@ -57,13 +58,11 @@ class Sweep(Table):
             *(f"{name}={folder / paths.expand(kernel)}" for name, kernel in self.kernels.items()),
         ]
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Sweep:
+    def mistakes(self) -> Iterator[BadKey]:
         if len(set(self.lengths)) < len(self.lengths):
-            raise BadKey("lengths", "a length is given twice. Keep one.")
-        if taken := self.others.keys() & {"reference", "candidate"}:
-            raise BadKey(f"others.{taken.pop()}", "that name is taken. Rename it.")
-        return self
+            yield BadKey("lengths", "a length is given twice. Keep one.")
+        for taken in sorted(self.others.keys() & {"reference", "candidate"}):
+            yield BadKey(f"others.{taken}", "that name is taken. Rename it.")
 
 
 def load_sweep(path: Path, timer: str = "") -> Sweep:

@@ -84,7 +84,7 @@ class SweepResults(BaseModel):
         return self
 
     def finished_check(self) -> Check:
-        """The file is written after each variant, so one that crashed still leaves the easier ones."""
+        """Check that every variant was timed. A run that crashed leaves a file with only the earlier ones."""
         timed = {run.variant for run in self.runs}
         if missing := [variant or "the default" for variant in ("", *self.sweep.variants) if variant not in timed]:
             return Check("finished", "inconclusive", f"it stopped before it had timed {', '.join(missing)}")
