@@ -63,6 +63,14 @@ def test_failed_requests_fail_the_run_and_give_no_figures(engine, bench, fault):
     assert (cell["ok"], cell["failed"], cell["output_tps"], cell["ttft_ms"]["p50"]) == (0, 3, None, None)
 
 
+def test_a_secret_that_the_servers_error_quotes_stays_out_of_the_evidence(engine, bench, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "or broken")
+    engine.script(fault="http_500")
+    bench("--requests", "1", code=1)
+    stored = [path.read_text() for path in paths.evidence().iterdir()]
+    assert [("too long, [secret]" in text, "or broken" in text) for text in stored] == [(True, False)] * 3
+
+
 def test_a_cached_run_is_inconclusive(engine, bench):
     engine.script(cached=50)
     assert bench(code=3)["cells"][0]["cold"] is False

@@ -9,6 +9,7 @@ from typing import Any
 from seatrial.base.console import Elapsed
 from seatrial.base.tables import shown
 from seatrial.base.verdict import Finding
+from seatrial.evidence.provenance import Scrubber
 from seatrial.gate import CleanWindow
 from seatrial.probes import stream
 from seatrial.probes.load_figures import LatencyTarget, Percentiles, client_bottleneck, drafted, in_ms, total
@@ -139,7 +140,7 @@ def measure_traffic(
         depth=work.depth,
         ok=len(good),
         failed=len(traffic.replies) - len(good),
-        errors=dict(Counter(reply.error for reply in traffic.replies if reply.error).most_common(5)),
+        errors=_commonest_errors(traffic.replies),
         cold=target.was_cold(good, window),
         clean=window.clean,
         unclean_because=window.reasons,
@@ -185,6 +186,12 @@ def send_bodies(
         if arrivals_s and not work.concurrency:
             return stream.run(sender.on_schedule(arrivals_s[: work.requests]))
         return stream.run(sender.closed_loop(work.concurrency or 1))
+
+
+def _commonest_errors(replies: Sequence[Reply]) -> dict[str, int]:
+    """Count the errors by their text. It is masked here, since the evidence masks only values and not keys."""
+    scrubber = Scrubber()
+    return dict(Counter(scrubber.text(reply.error) for reply in replies if reply.error).most_common(5))
 
 
 def _frame(sentences: list[str]) -> str:
