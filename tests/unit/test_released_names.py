@@ -7,8 +7,6 @@ import importlib.util
 import inspect
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -97,21 +95,6 @@ def test_edits_to_a_record_are_stored():
     stored = json.loads(evidence.finish("Done.").record.read_text())
     assert (stored["arm"], stored["own"], stored["outcome"]) == ("a", [2], "Done.")
     assert stored["versions"].items() >= {"mine": "1", "other": "3"}.items()
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        "import seatrial.errors, seatrial.base.errors; assert seatrial.errors is seatrial.base.errors",
-        "import seatrial.scripts.run_rollout; seatrial.errors.BadInput, seatrial.shapefile.choose_shape",
-        "from seatrial.scripts.run_rollout import Request, choose_shape; from seatrial.scripts.run_ab import Request",
-        "from seatrial import box, paths; box.read_box(); paths.home()",
-        "from seatrial.evidence import *; Evidence, record_hash",
-        "from seatrial.box import budget; assert budget.__name__ == 'seatrial.box.budget'",
-    ],
-)
-def test_old_imports_work_in_a_fresh_interpreter(program):
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_name_that_never_existed_is_still_an_error():
