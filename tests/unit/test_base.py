@@ -4,7 +4,7 @@ import pytest
 
 from seatrial.base.console import confirm
 from seatrial.base.errors import first_line
-from seatrial.base.masking import Mask
+from seatrial.base.masking import MASK, Mask, masked_data
 from seatrial.base.tables import table
 
 
@@ -35,3 +35,9 @@ def test_a_closed_stdin_is_asked_nothing(monkeypatch, capsys):
 
 def test_an_error_without_text_is_named_by_its_type():
     assert (first_line(OSError("\nNo route.\nMore")), first_line(TimeoutError())) == ("No route.", "TimeoutError")
+
+
+def test_a_secret_in_a_message_is_masked_where_the_message_is_a_key():
+    counted = {"errors": {"bad key swordfish-1234": 2}, 7: "swordfish-1234"}
+    masked = masked_data(counted, Mask(["swordfish-1234"]))
+    assert masked == {"errors": {f"bad key {MASK}": 2}, 7: MASK}

@@ -41,9 +41,9 @@ class Mask:
 
 
 def masked_data(value: Any, mask: Callable[[str], str]) -> Any:
-    """Apply a mask to each string and path in nested dicts and lists. Keys stay as they are."""
+    """Apply a mask to each string and path in nested dicts and lists. A key is masked only if it is a sentence."""
     if isinstance(value, dict):
-        return {key: masked_data(inner, mask) for key, inner in value.items()}
+        return {mask(str(key)) if " " in str(key) else key: masked_data(inner, mask) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [masked_data(inner, mask) for inner in value]
     return mask(str(value)) if isinstance(value, str | Path) else value

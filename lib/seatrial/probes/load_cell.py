@@ -189,7 +189,7 @@ def send_bodies(
 
 
 def _commonest_errors(replies: Sequence[Reply]) -> dict[str, int]:
-    """Count the errors by their text. It is masked here, since the evidence masks only values and not keys."""
+    """Count the errors by their text. A server may quote the key that it was sent."""
     scrubber = Scrubber()
     return dict(Counter(scrubber.text(reply.error) for reply in replies if reply.error).most_common(5))
 
