@@ -96,7 +96,7 @@ class FakeRailway:
         self.environment_names = {str(uuid.UUID(int=9)): "pr-1", STAGING: "staging", PRODUCTION: "production"}
         self.names, self.configs = {}, {environment: {} for environment in self.environment_names}
         self.deployments, self.starting, self.unlisted = {}, {}, set()
-        self.calls, self.faults, self.headers, self.deploys_on_patch = [], {}, {}, True
+        self.calls, self.faults, self.deploys_on_patch = [], {}, True
         self.theirs = [self.add_service(name, {}) for name in ("db", "cache", "web")]  # so ours are on a later page
 
     def add_service(self, name, variables):
@@ -230,7 +230,7 @@ class Handler(QuietHandler):
             return fault(self, call) if fault else self.answer(call())
 
     def answer(self, body, status=200, **headers):
-        self.reply(status, json.dumps(body).encode(), **self.server.fake.headers | headers)
+        self.reply(status, json.dumps(body).encode(), **headers)
 
 
 @contextmanager

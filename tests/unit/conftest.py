@@ -10,22 +10,24 @@ import pytest
 from seatrial.base import paths
 from seatrial.base.tomlfile import read_toml
 
+BUILT_IN = paths.packaged("shapes")
 
-@pytest.fixture(scope="session", autouse=True)
-def rare_garbage_collection():
-    """By now every test is imported, and each full collection would walk all of that again."""
-    gc.freeze()
+read_built_in = functools.cache(read_toml)
+
+
+def pytest_configure():
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on the cores of the other workers
     gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the tests have imported
 
 
 @pytest.fixture(autouse=True)
 def no_waiting_for_the_disk(monkeypatch):
     """A rollout syncs each of its many writes, which only a power cut could show."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-
-
-BUILT_IN = paths.packaged("shapes")
-read_built_in = functools.cache(read_toml)
 
 
 @pytest.fixture(autouse=True)

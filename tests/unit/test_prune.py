@@ -1,6 +1,8 @@
 import os
+import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from seatrial.base import paths
@@ -18,6 +20,7 @@ SIZE = 100_000
 def box(tmp_path, monkeypatch):
     monkeypatch.setenv("SEATRIAL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(psutil, "process_iter", psutil.Process().children)  # not those of the whole machine
     with memory_box(tmp_path) as in_memory:
         yield in_memory
 
@@ -60,6 +63,13 @@ def test_it_frees_what_it_says_and_rollback_works_afterwards(box):
     assert box.run("prune", "--keep", "1", "--yes")["freed_bytes"] == 0
     assert box.run("rollback")["live"] == earlier[0]
     assert "is not one accepted release" in box.run("rollback", "--release", oldest[0], code=2)["error"]
+
+
+def test_a_model_stays_while_a_process_that_was_started_with_it_runs(box):
+    (_, gguf, _), _ = rolled_out(box, "org/one", "org/two")
+    with subprocess.Popen(["cat", "-", gguf], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL):
+        box.run("prune", "--keep", "0", "--yes")
+    assert gguf.exists()
 
 
 def test_of_one_repository_only_the_file_that_is_no_longer_served_goes(box):

@@ -100,6 +100,8 @@ def test_a_failing_check_makes_no_baseline_and_no_branch(monkeypatch, small_copy
     monkeypatch.setattr(measure, "MAX_SPREAD", 1000)
     with Path("research/research.toml").open("a") as file:
         file.write('check = ["python", "-c", "raise SystemExit(1)"]\n')
+    sweep = Path("research/cpu/sweep.toml")
+    sweep.write_text(sweep.read_text().replace("512, 1024, 2048, 4096", "64"))
     git("commit", "-qam", "Check")
     with pytest.raises(CheckFailed, match="results are wrong"):
         start_run("t", "cpu")

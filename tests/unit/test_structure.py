@@ -1,6 +1,7 @@
 """The rules of the layout that import-linter does not check."""
 
 import ast
+import functools
 import re
 import subprocess
 import sys
@@ -14,19 +15,28 @@ from seatrial.runtimes import RUNTIMES
 from seatrial.spec.task_kinds import TASK_KINDS
 
 LIBRARY = Path(__file__).parents[2] / "lib" / "seatrial"
-TREES = {
-    str(path.relative_to(LIBRARY).with_suffix("")).replace("/", "."): ast.parse(path.read_text())
-    for path in [*LIBRARY.glob("*.py"), *LIBRARY.glob("*/*.py")]
-}
+
+
+@functools.cache
+def trees():
+    return {
+        str(path.relative_to(LIBRARY).with_suffix("")).replace("/", "."): ast.parse(path.read_text())
+        for path in [*LIBRARY.glob("*.py"), *LIBRARY.glob("*/*.py")]
+    }
+
+
+@functools.cache
+def all_nodes():
+    return [(module, node) for module, tree in trees().items() for node in ast.walk(tree)]
 
 
 def nodes(kind):
-    return [(module, node) for module, tree in TREES.items() for node in ast.walk(tree) if isinstance(node, kind)]
+    return [(module, node) for module, node in all_nodes() if isinstance(node, kind)]
 
 
 def test_few_modules_are_flat_and_each_module_and_package_says_what_it_holds():
-    assert len([module for module in TREES if "." not in module]) <= 10
-    assert [module for module, tree in TREES.items() if not ast.get_docstring(tree)] == []
+    assert len([module for module in trees() if "." not in module]) <= 10
+    assert [module for module, tree in trees().items() if not ast.get_docstring(tree)] == []
 
 
 def test_no_two_classes_share_a_name():
@@ -42,9 +52,9 @@ def test_a_script_imports_from_another_only_its_own_function():
 
 
 def test_the_source_imports_no_module_by_its_old_name():
-    gone = {f"seatrial.{name}" for name in MOVES if name not in TREES}
+    gone = {f"seatrial.{name}" for name in MOVES if name not in trees()}
     absolute = [node for _, node in nodes(ast.ImportFrom) if not node.level]
-    imported = {node.module for node in absolute if node.module[9:] + ".__init__" not in TREES}
+    imported = {node.module for node in absolute if node.module[9:] + ".__init__" not in trees()}
     imported |= {f"{node.module}.{alias.name}" for node in absolute for alias in node.names}
     assert imported & gone == set()
 
