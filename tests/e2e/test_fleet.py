@@ -85,7 +85,7 @@ def test_a_fleets_life(box, hosts):
 
     os.kill(booted[0]["chat"]["pid"], signal.SIGKILL)
     assert "drift: chat" in box.text("fleet.status", code=1)
-    assert "a.action" in box.run("fleet.apply", "--plan", "plan.json", code=1)["error"]
+    assert "a: action" in box.run("fleet.apply", "--plan", "plan.json", code=1)["error"]
     assert box.run("fleet.apply")["changed"] == ["a"]
     assert a.ask() == "Paris."
 
