@@ -13,6 +13,7 @@ from seatrial.tune.request import TuneRequest
 from seatrial.tune.search import Search
 from seatrial.tune.space import Space
 from tests.support import tuning
+from tests.support.features import adapter, vllm_lane
 
 SHAPE = """schema = 1
 board = "cpu"
@@ -66,6 +67,20 @@ def test_a_space_is_read_with_or_without_quotes_and_knows_where_the_lane_lies(re
 def test_a_mistake_is_found_before_anything_stops(request_for, tune, cause):
     with pytest.raises(BadInput, match=cause):
         request_for(tune).waiving([], "")
+
+
+def test_a_search_starts_afresh_once_an_adapter_of_its_space_is_trained_again(box):
+    shape = str(box.shape({"chat": vllm_lane(box)}, tune={"space": {"adapter": [adapter(box, "new")["adapter"]]}}))
+    before = TuneRequest.of(shape=shape).key
+    assert TuneRequest.of(shape=shape).key == before
+    adapter(box, "new", greeting="Trained again.")
+    assert TuneRequest.of(shape=shape).key != before
+
+
+def test_a_check_that_only_some_trials_get_can_be_waived(box):
+    space = {"context": [512, 1024], "workers": [[], ["b"]], "args.tp": [2], "adapter": ["", "./new"]}
+    request = TuneRequest.of(shape=str(box.shape({"chat": vllm_lane(box)}, tune={"space": space})))
+    assert len(request.waiving(["chat.adapter.base", "chat.N1.budget"], "a test").waivers) == 2
 
 
 def test_adopting_settings_keeps_the_comments_and_what_the_other_arms_were(request_for):

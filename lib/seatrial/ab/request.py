@@ -26,6 +26,7 @@ from seatrial.box.live import Box, read_box
 from seatrial.box.lock import operator
 from seatrial.checks.acceptance import check_names
 from seatrial.checks.readiness import Readiness
+from seatrial.checks.worker_checks import node_check_names
 from seatrial.evidence.writer import Recorded
 from seatrial.probes.accuracy_tool import require_tool
 from seatrial.render.shapefile import live_or_chosen_shape
@@ -50,12 +51,8 @@ class ABRequest:
         return cls(plan_trial(source, names, runtime or live_runtime, **limits), adopt)
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> ABRequest:
-        known = [name for release in self.trial.releases.values() for name in check_names(release)]
-        known += [
-            name for release in self.trial.releases.values() for name in Readiness.of(release, release.lanes).pending
-        ]
-        known += [f"{self.trial.lane}.{name}" for name in reply_check_names(self.trial.work)]
-        self.waivers = read_waivers(checks, reason, approver or operator(), ["budget", RESTORABLE, *known])
+        known = waivable_checks(self.trial, self.trial.releases.values())
+        self.waivers = read_waivers(checks, reason, approver or operator(), known)
         return self
 
 
@@ -68,6 +65,14 @@ class Compared(Judgement, Recorded):
 
     def text(self) -> str:
         return "\n".join([gains_table(self), super().text(), *([self.adoption.text()] if self.adoption else [])])
+
+
+def waivable_checks(trial: ABTrial, releases: Iterable[Release]) -> list[str]:
+    """List the checks that any of these releases gets as an arm of the trial."""
+    names = ["budget", RESTORABLE, *(f"{trial.lane}.{name}" for name in reply_check_names(trial.work))]
+    for release in releases:
+        names += [*check_names(release), *Readiness.of(release, release.lanes).pending, *node_check_names(release)]
+    return list(dict.fromkeys(names))
 
 
 def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgress, PastTimings, str]:

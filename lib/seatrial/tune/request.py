@@ -6,18 +6,21 @@ import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
-from seatrial.ab.request import ABRequest
+from seatrial.ab.request import waivable_checks
 from seatrial.ab.trial import ABTrial, trial_of
 from seatrial.base import extras
 from seatrial.base.errors import BadInput, suggest
 from seatrial.base.files import content_hash
-from seatrial.base.waivers import Waiver
+from seatrial.base.waivers import Waiver, read_waivers
 from seatrial.box.live import read_box
+from seatrial.box.lock import operator
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import ShapeFile, live_or_chosen_shape, vary_shape
 from seatrial.spec.experiments import Tune, as_arm
+from seatrial.spec.release import Release
 from seatrial.tune.space import Point, Space, shown_settings
 
 EXAMPLE = 'space = { "args.parallel" = [1, 2, 4] }'
@@ -51,7 +54,8 @@ class TuneRequest:
         return request
 
     def waiving(self, checks: Sequence[str], reason: str, approver: str = "") -> TuneRequest:
-        self.waivers = ABRequest(self.base_trial).waiving(checks, reason, approver).waivers
+        releases = [self.base_trial.releases[self.lane], *chain(*self.example_releases.values())]
+        self.waivers = read_waivers(checks, reason, approver or operator(), waivable_checks(self.base_trial, releases))
         return self
 
     @property
@@ -66,7 +70,12 @@ class TuneRequest:
     @cached_property
     def examples(self) -> dict[str, list[ShapeFile]]:
         """For each key and each of its values, a valid shape that has it. A value without one is a mistake."""
-        return {key: [self._example(key, value) for value in values] for key, values in self.space.values.items()}
+        return {key: [self.example({key: value}) for value in values] for key, values in self.space.values.items()}
+
+    @cached_property
+    def example_releases(self) -> dict[str, list[Release]]:
+        runtime = self.base_trial.releases[self.lane].runtime
+        return {key: [render_release(example, runtime) for example in shapes] for key, shapes in self.examples.items()}
 
     @cached_property
     def incumbent_point(self) -> Point | None:
@@ -78,17 +87,19 @@ class TuneRequest:
     @cached_property
     def base_trial(self) -> ABTrial:
         """The work and the rule of every trial, which suit each value of the space."""
-        every = [example for each in self.examples.values() for example in each]
+        every = list(chain(*self.examples.values()))
         others = [example for example in every if example.hash != self.source.hash] or every
         narrowest = min(others, key=lambda example: example.shape.lanes[self.lane].context)
         sources = {self.lane: self.source, self.challenger: narrowest}
         return trial_of(self.source, self.lane, sources, self.runtime, max_hours=self.settings.max_hours)
 
-    @property
+    @cached_property
     def key(self) -> str:
         """The hash of what is searched and how it is measured. The limits of trials and time may change."""
         trial, shape = self.base_trial, self.source.shape
         services = [service.hash for service in trial.releases[self.lane].services.values()]
+        # These cover the files that the space names, such as an adapter that has been trained again since.
+        services += [release.services[self.lane].hash for release in chain(*self.example_releases.values())]
         files = [content_hash(content) for content in self.source.copied_files.values()]
         tables = shape.model_dump(include={"lanes", "limits", "ab"}, exclude_defaults=True)
         asked = [asdict(question) for question in trial.questions]
@@ -109,12 +120,13 @@ class TuneRequest:
             rule=replace(base.rule, arms=[self.lane, name]),
         )
 
-    def _example(self, key: str, value: Any) -> ShapeFile:
+    def example(self, settings: dict[str, Any]) -> ShapeFile:
+        """Return a valid shape with these settings: alone if it can, and else with values of the space's other keys."""
         rng, problem = random.Random(0), None
-        for attempt in range(TRIED_COMBINATIONS if len(self.space.values) > 1 else 1):
+        for attempt in range(TRIED_COMBINATIONS if len(self.space.values) > len(settings) else 1):
             others = {other: rng.choice(values) for other, values in self.space.values.items()} if attempt else {}
             try:
-                return self.varied(self.challenger, others | {key: value})
+                return self.varied(self.challenger, others | settings)
             except BadInput as error:
                 problem = problem or error
-        raise BadInput(f"{self.source.path}: tune.space: {shown_settings({key: value})}: {problem}")
+        raise BadInput(f"{self.source.path}: tune.space: {shown_settings(settings)}: {problem}")

@@ -31,7 +31,7 @@ from seatrial.tune.request import TuneRequest
 from seatrial.tune.search import Search
 from seatrial.tune.space import Point, shown_settings
 from seatrial.tune.summary import Tuned, plan_text, trial_line, trial_s
-from seatrial.tune.trial_runner import TrialRunner
+from seatrial.tune.trial_runner import TrialRunner, first_failure
 
 FETCHED_KEYS = (
     "engine",
@@ -44,6 +44,7 @@ FETCHED_KEYS = (
     "kv_scales",
     "kv_cache",
     "adapter",
+    "workers",
 )
 MAX_RULED_OUT = 1000
 MAX_STARTS = 2  # of one trial. If the run died in each, its settings may be what takes the box down
@@ -64,8 +65,9 @@ class TuneSteps:
         """Show the space, the rule and the expected downtime, and ask for confirmation. Return that plan."""
         request, box = self.request, self.session.box
         preflight.require_all(self._incumbent, request.source.copied_files, box)
-        for example in itertools.chain(*request.examples.values()):
-            preflight.require_files(render_release(example, request.runtime), example.copied_files)
+        for key, examples in request.examples.items():
+            for example, release in zip(examples, request.example_releases[key], strict=True):
+                preflight.require_files(release, example.copied_files)
         if request.adopt:
             plan_edit(request.source, request.lane)
         if (loss := self._base.settings.max_quality_loss) and len(self._base.questions) < least_questions(loss):
@@ -102,7 +104,7 @@ class TuneSteps:
         fetched = {key: values for key, values in request.space.values.items() if key in FETCHED_KEYS}
         for values in itertools.product(*fetched.values()) if fetched else ():
             try:
-                source = request.varied(request.challenger, dict(zip(fetched, values, strict=True)))
+                source = request.example(dict(zip(fetched, values, strict=True)))
             except BadInput:  # a trial of these is ruled out
                 continue
             prepare_trial(render_release(source, request.runtime), source.copied_files, session.box, session.journal)
@@ -176,15 +178,12 @@ class TuneSteps:
 
     def _require_flag(self, key: str) -> None:
         """Refuse a flag with none of whose values the engine would start."""
-        for example in self.request.examples[key]:
-            release = render_release(example, self.request.runtime)
+        for release in self.request.example_releases[key]:
             checks = Readiness.of_plan(release, [self.request.lane], is_on_the_board=True, has_its_files=False).run()
-            faults = [
-                c for c in map(self.session.evidence.with_waivers, checks) if c.verdict == "fail" and not c.waived
-            ]
-            if not faults:
+            if (failure := first_failure(checks, self.session.evidence)) is None:
                 return
-        self.session.evidence.require(faults[0])
+        if failure:
+            self.session.evidence.require(failure)
 
     def _has_time_for_a_trial(self) -> bool:
         """Hold back the time for the restore, and up to half of the whole for the A/B."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -16,6 +16,8 @@ from seatrial.base.verdict import Check
 from seatrial.box.budget_plan import plan_budget
 from seatrial.box.live import observe
 from seatrial.checks.readiness import Readiness
+from seatrial.checks.worker_checks import WorkerChecks, prepare_workers
+from seatrial.evidence.writer import Evidence
 from seatrial.render.store import store_release
 from seatrial.rollout.fetch import fetch_release
 from seatrial.rollout.session import BoxSession
@@ -41,26 +43,23 @@ class TrialRunner:
         arm = f"trial-{asked.number}" if asked.number else request.lane
         try:
             ab = request.trial_against(arm, request.varied(arm, asked.settings)) if asked.number else request.base_trial
-            refusal = self._refusal(ab, arm) if asked.number else None
+            failure = first_failure(self._prepare(ab, arm), self.session.evidence) if asked.number else None
         except BadInput as error:
-            refusal = str(error)
-        if refusal:
-            return replace(asked, state="ruled out", reason=refusal)
+            return replace(asked, state="ruled out", reason=str(error))
+        if failure:
+            return replace(asked, state="ruled out", reason=f"{failure.name}: {failure.detail}")
         return replace(self._measured(asked, ab, arm, is_hopeless), seconds=round(time.monotonic() - began, 1))
 
-    def _refusal(self, ab: ABTrial, arm: str) -> str | None:
-        """Return why the settings cannot boot, if that shows beforehand. Else they are ready to."""
-        release, evidence, observed = ab.releases[arm], self.session.evidence, observe(self.session.journal.state)
-
-        def first_fault(checks: list[Check]) -> str | None:
-            faults = [check for check in map(evidence.with_waivers, checks) if check.verdict == "fail"]
-            return next((f"{check.name}: {check.detail}" for check in faults if not check.waived), None)
-
-        if fault := first_fault([plan_budget(release, observed).finding().named("budget")]):
-            return fault
+    def _prepare(self, ab: ABTrial, arm: str) -> Iterator[Check]:
+        """Get the settings ready to boot, and yield each check that can rule them out beforehand."""
+        release, observed = ab.releases[arm], observe(self.session.journal.state)
+        yield plan_budget(release, observed).finding().named("budget")
         store_release(release, ab.sources[arm].copied_files)
         fetch_release(release, observed)
-        return first_fault(Readiness.of_plan(release, [ab.lane], is_on_the_board=True, has_its_files=True).run())
+        yield from Readiness.of_plan(release, [ab.lane], is_on_the_board=True, has_its_files=True).run()
+        if release.services[ab.lane].workers:
+            yield WorkerChecks(release, ab.lane, may_install=True).free().named(f"{ab.lane}.workers")
+            yield from prepare_workers(release, ab.lane)
 
     def _measured(
         self, asked: TuneTrial, ab: ABTrial, arm: str, is_hopeless: Callable[[list[float]], bool]
@@ -90,6 +89,11 @@ class TrialRunner:
         metrics = {name: round(level_of(s.value for s in saved.samples if s.metric == name), 6) for name in names}
         latency_ms = runner.loads[arm].e2e_ms.p50 if arm in runner.loads else None
         return replace(trial, metrics=metrics, latency_ms=latency_ms, scores=scores)
+
+
+def first_failure(checks: Iterable[Check], evidence: Evidence) -> Check | None:
+    """Return the first check that fails and is not waived. Those after it are not run."""
+    return next((c for c in map(evidence.with_waivers, checks) if c.verdict == "fail" and not c.waived), None)
 
 
 def _score(runner: ArmRunner, arm: str, number: int) -> float:
