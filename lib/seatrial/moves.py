@@ -25,6 +25,7 @@ INTO_PACKAGE = {
 }
 # Each old module: its new homes, and OLD=NEW for each name that was changed.
 MOVES = {name: f"{package}.{name}" for package, names in INTO_PACKAGE.items() for name in names.split()} | {
+    "ab.downtime": "ab.deadline",
     "ab.progress": "Progress=ABProgress",
     "ab.rule": "base.stats Rule=DecisionRule",
     "ab.trial": "Trial=ABTrial",

@@ -9,11 +9,11 @@ from seatrial.ab.answers import KL_SHARE, kl_prompts, questions_finding, read_mo
 from seatrial.ab.disturbance import UserTraffic
 from seatrial.ab.measurement import TimedReplies, measure_arm
 from seatrial.ab.progress import ABProgress, ABRecord
-from seatrial.ab.rule import level_of
+from seatrial.ab.rule import levels_of
+from seatrial.ab.summary import levels_line
 from seatrial.ab.trial import ABTrial, samples_csv
 from seatrial.base.errors import CheckFailed, CouldNotRun, Rejected
 from seatrial.base.files import write_whole
-from seatrial.base.tables import shown
 from seatrial.base.verdict import Check, Finding, passes_if
 from seatrial.box.drain import drain_lanes
 from seatrial.box.journal import Journal
@@ -33,8 +33,6 @@ from seatrial.spec.release import Release
 
 @dataclass
 class ArmRunner:
-    """An arm's turn in an A/B: boot it, run its checks if this is its first, and measure it."""
-
     trial: ABTrial
     progress: ABProgress
     journal: Journal
@@ -108,8 +106,7 @@ class ArmRunner:
                     evidence.note(f"a reply {kind.replace('_', ' ')}: {text!r}", quiet=True)
             self.progress.samples += samples
             self.loads |= {arm: replies.load} if replies.load else {}
-            means = {s.metric: level_of(t.value for t in samples if t.metric == s.metric) for s in samples}
-            evidence.note(", ".join(f"{metric} {shown(mean)}" for metric, mean in means.items()))
+            evidence.note(levels_line(levels_of(samples)))
 
     def _stage(self, arm: str) -> Stage:
         return self.stages.get(arm) or Stage(self.trial.releases[arm].with_awake([self.trial.lane]))
@@ -150,19 +147,15 @@ class ArmRunner:
 
     def _compare_in_spare_time(self, arm: str, turn_s: float) -> None:
         """Go on with a comparison that decides nothing, in its share of the time. What it leaves is carried over."""
-        if (
-            self.is_search
-            or self.trial.settings.max_kl is not None
-            or len(self.progress.arms[arm].tops) >= len(self._kl_prompts)
-        ):
+        found, evidence = self.progress.arms[arm], self.journal.evidence
+        if self.is_search or self.trial.settings.max_kl is not None or len(found.tops) >= len(self._kl_prompts):
             return
         ttfts_s = [s.value for s in self.progress.samples if (s.arm, s.metric) == (arm, "ttft_s")]
         allowed_s, began = self._spare_s.get(arm, 0) + KL_SHARE * turn_s, time.monotonic()
-        with self.journal.evidence.step("probabilities", arm):
+        with evidence.step("probabilities", arm):
             why = self._compare_tops(arm, allowed_s, max(ttfts_s, default=0) / self.trial.work.depth)
-            done = f"{len(self.progress.arms[arm].tops)} of {len(self._kl_prompts)} prompts so far"
-            divergence = self.progress.arms[arm].divergence
-            self.journal.evidence.note(why or (f"{done}: {divergence}" if divergence else done))
+            done = f"{len(found.tops)} of {len(self._kl_prompts)} prompts so far"
+            evidence.note(why or (f"{done}: {found.divergence}" if found.divergence else done))
         self._spare_s[arm] = allowed_s - (time.monotonic() - began)
 
     def _compare_tops(self, arm: str, allowed_s: float, token_s: float = 0) -> str:

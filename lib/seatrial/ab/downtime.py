@@ -1,11 +1,8 @@
-"""How long an A/B keeps the box from serving: an estimate from earlier runs, and a deadline that holds anyway."""
+"""How long an A/B keeps the box from serving, as estimated from earlier runs."""
 
 from __future__ import annotations
 
 import math
-import signal
-import threading
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
@@ -14,6 +11,7 @@ from typing import Any
 from seatrial.ab.answers import KL_SHARE
 from seatrial.ab.trial import REPEATS, ABTrial, identity_of
 from seatrial.base import paths
+from seatrial.base.tables import clock
 from seatrial.box.live import Box
 from seatrial.evidence.reader import order_of, read_records
 from seatrial.evidence.record import Step
@@ -46,6 +44,13 @@ class Costs:
         names = {"a boot": self.switch_s, "the checks": self.checks_s, "a round": self.measure_s}
         return [name for name, seconds in names.items() if seconds is None]
 
+    def span(self, least_s: float, most_s: float) -> str:
+        """Put an estimate that was made from these costs in words."""
+        if self.unknown:
+            return f"not known yet, since no earlier run here has timed {' or '.join(self.unknown)}"
+        least, most = clock(least_s), clock(most_s)
+        return f"about {least} by earlier runs" if least == most else f"{least} to {most} by earlier runs"
+
 
 @dataclass(frozen=True)
 class TimedRun:
@@ -77,6 +82,10 @@ class PastTimings:
 
     def costs(self, *now: TimedRun | Record) -> Costs:
         return estimate(self._trial, self._live, [*self._runs, *now], self._history)
+
+    def costs_after(self, steps: list[Step]) -> Costs:
+        """Estimate with the steps that the run in progress has timed."""
+        return self.costs(TimedRun(self._trial.source.name, steps, [], asdict(self._trial.work)))
 
 
 def estimate(
@@ -148,40 +157,3 @@ def held_back_s(costs: Costs, trial: ABTrial, adopt: bool) -> float:
     worst_boot_s = min(trial.source.shape.lanes[trial.lane].boot_timeout_s, trial.max_hours * 3600 / 4)
     restore_s = worst_boot_s if costs.restore_s is None else costs.restore_s * MARGIN + PROOF_S
     return restore_s + (costs.switch_s or 0) + (costs.checks_s or 0) if adopt else restore_s
-
-
-class Deadline:
-    """When the time is up it interrupts the main thread, as Ctrl-C would: one prefill can outlast any plan."""
-
-    def __init__(self, allowed_s: float) -> None:
-        self.has_struck = False
-        self._allowed_s, self._began = allowed_s, time.monotonic()
-        self._held_back_s = 0.0
-        self._timer: threading.Timer | None = None
-
-    def __enter__(self) -> Deadline:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer.join()  # so that no interrupt can come after this
-
-    @property
-    def spent_s(self) -> float:
-        return time.monotonic() - self._began
-
-    @property
-    def left_s(self) -> float:
-        return self._allowed_s - self._held_back_s - self.spent_s
-
-    def hold_back(self, seconds: float) -> None:
-        self.__exit__()
-        self._held_back_s = seconds
-        self._timer = threading.Timer(max(self.left_s, 0), self._strike)
-        self._timer.daemon = True
-        self._timer.start()
-
-    def _strike(self) -> None:
-        self.has_struck = True
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

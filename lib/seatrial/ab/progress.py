@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -15,6 +15,8 @@ from seatrial.base.verdict import Check, Finding, overall
 from seatrial.box.sampler import Samples
 from seatrial.client.logprobs import Divergence, Top
 from seatrial.quality.answers import ScoredReply
+
+Saved = TypeVar("Saved", bound="SavedProgress")
 
 
 class ArmProgress(BaseModel):
@@ -62,16 +64,35 @@ class ABRecord:
     rounds: int | None = None
 
 
-class ABProgress(BaseModel):
+class SavedProgress(BaseModel):
+    """A run's progress, in a file of the home that is named by the hash of what the run does."""
+
+    FOLDER: ClassVar[str]
     version: Literal[1] = 1
     key: str
-    rounds: int = 0  # that are whole
-    samples: list[Sample] = Field(default_factory=list)
-    arms: dict[str, ArmProgress]
 
     @property
     def path(self) -> Path:
-        return paths.home() / "ab" / f"{self.key}.json"
+        return paths.home() / self.FOLDER / f"{self.key}.json"
+
+    def save(self) -> None:
+        write_whole(self.path, self.model_dump_json())
+
+    def resumed(self: Saved) -> Saved:
+        """Return what an earlier run saved under this key, or else this fresh progress."""
+        try:
+            return self.model_validate_json(self.path.read_bytes())
+        except FileNotFoundError:
+            return self
+        except ValidationError:
+            raise BadInput(f"{self.path} is damaged or from a newer Seatrial. Delete it to start afresh.") from None
+
+
+class ABProgress(SavedProgress):
+    FOLDER = "ab"
+    rounds: int = 0  # that are whole
+    samples: list[Sample] = Field(default_factory=list)
+    arms: dict[str, ArmProgress]
 
     def arm_summaries(self) -> dict[str, dict[str, Any]]:
         return {
@@ -79,19 +100,11 @@ class ABProgress(BaseModel):
             for arm, found in self.arms.items()
         }
 
-    def save(self) -> None:
-        write_whole(self.path, self.model_dump_json())
-
 
 def load_progress(trial: ABTrial) -> ABProgress:
     arms = {arm: ArmProgress(release=release.hash) for arm, release in trial.releases.items()}
     fresh = ABProgress(key=trial.key, arms=arms)
-    try:
-        saved = ABProgress.model_validate_json(fresh.path.read_bytes())
-    except FileNotFoundError:
-        return fresh
-    except ValidationError:
-        raise BadInput(f"{fresh.path} is damaged or from a newer Seatrial. Delete it to start afresh.") from None
+    saved = fresh.resumed()
     # Half a round is dropped: a pair must be measured back to back, or it would carry the drift between two runs.
     saved.samples = [sample for sample in saved.samples if sample.round <= saved.rounds]
     # A check that could not be run is run again. So is one that was waived, since this run may have no such waiver.

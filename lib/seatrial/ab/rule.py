@@ -120,6 +120,14 @@ def level_of(values: Iterable[float]) -> float:
     return statistics.geometric_mean(listed) if all(listed) else statistics.fmean(listed)
 
 
+def levels_of(samples: Iterable[Sample]) -> dict[str, float]:
+    """Return the level of each metric that the samples have."""
+    values = defaultdict(list)
+    for sample in samples:
+        values[sample.metric].append(sample.value)
+    return {metric: level_of(figures) for metric, figures in values.items()}
+
+
 def next_round(number: int, rule: DecisionRule, judgement: Judgement, barred: Iterable[str] = ()) -> list[str]:
     """Return the arms to measure in this round, in order. The list is empty once the A/B is over."""
     undecided = [

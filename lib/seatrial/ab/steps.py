@@ -1,15 +1,17 @@
 """The steps of an A/B, which tasks.py chains: plan, fetch, measure, decide and adopt."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from seatrial.ab.adoption import Edit, plan_edit
 from seatrial.ab.answers import comparisons, how_answers_differ
 from seatrial.ab.arm_runner import ArmRunner
+from seatrial.ab.deadline import Deadline
 from seatrial.ab.disturbance import UserTraffic
-from seatrial.ab.downtime import Costs, Deadline, PastTimings, TimedRun, held_back_s
+from seatrial.ab.downtime import Costs, PastTimings, held_back_s
+from seatrial.ab.plan import confirm_downtime, plan_handovers, who_is_down
 from seatrial.ab.progress import ABRecord, load_progress
-from seatrial.ab.request import ABRequest, Compared, confirm_downtime, plan_handovers, who_is_down
+from seatrial.ab.request import ABRequest, Compared
 from seatrial.ab.rule import Judgement, judge, next_round
 from seatrial.ab.summary import arms_table, conclusion, gains_table
 from seatrial.ab.trial import ABTrial
@@ -179,9 +181,7 @@ class ABSteps:
         trial, session, runner = self.trial, self.session, self._runner
         arms = [arm for arm, found in self._progress.arms.items() if not found.fault]
         handovers = plan_handovers(trial, session.box, arms)
-        if refusal := next((handover.refusal for handover in handovers.values() if handover.refusal), None):
-            raise CouldNotRun(f"An arm does not fit beside the live lane: {refusal}.")
-        runner.is_beside = not any(trial.lane in map(lane_name, each.replaced) for each in handovers.values())
+        runner.is_beside = not any(trial.lane in map(lane_name, found.replaced) for found in handovers.values())
         session.evidence.note(who_is_down(handovers, session.box.live), quiet=session.box.live is None)
         for arm, handover in handovers.items():
             beside = [lane for lane in handover.beside if runner.is_beside or lane_name(lane) != trial.lane]
@@ -189,8 +189,7 @@ class ABSteps:
         runner.live = session.box.live
 
     def _reserve_restore_time(self, deadline: Deadline) -> Costs:
-        so_far = TimedRun(self.trial.source.name, self.session.evidence.run.steps, [], asdict(self.trial.work))
-        costs = self._past.costs(so_far)
+        costs = self._past.costs_after(self.session.evidence.run.steps)
         deadline.hold_back(held_back_s(costs, self.trial, self.request.adopt))
         return costs
 

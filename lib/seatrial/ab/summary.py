@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from seatrial.ab.progress import ArmProgress
 from seatrial.ab.rule import Judgement
-from seatrial.base.tables import table
+from seatrial.base.tables import shown, table
 
 
 def gains_table(judgement: Judgement) -> str:
@@ -27,6 +27,10 @@ def conclusion(judgement: Judgement, answers: Mapping[str, str] | None = None) -
         return f"{judgement.decision} {judgement.winner}. {reasons}."
     needed = f" About {judgement.rounds_needed} rounds in all are needed." if judgement.rounds_needed else ""
     return f"inconclusive. {reasons}.{needed}"
+
+
+def levels_line(levels: Mapping[str, float]) -> str:
+    return ", ".join(f"{metric} {shown(level)}" for metric, level in levels.items())
 
 
 def arms_table(arms: Mapping[str, ArmProgress]) -> str:

@@ -58,7 +58,8 @@ def split_node_name(name: str) -> tuple[str, int]:
 
 def worker_mistakes(lane: LaneSpec) -> Iterator[BadKey]:
     if not lane.workers:
-        yield from [BadKey("link", "it is the link to `workers`. List them, or remove this key.")] if lane.link else []
+        if lane.link:
+            yield BadKey("link", "it is the link to `workers`. List them, or remove this key.")
         return
     for key, why in NOT_WITH_WORKERS.items():
         if getattr(lane, key):

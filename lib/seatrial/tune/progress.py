@@ -1,15 +1,11 @@
 """What a tuning run has found so far. It is saved around each trial, so that the same command resumes."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field
 
-from seatrial.ab.progress import ArmProgress
-from seatrial.base import paths
-from seatrial.base.errors import BadInput
-from seatrial.base.files import write_whole
+from seatrial.ab.progress import ArmProgress, SavedProgress
 from seatrial.tune.space import Point
 
 TrialState = Literal["passed", "cut short", "failed", "inconclusive", "ruled out"]
@@ -39,17 +35,12 @@ class TuneRecord:
     best: int | None = None  # that trial's number
 
 
-class TuneProgress(BaseModel):
-    version: Literal[1] = 1
-    key: str
+class TuneProgress(SavedProgress):
+    FOLDER = "tune"
     trials: list[TuneTrial] = Field(default_factory=list)
     incumbent: ArmProgress | None = None  # what each trial's answers are compared with
     starts: int = 0  # of the next trial. One that the run did not survive has been started already
     searched_for: int = 0  # the `max_trials` at which the search ended
-
-    @property
-    def path(self) -> Path:
-        return paths.home() / "tune" / f"{self.key}.json"
 
     @property
     def boots(self) -> int:
@@ -58,16 +49,3 @@ class TuneProgress(BaseModel):
 
     def is_searched(self, max_trials: int) -> bool:
         return self.searched_for >= max_trials
-
-    def save(self) -> None:
-        write_whole(self.path, self.model_dump_json())
-
-
-def load_tuning(key: str) -> TuneProgress:
-    fresh = TuneProgress(key=key)
-    try:
-        return TuneProgress.model_validate_json(fresh.path.read_bytes())
-    except FileNotFoundError:
-        return fresh
-    except ValidationError:
-        raise BadInput(f"{fresh.path} is damaged or from a newer Seatrial. Delete it to start afresh.") from None

@@ -81,8 +81,8 @@ class TuneRequest:
     def incumbent_point(self) -> Point | None:
         """Where the lane as it is written lies in the space, if it does."""
         lane = self.source.shape.lanes[self.lane]
-        lanes = [[example.shape.lanes[self.lane] for example in each] for each in self.examples.values()]
-        return tuple(each.index(lane) for each in lanes) if all(lane in each for each in lanes) else None
+        by_key = [[example.shape.lanes[self.lane] for example in shapes] for shapes in self.examples.values()]
+        return tuple(lanes.index(lane) for lanes in by_key) if all(lane in lanes for lanes in by_key) else None
 
     @cached_property
     def base_trial(self) -> ABTrial:

@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 from seatrial.ab.adoption import plan_edit
-from seatrial.ab.downtime import Deadline, PastTimings, TimedRun, held_back_s
+from seatrial.ab.deadline import Deadline
+from seatrial.ab.downtime import PastTimings, held_back_s
 from seatrial.ab.request import ABRequest
 from seatrial.ab.steps import ABSteps
 from seatrial.base.console import say
@@ -26,7 +27,7 @@ from seatrial.rollout.fetch import prepare_trial
 from seatrial.rollout.request import Rollout
 from seatrial.rollout.session import BoxSession
 from seatrial.spec.experiments import as_arm
-from seatrial.tune.progress import TuneRecord, TuneTrial, load_tuning
+from seatrial.tune.progress import TuneProgress, TuneRecord, TuneTrial
 from seatrial.tune.request import TuneRequest
 from seatrial.tune.search import Search
 from seatrial.tune.space import Point, shown_settings
@@ -75,7 +76,7 @@ class TuneSteps:
                 f"{request.source.path}: ab.max_quality_loss: no trial could pass, since it takes "
                 f"{least_questions(loss)} questions to show that. Add questions, or raise it."
             )
-        self._progress, self._past = load_tuning(request.key), PastTimings(self._base, box)
+        self._progress, self._past = TuneProgress(key=request.key).resumed(), PastTimings(self._base, box)
         costs, limit_s = self._past.costs(), request.settings.max_hours * 3600
         if (least_s := trial_s(costs, 1) + costs.rounds_s(LEAST_ROUNDS, 2, 2) + (costs.restore_s or 0)) > limit_s:
             raise BadInput(
@@ -187,8 +188,7 @@ class TuneSteps:
 
     def _has_time_for_a_trial(self) -> bool:
         """Hold back the time for the restore, and up to half of the whole for the A/B."""
-        base, evidence = self._base, self.session.evidence
-        costs = self._past.costs(TimedRun(base.source.name, evidence.run.steps, [], asdict(base.work)))
+        base, costs = self._base, self._past.costs_after(self.session.evidence.run.steps)
         ab_s = min(costs.rounds_s(base.rule.rounds, 2, 2) + (costs.switch_s or 0), base.max_hours * 3600 / 2)
         self._deadline.hold_back(held_back_s(costs, base, self.request.adopt) + ab_s)
         return not self.session.journal.run.touched or trial_s(costs) < self._deadline.left_s

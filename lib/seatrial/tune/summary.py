@@ -7,8 +7,8 @@ from typing import Any
 
 from seatrial.ab.downtime import Costs
 from seatrial.ab.rule import BALANCED_ROUNDS, Challenger, Decision, Judgement
-from seatrial.ab.summary import gains_table
-from seatrial.base.tables import clock, shown, table
+from seatrial.ab.summary import gains_table, levels_line
+from seatrial.base.tables import clock, table
 from seatrial.evidence.writer import Recorded
 from seatrial.rollout.request import Rollout
 from seatrial.tune.progress import TuneProgress, TuneTrial
@@ -46,9 +46,7 @@ def plan_text(request: TuneRequest, progress: TuneProgress, costs: Costs, *, is_
     least_s = costs.rounds_s(BALANCED_ROUNDS, 2, 2) + boots * trial_s(costs, 1) + (costs.restore_s or 0)
     most_s = costs.rounds_s(ab.rule.rounds, 2, 2) + boots * trial_s(costs) + (costs.restore_s or 0)
     limit_s = limits.max_hours * 3600
-    span = f"{clock(min(least_s, limit_s))} to {clock(min(most_s, limit_s))} by earlier runs"
-    if costs.unknown:
-        span = f"not known yet, since no earlier run here has timed {' or '.join(costs.unknown)}"
+    span = costs.span(min(least_s, limit_s), min(most_s, limit_s))
     lines = [
         f"Tuning {request.source.name}, lane {request.lane}: up to {most} of {space.count:,} combinations, for "
         f"{' and '.join(ab.rule.deciding)}. The best one then meets the lane as it is, in a fresh A/B.",
@@ -68,8 +66,8 @@ def trial_s(costs: Costs, measurements: int = MEASUREMENTS) -> float:
 
 
 def trial_line(trial: TuneTrial) -> str:
-    figures = ", ".join(f"{name} {shown(value)}" for name, value in trial.metrics.items())
-    return "; ".join(filter(None, [f"{trial.state}: {trial.reason}" if trial.reason else trial.state, figures]))
+    state = f"{trial.state}: {trial.reason}" if trial.reason else trial.state
+    return f"{state}; {levels_line(trial.metrics)}" if trial.metrics else state
 
 
 def trials_table(trials: Sequence[TuneTrial]) -> str:

@@ -9,7 +9,7 @@ from statistics import fmean
 from seatrial.ab.arm_runner import ArmRunner
 from seatrial.ab.disturbance import UserTraffic
 from seatrial.ab.progress import ABProgress, ArmProgress
-from seatrial.ab.rule import level_of
+from seatrial.ab.rule import levels_of
 from seatrial.ab.trial import BETTER, ABTrial
 from seatrial.base.errors import BadInput, CouldNotRun
 from seatrial.base.verdict import Check
@@ -85,8 +85,7 @@ class TrialRunner:
                 break
         if not asked.number:
             self.progress.incumbent = found
-        names = dict.fromkeys(sample.metric for sample in saved.samples)
-        metrics = {name: round(level_of(s.value for s in saved.samples if s.metric == name), 6) for name in names}
+        metrics = {metric: round(level, 6) for metric, level in levels_of(saved.samples).items()}
         latency_ms = runner.loads[arm].e2e_ms.p50 if arm in runner.loads else None
         return replace(trial, metrics=metrics, latency_ms=latency_ms, scores=scores)
 
@@ -97,9 +96,9 @@ def first_failure(checks: Iterable[Check], evidence: Evidence) -> Check | None:
 
 
 def _score(runner: ArmRunner, arm: str, number: int) -> float:
-    logs = []
+    """Return the mean logarithm of one measurement's deciding metrics. Higher is better."""
+    levels, logs = levels_of(sample for sample in runner.progress.samples if sample.round == number), []
     for metric in runner.trial.rule.deciding:
-        level = level_of(s.value for s in runner.progress.samples if (s.round, s.metric) == (number, metric))
-        level = level or ZERO_GOODPUT / runner.loads[arm].wall_s
+        level = levels[metric] or ZERO_GOODPUT / runner.loads[arm].wall_s
         logs.append(math.log(level) * (1 if BETTER[metric] == "higher" else -1))
     return fmean(logs)
