@@ -1,6 +1,7 @@
 """The plan of an A/B, its estimate, one round's figures, and the edit of an adoption."""
 
 import math
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,11 +11,13 @@ from seatrial.ab.adoption import plan_edit
 from seatrial.ab.answers import kl_prompts, questions_finding, read_more_tops
 from seatrial.ab.downtime import estimate
 from seatrial.ab.measurement import measure_arm
+from seatrial.ab.plan import who_is_down
 from seatrial.ab.progress import ArmProgress
 from seatrial.ab.rule import DecisionRule, Sample, judge
 from seatrial.ab.trial import Workload, plan_trial
 from seatrial.base import paths
 from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.box.handover import Handover
 from seatrial.client import logprobs
 from seatrial.client.api import Server
 from seatrial.fleet.bundle import Bundle, unpack
@@ -134,6 +137,11 @@ def test_downtime_is_estimated_from_a_rollout_and_then_from_the_run_itself():
     steps = [{"name": "accept nvfp4", "seconds": 510}, {"name": "round 1 of nvfp4", "seconds": 200}]
     now = rollout | {"steps": steps, "work": vars(trial.work)}
     assert estimate(trial, None, [rollout, now], []).rounds_s(4, 2, 2) == 4 * 360 + 2 * 510 + 8 * 200
+
+
+def test_the_plan_says_that_the_whole_lane_stops_if_one_of_its_replicas_must():
+    handovers = {"new": Handover(["chat", "other"], dict.fromkeys(["chat.R2", "other.R2"], "there is no room"))}
+    assert re.findall(r"(\S+) stops serving", who_is_down("chat", handovers, None)) == ["chat", "other.R2"]
 
 
 def one_round(engine, sessions=0):

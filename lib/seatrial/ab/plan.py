@@ -19,6 +19,7 @@ from seatrial.box.live import Box
 from seatrial.probes.accuracy_tool import require_tool
 from seatrial.rollout.session import BoxSession
 from seatrial.spec.release import Release
+from seatrial.spec.replicas import lane_name
 
 ALL_SERVE = "Every lane goes on serving, since each arm fits beside them. A window with users' requests is discarded."
 
@@ -43,7 +44,7 @@ def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgres
     if trial.rule.rounds < LEAST_ROUNDS:
         lines.append(f"Warning: with fewer than {LEAST_ROUNDS} rounds, no arm can be adopted.")
     if box.live:
-        lines.append(who_is_down(handovers, box.live))
+        lines.append(who_is_down(trial.lane, handovers, box.live))
     lines.append(f"{'Time' if is_beside else 'Downtime'}: {span}. It ends within {clock(trial.max_hours * 3600)}.")
     say(summary := "\n".join(lines))
     if any(seen.running for seen in box.observed):
@@ -62,9 +63,14 @@ def plan_handovers(trial: ABTrial, box: Box, arms: Iterable[str]) -> dict[str, H
     return handovers
 
 
-def who_is_down(handovers: dict[str, Handover], live: Release | None) -> str:
-    replaced = {lane: f"for {arm}, {why}" for arm, found in handovers.items() for lane, why in found.replaced.items()}
-    sentences = [f"{lane} stops serving: {why}." for lane, why in replaced.items()]
+def who_is_down(lane: str, handovers: dict[str, Handover], live: Release | None) -> str:
+    """Name the lanes that stop serving. If one replica of the arms' own lane must stop, they all do."""
+    replaced = {
+        lane if lane_name(name) == lane else name: f"for {arm}, {why}"
+        for arm, handover in handovers.items()
+        for name, why in handover.replaced.items()
+    }
+    sentences = [f"{name} stops serving: {why}." for name, why in replaced.items()]
     sentences.append("Other lanes go on." if replaced else ALL_SERVE)
     if live and live.on_demand:
         sentences.append(f"But no lane on demand is woken until the end: {', '.join(live.on_demand)}.")

@@ -182,7 +182,7 @@ class ABSteps:
         arms = [arm for arm, found in self._progress.arms.items() if not found.fault]
         handovers = plan_handovers(trial, session.box, arms)
         runner.is_beside = not any(trial.lane in map(lane_name, found.replaced) for found in handovers.values())
-        session.evidence.note(who_is_down(handovers, session.box.live), quiet=session.box.live is None)
+        session.evidence.note(who_is_down(trial.lane, handovers, session.box.live), quiet=session.box.live is None)
         for arm, handover in handovers.items():
             beside = [lane for lane in handover.beside if runner.is_beside or lane_name(lane) != trial.lane]
             runner.stages[arm] = session.stage(trial.releases[arm].with_awake([trial.lane]), beside)
