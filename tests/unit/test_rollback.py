@@ -236,6 +236,14 @@ def test_a_new_lane_leaves_the_gateway_running(box):
     assert actions == {"chat": "keep", "more": "start", "gateway": "keep"}
 
 
+def test_a_gateway_that_has_died_boots_before_the_lanes_so_that_users_of_the_others_are_served(box):
+    first = box.roll_out({"chat": box.fake_lane(), "more": box.fake_lane()})
+    box.services.stop("gateway")
+    second = box.roll_out({"chat": box.fake_lane(args={"batch-size": 256}), "more": box.fake_lane()})
+    boots = [[step for step in steps(result) if step.startswith("boot")] for result in (first, second)]
+    assert boots == [["boot chat", "boot more", "boot gateway"], ["boot gateway", "boot chat"]]
+
+
 def test_drift_says_which_value_is_the_releases(box):
     box.roll_out({"chat": box.fake_lane(args={"batch-size": 512})})
     box.killed_in_boot(box.shape({"chat": box.fake_lane(args={"batch-size": 256})}))

@@ -43,7 +43,7 @@ def bring_up(
     What boots is a candidate: this run's own requests reach it, and users' do not. `leave` is as for `make_room`.
     """
     healthy = make_room(release, journal, is_restore=is_restore, leave=leave)
-    for name in release.services:
+    for name in _boot_order(release, healthy, journal):
         if name not in healthy and name == GATEWAY:
             healthy[name] = restart_gateway(release, journal)
         elif name not in healthy:
@@ -108,6 +108,14 @@ def stop(observed: list[Observed], journal: Journal) -> None:
             if serving := journal.router.instance_of(seen.name):
                 journal.evidence.note(f"only the instance {seen.instance} stops, and {serving} goes on serving")
             RUNTIMES[seen.runtime].stop(seen.name, seen.slot)
+
+
+def _boot_order(release: Release, healthy: Collection[str], journal: Journal) -> list[str]:
+    """The gateway comes last, unless users have lost it. Then no lane can be reached until it is back."""
+    if GATEWAY in healthy or not (journal.state.live and release.has_routes_file):
+        return list(release.services)
+    is_up = any(seen.healthy for seen in RUNTIMES[release.runtime].instances(GATEWAY))
+    return list(release.services) if is_up else [GATEWAY, *release.lanes]
 
 
 def _can_route(gateway: Observed, release: Release) -> bool:
