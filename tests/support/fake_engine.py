@@ -380,13 +380,17 @@ def meet_other_nodes():
         time.sleep(0.05)
 
 
+def plugins():
+    import importlib.metadata
+
+    return importlib.metadata.entry_points(group="vllm.general_plugins")
+
+
 def main():
     global asyncio, web
     SCRIPT.update(json.loads(os.environ.get("FAKE", "{}")))
     if SCRIPT["probed"] and os.environ.get("SEATRIAL_KV_PROBE"):
-        import importlib.metadata
-
-        for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
+        for plugin in plugins():
             scales = Path(os.environ["SEATRIAL_KV_SCALES"])
             sys.exit(print(SCRIPT["probed"], plugin.load().__name__, scales.exists() and scales.stat().st_size))
     if sys.argv[-1] == "--version":
@@ -413,7 +417,7 @@ def main():
         sys.exit(1)
     if SCRIPT["log"]:
         print(SCRIPT["log"], flush=True)
-    for plugin in importlib.metadata.entry_points(group="vllm.general_plugins") if SCRIPT["plugin_log"] else ():
+    for plugin in plugins() if SCRIPT["plugin_log"] else ():
         if plugin.load() and json.loads(Path(os.environ["SEATRIAL_KV_SCALES"]).read_text()):
             print(SCRIPT["plugin_log"], flush=True)
     for name, folder in ADAPTERS.items():
