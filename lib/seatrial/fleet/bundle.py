@@ -70,6 +70,9 @@ def _relative_files(shape: Shape, path: Path) -> Iterator[Path]:
     for name, lane in shape.lanes.items():
         if any(_is_relative(mount.source) and not mount.read_only for mount in lane.mounts):
             raise BadInput(f"{path}: lanes.{name}.mounts: give a writable mount an absolute path on the host.")
+        if lane.workers and lane.is_local and _is_relative(lane.model):
+            problem = "a fleet would send it to the host, and not to the lane's `workers`"
+            raise BadInput(f"{path}: lanes.{name}.model: {problem}. Put it on each box, under one absolute path.")
     for text in _relative_paths(shape, path):
         if not Path(os.path.normpath(path.parent / text)).exists():
             raise BadInput(f"{path}: {text} does not exist here. A file on the host needs an absolute path.")
