@@ -17,6 +17,7 @@ from tests.support.box import failed, steps
 from tests.support.cluster_node import NODE
 from tests.support.fake_hub import COMMIT, fake_hub
 from tests.support.servers import wait_until
+from tests.support.targets import write_target
 from tests.support.users import Users, mark_of, signing_lane
 
 GPU = {"resources": {"nvidia.com/gpu": 1}}
@@ -88,6 +89,21 @@ def test_replicas_with_no_spare_gpu_are_replaced_one_at_a_time(box, node):
         result = box.roll_out({"chat": signing_lane(box, "b", replicas=2, **GPU)}, gateway={"hold_s": 0})
     assert steps(result).index("accept") < steps(result).index("stop chat.R2")
     assert (users.failed(), mark_of(users.replies[-1])) == ([], "b")
+
+
+def test_a_fleets_host_deploys_to_its_cluster_repairs_drift_and_takes_it_down_when_it_leaves(box):
+    def applied(mark):
+        shape = box.shape({"chat": signing_lane(box, mark)})
+        write_target(fleet={"hosts": {"ops": {"shape": str(shape), "env": {"SEATRIAL_HOME": str(box.folder / "ops")}}}})
+        return box.run("fleet.apply")["changed"], box.ask(prompt="Hello")
+
+    assert [applied(mark) for mark in "aab"] == [(["ops"], "from-a"), ([], "from-a"), (["ops"], "from-b")]
+    box.kubectl("delete", "deployments", "--all", "--cascade=foreground")
+    assert box.run("fleet.plan")["hosts"]["ops"]["drift"]
+    assert applied("b") == (["ops"], "from-b")
+    write_target(fleet={"hosts": {}})
+    box.run("fleet.apply", "--yes")
+    assert box.names("deployments,services") == []
 
 
 def test_a_second_operator_sees_the_lock_and_the_release_and_rolls_back_without_its_files(box, elsewhere):
