@@ -198,6 +198,16 @@ def test_an_arm_or_a_trial_boots_only_if_its_workers_pass_their_checks(box, work
     assert (result["arms"]["spread"]["gate"], nodes(box), box.ask()) == ("pass", [], "Paris.")
 
 
+@pytest.mark.drill
+def test_a_trial_whose_worker_fails_a_check_is_ruled_out_with_no_boot(box, workers):
+    lane = vllm_lane(box, SLOW, **on_workers(box, workers))
+    box.roll_out({"chat": lane}, ab=ONE_ROUND, tune={"space": {"context": [512]}})
+    before = nodes(box)
+    (workers[0].home / "hosted" / "version").write_text("0.29.0")
+    (trial,) = box.run("tune")["trials"]
+    assert (trial["state"], trial["reason"].partition(":")[0], nodes(box)) == ("ruled out", "chat.N1.image", before)
+
+
 @pytest.fixture
 def host(tmp_path):
     (tmp_path / "fleet").mkdir()
