@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from seatrial.base import paths
 from seatrial.base.cluster import require_box
+from seatrial.box.watcher import SMALL_HEAP
 from seatrial.cli import command
 from seatrial.runtimes.process import INHERITED
 
@@ -57,7 +58,7 @@ def render_unit() -> Unit:
     watch_argv = [sys.executable, "-m", "seatrial.scripts.watch_box", "--or-boot"]
     environment = {name: os.environ[name] for name in (*INHERITED, "DOCKER_HOST") if name in os.environ}
     environment |= {"SEATRIAL_HOME": str(paths.home()), "SEATRIAL_CACHE": str(paths.cache())}
-    environment |= {"SEATRIAL_EVIDENCE": str(paths.evidence())}
+    environment |= {"SEATRIAL_EVIDENCE": str(paths.evidence())} | SMALL_HEAP
     unit = UNIT.format(
         user=getpass.getuser(),
         environment="\n".join(f"Environment={_quoted(f'{name}={value}')}" for name, value in environment.items()),

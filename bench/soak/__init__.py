@@ -17,9 +17,9 @@ def an_hour_of_changes_and_kills():
     """Four lanes, two of them on demand in the room of one. Two run SmolLM2-135M on llama.cpp, and two are scripted.
     Each has two clients that never retry. A seeded operator rolls out sound and broken releases, rolls back, tunes,
     restarts, changes the clients' key and prunes. At random it sends SIGKILL to a lane, the gateway, the watcher or the
-    command, and only the watcher is started again for it. Each reply shows which release wrote it. After 40% of the
-    time the gateway and the watcher are spared, and after 70% no release goes live, since that gives the watcher a new
-    program. Their growth is read at rest: the gateway's over the last half, and the watcher's over the last fifth."""
+    command, and only the watcher is started again for it. Each reply shows which release wrote it. After 35% of the
+    time the gateway and the watcher are spared, and after 60% no release goes live, since that gives the watcher a new
+    program. Their growth is read at rest: the gateway's over the last 60%, and the watcher's over the last 20%."""
     require_docker()
     with ProcessPoolExecutor(len(RUNTIME_NAMES), get_context("spawn")) as pool:
         runs = {runtime: pool.submit(soak, runtime, SEED, MINUTES) for runtime in RUNTIME_NAMES}

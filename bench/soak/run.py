@@ -8,7 +8,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
 
 import psutil
 
@@ -33,10 +32,10 @@ EVERY_ACTION = KEEPS_RELEASE | {"roll_out": 5, "roll_back": 3, "tune_and_adopt":
 SOME_VICTIMS = ["lane", "lane", "command"]
 # Each phase: its share of the time, what is done, what is killed, and whose growth is counted from its start.
 PHASES = [
-    (0.4, EVERY_ACTION, [*SOME_VICTIMS, "gateway", "watcher"], None),
-    (0.1, EVERY_ACTION, SOME_VICTIMS, None),
+    (0.35, EVERY_ACTION, [*SOME_VICTIMS, "gateway", "watcher"], None),
+    (0.05, EVERY_ACTION, SOME_VICTIMS, None),
     (0.2, EVERY_ACTION, SOME_VICTIMS, "gateway"),
-    (0.1, KEEPS_RELEASE, SOME_VICTIMS, None),
+    (0.2, KEEPS_RELEASE, SOME_VICTIMS, None),
     (0.2, KEEPS_RELEASE, SOME_VICTIMS, "watcher"),
 ]
 REST_S = 10  # for idle connections to close
@@ -103,14 +102,14 @@ def run_phases(operator, minutes):
 
 
 def usage_at_rest(name):
-    """Take the median of several counts of open files, since the watcher and the gateway talk all the time."""
+    """Take a low count of open files, since each poll of the watcher opens a few for a moment."""
     time.sleep(REST_S)
     process = psutil.Process(watcher_status().pid if name == "watcher" else read_box().instances[name].pid)
     counts = []
-    for _ in range(21):
+    for _ in range(120):
         counts.append(process.num_fds())
         time.sleep(0.13)
-    usage = Usage(process.pid, process.memory_info().rss / 2**20, median(counts))
+    usage = Usage(process.pid, process.memory_info().rss / 2**20, sorted(counts)[len(counts) // 5])
     print(f"The {name} at rest: {usage.mib:.2f} MiB, and {usage.files} open files", flush=True)
     return usage
 

@@ -81,3 +81,4 @@ def test_the_watcher_loads_no_heavy_library():
     program = "import sys, seatrial.scripts.watch_box; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert {"requests", "asyncio", "numpy", "prometheus_client", "filelock", "tomlkit", "rich"} & set(loaded) == set()
+    assert {"ruamel.yaml", "seatrial.render.renderer"} & set(loaded) == set()

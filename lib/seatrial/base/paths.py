@@ -7,6 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+from seatrial.base.files import content_hash
+
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -91,6 +93,10 @@ def own_key_file() -> Path:
 def copies() -> Path:
     """Return the folder of the releases' copies of small files, each in a folder that its hash names."""
     return home() / "files"
+
+
+def copy_path(source: str, content: bytes) -> Path:
+    return copies() / content_hash(content) / Path(source).name
 
 
 def gateway_folder(files_hash: str) -> Path:

@@ -27,6 +27,8 @@ from seatrial.spec.release import Release
 
 LOCK_FLAG = "--lock-on-stdin"
 STOP_PATIENCE_S = 3
+# Without these, glibc keeps what each of its threads has freed, and the watcher grows by a few MiB.
+SMALL_HEAP = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "131072"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def start_watcher(release: Release) -> None:
     """Start the watcher as this command would run it, or have the one that runs become that."""
     argv = runner.module_argv("seatrial.scripts.watch_box", LOCK_FLAG)
     folders = {"SEATRIAL_HOME": paths.home(), "SEATRIAL_CACHE": paths.cache(), "SEATRIAL_EVIDENCE": paths.evidence()}
-    env = {**os.environ, **{name: str(folder) for name, folder in folders.items()}}
+    env = {**os.environ, **SMALL_HEAP, **{name: str(folder) for name, folder in folders.items()}}
     env |= {name: secret(name) for service in release.services.values() for name in service.secrets}
     if missing := sorted({name for lane in release.lanes for name in release.services[lane].secrets if not env[name]}):
         say(f"Warning: the watcher cannot boot a lane that needs {', '.join(missing)}. Put that in {secrets_file()}.")

@@ -50,7 +50,7 @@ def render_release(source: ShapeFile, runtime: str = "", *, own_copies: bool = T
         plugins={name: lane.plugin for name, lane in inputs.items() if lane.plugin},
         plugin_files=plugin_files() if any(lane.plugin for lane in inputs.values()) else {},
         questions={
-            name: str(copy_path(file, source.copied_files.get(file, b"")))
+            name: str(paths.copy_path(file, source.copied_files.get(file, b"")))
             for name in inputs
             if (file := inputs[name].lane.accept.questions)
         },
@@ -79,10 +79,6 @@ def boot_order(source: ShapeFile) -> list[str]:
 
     order = source.shape.boot_order or sorted(lanes, key=share, reverse=True)
     return sorted(order, key=lambda name: lanes[name].on_demand)
-
-
-def copy_path(source: str, content: bytes) -> Path:
-    return paths.copies() / content_hash(content) / Path(source).name
 
 
 def runtime_named(name: str) -> RuntimeName:
@@ -114,7 +110,7 @@ def _lane_service(
     source: ShapeFile, inputs: LaneInputs, runtime: Runtime, own_copies: bool, cluster: KubernetesSpec | None
 ) -> Service:
     copies = [
-        mount.model_copy(update={"source": str(copy_path(mount.source, source.copied_files[mount.source]))})
+        mount.model_copy(update={"source": str(paths.copy_path(mount.source, source.copied_files[mount.source]))})
         if mount.source in source.copied_files
         else mount
         for mount in inputs.mounts
@@ -133,7 +129,7 @@ def _placed(service: Service, cluster: KubernetesSpec | None) -> Service:
 
 
 def _scales_copy(source: ShapeFile, lane: LaneSpec) -> Path:
-    return copy_path(lane.kv_scales, source.copied_files.get(lane.kv_scales, b""))
+    return paths.copy_path(lane.kv_scales, source.copied_files.get(lane.kv_scales, b""))
 
 
 def _plugin(source: ShapeFile, lane: LaneSpec) -> Plugin:

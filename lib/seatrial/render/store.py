@@ -10,8 +10,7 @@ from pydantic import ValidationError
 from seatrial.base.cluster import attached
 from seatrial.base.errors import NeedsPerson
 from seatrial.base.files import make_private, write_if_different, write_whole
-from seatrial.base.paths import home, homes_folder, project, release_folder
-from seatrial.render.renderer import copy_path
+from seatrial.base.paths import copy_path, home, homes_folder, project, release_folder
 from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.common import write_plugin_files
 from seatrial.runtimes.kubernetes import read_stored_release

@@ -8,9 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString
-
 from seatrial.base import paths
 from seatrial.base.files import content_hash, write_whole
 from seatrial.engines import ENGINES
@@ -98,6 +95,8 @@ def _document(release: Release, project: str, instances: list[Service]) -> dict[
 
 
 def as_yaml(document: dict[str, Any]) -> str:
+    from ruamel.yaml import YAML
+
     yaml, text = YAML(), io.StringIO()
     yaml.width = 2**31  # never fold a value across lines
     yaml.indent(mapping=2, sequence=4, offset=2)
@@ -176,6 +175,8 @@ def _literal(text: str) -> str:
 
 def _quoted(value: Any) -> Any:
     """Quote every string, and each key that YAML 1.1 might read as a number or a truth value."""
+    from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
     if isinstance(value, dict):
         retyped = re.compile(r"[^a-z].*|y|n|yes|no|on|off|true|false|null", re.IGNORECASE)
         return {_quoted(key) if retyped.fullmatch(key) else key: _quoted(inner) for key, inner in value.items()}
