@@ -44,9 +44,15 @@ def flags_in_vllms_own_parser():
     given = json.dumps(lanes | {"misspelt": ["model", "--max-num-sequins", "2"]})
     argv, env = [os.environ["VLLM_PYTHON"], "-c", PARSER], os.environ | SETTINGS
     version, refusals = json.loads(subprocess.check_output(argv, input=given, env=env, text=True).splitlines()[-1])
-    yield Check("misspelt", passes_if("misspelt" in refusals), refusals.pop("misspelt", "it was taken"))
+    is_refused, said = "misspelt" in refusals, refusals.pop("misspelt", "it was taken")
+    yield Check("misspelt", passes_if(is_refused), said, {"label": "A misspelt flag"})
     detail = f"vLLM {version} takes {len(lanes) - len(refusals)} of {len(lanes)} lanes"
-    yield Check("flags", passes_if(not refusals), "; ".join([detail, *map(": ".join, refusals.items())]))
+    yield Check(
+        "flags",
+        passes_if(not refusals),
+        "; ".join([detail, *map(": ".join, refusals.items())]),
+        {"label": "Built-in lanes"},
+    )
 
 
 BENCHMARKS = [flags_in_vllms_own_parser]

@@ -67,7 +67,7 @@ def cache_sizes_against_vllms_own_layers():
     configs = {model["name"]: model["keys"] for model in read_models() if "model_type" in model["keys"]}
     ours = {name: geometry for name, config in configs.items() if (geometry := geometry_of(config))}
     theirs = ask_vllm({name: configs[name] for name in ours})
-    for label, is_exact in (("exact", True), ("estimates", False)):
+    for kind, label, is_exact in (("exact", "Exact sizes", True), ("estimates", "Estimates", False)):
         names = [name for name in ours if ours[name].is_plain == is_exact]
         unbuilt = [name for name in names if "error" in theirs[name]]
         wrong = [name for name in names if name not in unbuilt and differs(ours[name], theirs[name])]
@@ -75,7 +75,7 @@ def cache_sizes_against_vllms_own_layers():
             print(name, theirs[name], file=sys.stderr)
         built = len(names) - len(unbuilt)
         detail = f"{built - len(wrong)} of {built} agree with vLLM, which could not build {len(unbuilt)} more"
-        yield Check(label, passes_if(built > 0 and not wrong), "; ".join([detail, *wrong]))
+        yield Check(kind, passes_if(built > 0 and not wrong), "; ".join([detail, *wrong]), {"label": label})
 
 
 BENCHMARKS = [cache_sizes_against_vllms_own_layers]

@@ -60,7 +60,7 @@ def scales_read_back_from_vllm():
         len(equal),
         f"{{value}} of {{target}}, on vLLM {version}",
     )
-    yield Check("answer", passes_if("Paris" in reply), repr(reply))
+    yield Check("answer", passes_if("Paris" in reply), repr(reply), {"label": "Its answer"})
 
 
 BENCHMARKS = [scales_read_back_from_vllm]

@@ -14,7 +14,7 @@ from pathlib import Path
 from seatrial.ab.rule import MAX_ROUNDS, PLANNED_ROUNDS, Better, DecisionRule, Judgement, Sample, judge
 from seatrial.ab.summary import conclusion, gains_table
 from seatrial.base import sheets
-from seatrial.base.errors import BadInput, suggest
+from seatrial.base.errors import BadInput, quoted, suggest
 from seatrial.base.verdict import Finding, Verdict
 from seatrial.cli import command
 
@@ -95,12 +95,12 @@ def _sample(row: dict[str, str], mark: str, where: str) -> Sample:
         if not row[column]:
             raise BadInput(f"{where}: {column}: it is empty. Fill it in on every row.")
     if not (number := re.fullmatch(r"(\d{1,9})([.,]0+)?", row["round"])):
-        raise BadInput(f"{where}: round: {row['round']!r:.40} is not a whole number.")
+        raise BadInput(f"{where}: round: {quoted(row['round'], 40)} is not a whole number.")
     value = sheets.read_number(row["value"], mark)
     if value is None or value < 0 or (value == 0 and row["metric"].lower() != "goodput_rps"):
-        raise BadInput(f"{where}: value: {row['value']!r:.40} is not a number above zero, which a ratio needs.")
+        raise BadInput(f"{where}: value: {quoted(row['value'], 40)} is not a number above zero, which a ratio needs.")
     if (better := DIRECTIONS.get(row["better"].lower())) is None:
-        raise BadInput(f"{where}: better: {row['better']!r:.40} is not allowed. Write higher or lower.")
+        raise BadInput(f"{where}: better: {quoted(row['better'], 40)} is not allowed. Write higher or lower.")
     return Sample(row["arm"], int(number[1]), row["metric"], value, better)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from seatrial.base import runner
 from seatrial.base.console import Elapsed, say
-from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
+from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun, quoted
 from seatrial.base.files import locked_folder, utc_now
 from seatrial.base.verdict import Verdict
 from seatrial.cli import command
@@ -63,7 +63,9 @@ def start_run(tag: str = "", board: str = "", url: str = "") -> Scored:
     board = board or detect_board(read_machine())
     tag = tag or f"{utc_now()[:10]}-{board}"
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,59}", tag) or f"{BRANCH}{tag}/" == PARKED:
-        raise BadInput(f"--tag: {tag!r:.70} is not allowed. Use up to 60 letters, digits, - and _, and not `parked`.")
+        raise BadInput(
+            f"--tag: {quoted(tag, 70)} is not allowed. Use up to 60 letters, digits, - and _, and not `parked`."
+        )
     with _locked_repository() as repository:
         if repository.commit(f"refs/heads/{BRANCH}{tag}") or folder_of(repository, tag).exists():
             raise BadInput(f"There is a run named {tag} already. Give another --tag.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seatrial.base import paths
-from seatrial.base.errors import BadInput, closest
+from seatrial.base.errors import BadInput, closest, quoted
 from seatrial.cli import command
 from seatrial.evidence.reader import order_of, read_records
 
@@ -36,7 +36,7 @@ def show_evidence(record: str = "", kind: str = "", limit: int = 20) -> Evidence
             raise BadInput(f"That record cannot be trusted. {problem}")
         if name not in records:
             near = closest(name, records)
-            raise BadInput(f"There is no record {name!r:.200}." + (f" Did you mean {near!r}?" if near else ""))
+            raise BadInput(f"There is no record {quoted(name, 200)}." + (f" Did you mean {near!r}?" if near else ""))
         return EvidenceShown([_summary(name, records[name])], record=records[name])
     names = sorted(records, key=lambda name: order_of(records[name]), reverse=True)
     chosen = [name for name in names if kind in ("", records[name]["kind"])][:limit]

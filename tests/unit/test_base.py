@@ -3,7 +3,7 @@
 import pytest
 
 from seatrial.base.console import confirm
-from seatrial.base.errors import first_line
+from seatrial.base.errors import first_line, quoted
 from seatrial.base.masking import MASK, Mask, masked_data
 from seatrial.base.tables import table
 
@@ -41,3 +41,11 @@ def test_a_secret_in_a_message_is_masked_where_the_message_is_a_key():
     counted = {"errors": {"bad key swordfish-1234": 2}, 7: "swordfish-1234"}
     masked = masked_data(counted, Mask(["swordfish-1234"]))
     assert masked == {"errors": {f"bad key {MASK}": 2}, 7: MASK}
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [("Paris", "'Paris'"), ("Paris is a city", "'Paris...'"), ([1] * 9, "[1, 1,...]"), (10**12, "1000000...")],
+)
+def test_a_value_that_is_cut_says_so_and_keeps_its_closing_quote(value, shown):
+    assert quoted(value, 10) == shown

@@ -55,8 +55,8 @@ def how_answers_differ(trial: ABTrial, arms: Mapping[str, ArmProgress]) -> dict[
             found[arm] = str(paired)
         elif divergence := arms[arm].divergence:
             differing = round((1 - divergence.top1) * divergence.prompts)
-            found[arm] = f"its next token differs after {differing} of {divergence.prompts} prompts"
-            found[arm] += ", and ab.questions would show if that is worse" if differing else ""
+            found[arm] = f"its likeliest next token differs on {differing} of {divergence.prompts} prompts"
+            found[arm] += " (set ab.questions to learn whether that is worse)" if differing else ""
     return found
 
 

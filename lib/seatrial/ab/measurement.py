@@ -8,7 +8,7 @@ from typing import Any
 from seatrial.ab.rule import Sample
 from seatrial.ab.trial import BETTER, REPEATS, Workload, samples_csv
 from seatrial.base.console import Elapsed, say
-from seatrial.base.errors import CheckFailed, CouldNotRun
+from seatrial.base.errors import CheckFailed, CouldNotRun, quoted
 from seatrial.base.verdict import Check
 from seatrial.cli import command
 from seatrial.gate import wait_for_idle
@@ -142,7 +142,7 @@ def _under_load(cell: LoadCell, replies: TimedReplies) -> Figures:
     if finding.verdict == "fail":
         raise CheckFailed(finding.detail)
     if cell.garbled:
-        raise CheckFailed(f"{cell.garbled} of {cell.ok} replies under load are garbled: {cell.sample!r:.100}")
+        raise CheckFailed(f"{cell.garbled} of {cell.ok} replies under load are garbled: {quoted(cell.sample, 100)}")
     if cell.shortened:
         detail = f"the server cut the prompt or the reply of {cell.shortened} of {cell.ok} requests under load"
         replies.on_fault(Check(WHOLE_REPLIES, "fail", detail))

@@ -73,6 +73,15 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     return f"Choose from: {listed}." if choices else "There are none to choose from."
 
 
+def quoted(value: object, most_chars: int) -> str:
+    """Return the value as `repr` shows it. One that is too long is cut, and keeps its closing quote or bracket."""
+    whole = repr(value)
+    if len(whole) <= most_chars:
+        return whole
+    closing = whole[-1] if whole[-1] in "'\")]}" else ""
+    return whole[: most_chars - len(f"...{closing}")] + f"...{closing}"
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, or the name of its type if it has no text."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -7,4 +7,5 @@ from seatrial.base.errors import CouldNotRun
 
 def require(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
-        raise CouldNotRun(f"This needs {', '.join(missing)}. In Seatrial's clone, run `pip install -e '.[{extra}]'`.")
+        fix = f"run `pip install -e '.[{extra}]'`. If pipx installed it, run `pipx install --force '.[{extra}]'`"
+        raise CouldNotRun(f"This needs {', '.join(missing)}. In Seatrial's clone, {fix}.")

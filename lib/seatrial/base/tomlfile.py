@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 from pydantic_core import ErrorDetails
 
-from seatrial.base.errors import BadInput, BadKey, closest, raise_together, suggest
+from seatrial.base.errors import BadInput, BadKey, closest, quoted, raise_together, suggest
 from seatrial.base.files import read_text
 
 MAX_MIB = 1
@@ -131,10 +131,10 @@ def _problem(error: ErrorDetails) -> str:
         choices = [word.strip("',") for word in context["expected"].split() if word != "or"]
         if isinstance(given, str) and given.isdigit() and given in choices:
             return f"got {given!r}. Write it without quotes."
-        return f"{given!r:.60} is not allowed. {suggest(str(given), choices)}"
+        return f"{quoted(given, 60)} is not allowed. {suggest(str(given), choices)}"
     if kind in _EXPECTED:
-        return f"got {given!r:.60}. Write {_EXPECTED[kind]}."
-    return f"got {given!r:.60}. {error['msg'].replace('Input should', 'It should')}."
+        return f"got {quoted(given, 60)}. Write {_EXPECTED[kind]}."
+    return f"got {quoted(given, 60)}. {error['msg'].replace('Input should', 'It should')}."
 
 
 def _keys_at(annotation: Any, location: Sequence[str | int]) -> list[str]:

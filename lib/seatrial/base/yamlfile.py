@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, quoted
 from seatrial.base.files import read_text
 from seatrial.base.tomlfile import MAX_DEPTH, MAX_MIB
 
@@ -125,7 +125,7 @@ class _NodeReader:
             elif not isinstance(key, str):
                 raise self._mistake(key_node, "a key must be text. Put the value in quotes.")
             elif key in own:
-                raise self._mistake(key_node, f"the key {key!r:.60} is given twice. Keep one.")
+                raise self._mistake(key_node, f"the key {quoted(key, 60)} is given twice. Keep one.")
             else:
                 own[key] = value
         return merged | own

@@ -106,7 +106,7 @@ def stop(observed: list[Observed], journal: Journal) -> None:
     for seen in sorted(observed, key=lambda seen: seen.started_at or "", reverse=True):
         with journal.evidence.step("stop", seen.name):
             if serving := journal.router.instance_of(seen.name):
-                journal.evidence.note(f"only the instance {seen.instance} stops, and {serving} goes on serving")
+                journal.evidence.note(f"the instance {seen.instance} stops, and users stay on {serving}")
             RUNTIMES[seen.runtime].stop(seen.name, seen.slot)
 
 

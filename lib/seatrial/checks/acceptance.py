@@ -9,7 +9,7 @@ from pathlib import Path
 
 from seatrial.base.cluster import attached
 from seatrial.base.console import Elapsed
-from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.errors import BadInput, CouldNotRun, quoted
 from seatrial.base.verdict import Check, Finding
 from seatrial.box.sampler import Sampler
 from seatrial.checks import box_checks, lane_checks, scales_checks, six_bit_checks
@@ -241,8 +241,10 @@ def _questions(subject: Subject) -> Finding:
     answers = ask_questions(subject.target, questions)
     finding = score_finding(answers, subject.accept.min_score)
     wrong = [asdict(row) for row in answered_rows(questions, answers) if not row.right][:RECORDED_WRONG_ROWS]
-    first = ". The first wrong one is {place}: {reply!r:.80}, expecting {expect!r:.80}"
-    detail = finding.detail + (first.format(**wrong[0]) if finding.verdict != "pass" else "")
+    detail = finding.detail
+    if finding.verdict != "pass":
+        place, reply, expect = (wrong[0][key] for key in ("place", "reply", "expect"))
+        detail += f". The first wrong one is {place}: {quoted(reply, 80)}, expecting {quoted(expect, 80)}"
     return Finding(finding.verdict, detail, finding.figures | {"wrong": wrong})
 
 

@@ -6,6 +6,7 @@ import secrets
 import time
 from typing import Any
 
+from seatrial.base.errors import quoted
 from seatrial.base.verdict import Finding, passes_if
 from seatrial.checks.ranking import ANSWERS, cosine, judge_ranking, ranking_questions
 from seatrial.client import pooling
@@ -39,7 +40,7 @@ def known_answer(server: Server, model: ServedModel, known: KnownAnswer) -> Find
     message = chat(server, model, [{"role": "user", "content": known.prompt}])
     reply = answer_text(message)
     figures = {**known.model_dump(), "reply": reply[:500], "wall_s": round(time.monotonic() - began, 3)}
-    detail = f"{known.prompt!r:.80} got {reply!r:.120}, expecting {known.expect!r:.80}"
+    detail = f"{quoted(known.prompt, 80)} got {quoted(reply, 120)}, expecting {quoted(known.expect, 80)}"
     if junk := junk_in(reply, f"{known.prompt} {known.expect}"):
         return Finding("fail", f"{detail}, but {junk}", figures)
     if message["finish_reason"] == "length" and (not reply or states(reply, known.expect)):
@@ -51,7 +52,7 @@ def known_answer(server: Server, model: ServedModel, known: KnownAnswer) -> Find
 def decode(server: Server, model: ServedModel) -> Finding:
     reply = answer_text(chat(server, model, [{"role": "user", "content": "Say hello."}]))
     junk = junk_in(reply) if any(map(str.isalnum, reply)) else "it has no words"
-    detail = f"replied {reply!r:.120}" + (f", but {junk}" if junk else "")
+    detail = f"replied {quoted(reply, 120)}" + (f", but {junk}" if junk else "")
     return Finding(passes_if(not junk), detail, {"reply": reply[:500]})
 
 
@@ -60,7 +61,7 @@ def tool_call(server: Server, model: ServedModel) -> Finding:
     messages = [{"role": "user", "content": f"Use your tool to read the file {path}"}]
     message = chat(server, model, messages, tools=[READ_FILE], tool_choice="auto")
     calls = tool_calls(message)
-    got = f"got {calls!r:.200}" if calls else f"got no tool call, but {answer_text(message)!r:.100}"
+    got = f"got {quoted(calls, 200)}" if calls else f"got no tool call, but {quoted(answer_text(message), 100)}"
     if junk := junk_in(answer_text(message)):
         got += f", and beside the call {junk}" if calls else ""
     passed = calls == [("read_file", {"path": path})] and not junk

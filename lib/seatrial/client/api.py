@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import requests
 
-from seatrial.base.errors import BadInput, CouldNotRun, suggest
+from seatrial.base.errors import BadInput, CouldNotRun, quoted, suggest
 from seatrial.base.secrets import API_KEY
 from seatrial.base.tunnel import reachable
 from seatrial.client.access import key_for
@@ -68,7 +68,7 @@ class ServedModel:
         names = {name.casefold() for name in (self.id, self.root, *self.aliases) if name}
         if not reported or names & {reported.casefold(), VERSION_SUFFIX.sub("", reported.casefold())}:
             return None
-        return f"the reply came from the model {reported!r:.80}, not from {self.id!r}"
+        return f"the reply came from the model {quoted(reported, 80)}, not from {self.id!r}"
 
 
 class Server:

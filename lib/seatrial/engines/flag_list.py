@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from seatrial.base.console import plain
-from seatrial.base.errors import closest, suggest
+from seatrial.base.errors import closest, quoted, suggest
 
 ENTRY = re.compile(r" {0,2}(--?[A-Za-z].*?)(?:(?<=[^,\s]) {2,}.*)?")  # its spellings, then its description
 SPELLING = re.compile(r"(?:^|, +)(--?[A-Za-z][\w-]*)")
@@ -56,7 +56,7 @@ def flag_problem(words: list[str], listed: dict[str, str], rules: CommandLine, *
         known = choices[1].split(",")
         for value in values:
             if _loosely(value) not in map(_loosely, known):
-                return f"{flag} cannot be {value!r:.60}. {suggest(value, known)}"
+                return f"{flag} cannot be {quoted(value, 60)}. {suggest(value, known)}"
     return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, quoted
 from seatrial.spec.flags import flag_name
 
 FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
@@ -104,7 +104,7 @@ class CommandFlags:
     def take_number(self, *names: str) -> int | None:
         flag, text = self.find(*names), self.take_value(*names)
         if flag and not re.fullmatch(r"-?[0-9]{1,12}", text):
-            raise BadInput(f"{flag.written} takes a whole number, not {text!r:.40}.")
+            raise BadInput(f"{flag.written} takes a whole number, not {quoted(text, 40)}.")
         return int(text) if flag else None
 
     def leave_out(self, reasons: Mapping[str, str]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, quoted
 from seatrial.base.yamlfile import as_json, as_table, read_yaml
 from seatrial.engines import vllm
 from seatrial.engines.lane_draft import CommandFlags, GivenFlag, LaneDraft
@@ -82,11 +82,11 @@ def read_lane(flags: CommandFlags) -> LaneDraft:
         lane.set("revision", revision)
     if (length := flags.take_value("max-model-len")).lower() not in ("", "-1", "auto"):
         if not parse_size(length):
-            raise BadInput(f"--max-model-len takes a number of tokens, not {length!r:.40}.")
+            raise BadInput(f"--max-model-len takes a number of tokens, not {quoted(length, 40)}.")
         lane.set("context", int(parse_size(length)))
     if fraction := flags.take_value("gpu-memory-utilization", "device-memory-utilization"):
         if not re.fullmatch(r"0?\.\d+|1(\.0*)?", fraction):
-            raise BadInput(f"--gpu-memory-utilization takes a number from 0 to 1, not {fraction!r:.40}.")
+            raise BadInput(f"--gpu-memory-utilization takes a number from 0 to 1, not {quoted(fraction, 40)}.")
         lane.set("memory_fraction", float(fraction))
     lane.nodes = max(flags.take_number("nnodes", "n") or 1, 1)
     _read_task(flags, lane)
@@ -148,6 +148,6 @@ def _read_task(flags: CommandFlags, lane: LaneDraft) -> None:
     elif older == "generate" or values.get("runner") == "generate":
         lane.set("task", "chat")
     elif older not in ("", "auto"):
-        raise BadInput(f"its --task is {older!r:.40}, and a lane chats, embeds or reranks.")
+        raise BadInput(f"its --task is {quoted(older, 40)}, and a lane chats, embeds or reranks.")
     if older and "task" in lane.keys:
         lane.reasons["task"] = f"from --task {older}, which vLLM has replaced with --runner"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from seatrial.base import paths, runner
-from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.errors import BadInput, CouldNotRun, quoted
 from seatrial.base.file_locks import is_locked
 from seatrial.base.files import write_whole
 from seatrial.base.verdict import Verdict
@@ -75,7 +75,9 @@ def find_run(run: str) -> str:
     if run == LAST and runs:  # an id starts with its time, to the second
         return max(runs, key=lambda other: (other.rpartition("-")[0], log_of(other).stat().st_mtime))
     if not (re.fullmatch(RUN_ID, run) and log_of(run).exists()):
-        raise BadInput("No apply has been detached here." if run == LAST else f"There is no apply {run!r:.60} here.")
+        raise BadInput(
+            "No apply has been detached here." if run == LAST else f"There is no apply {quoted(run, 60)} here."
+        )
     return run
 
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
-from seatrial.base.errors import BadKey
+from seatrial.base.errors import BadKey, quoted
 from seatrial.base.masking import SECRET_NAME
 from seatrial.base.secrets import SECRET_VALUE
 from seatrial.base.tomlfile import Table
@@ -23,7 +23,7 @@ def _seconds(text: Any) -> float:
     seconds = sum(float(number) * UNITS[unit] for number, unit in re.findall(PART, lowered))
     if seconds and re.fullmatch(f"(?:{PART})+", lowered):
         return seconds
-    raise ValueError(f'{text!r:.40} is not a duration. Write it like "90s", "10m" or "1h30m".')
+    raise ValueError(f'{quoted(text, 40)} is not a duration. Write it like "90s", "10m" or "1h30m".')
 
 
 def _api_url(url: str) -> str:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from seatrial.base import paths
-from seatrial.base.errors import BadInput, BadKey, suggest
+from seatrial.base.errors import BadInput, BadKey, quoted, suggest
 from seatrial.base.files import content_hash, read_json, write_json
 from seatrial.base.tomlfile import Table, read_toml, validate
 from seatrial.fleet.provider_tables import MAX_ACCOUNTS, Railway, RunPod
@@ -28,7 +28,7 @@ PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w-]*)\}\}|\{([A-Za-z_][\w-]*)\}")
 def _value(value: Any) -> Any:
     if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    raise ValueError(f"got {value!r:.40}. Write a number, true or false, or text in quotes.")
+    raise ValueError(f"got {quoted(value, 40)}. Write a number, true or false, or text in quotes.")
 
 
 Value = Annotated[Any, AfterValidator(_value)]

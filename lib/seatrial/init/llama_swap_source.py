@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, quoted
 from seatrial.base.yamlfile import as_list, as_table, as_text, as_texts, is_true
 from seatrial.init.launch import ProgramLaunch, Source
 from seatrial.init.shell import split_words
@@ -112,7 +112,7 @@ def _kept_loaded(config: dict[str, Any], models: list[str], preloaded: list[str]
 
 def _whole_number(table: dict[str, Any], key: str) -> int | None:
     if (text := as_text(table.get(key), key)) and not re.fullmatch(r"-?[0-9]{1,12}", text):
-        raise BadInput(f"{key} must be a whole number, not {text!r:.40}.")
+        raise BadInput(f"{key} must be a whole number, not {quoted(text, 40)}.")
     return int(text) if text else None
 
 

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, quoted
 from seatrial.base.yamlfile import as_json, as_table, as_text, as_texts, is_true
 from seatrial.init.launch import Container, ProgramLaunch, Source
 from seatrial.init.variables import MAX_NESTING, Variables, placeholder
@@ -42,7 +42,7 @@ def read_recipe(recipe: dict[str, Any], path: Path, variables: Variables, source
     if unused := [f"defaults.{key}" for key in defaults if key not in fields.used]:
         source.leave_out(", ".join(unused), "the recipe's command does not use that")
     if not re.fullmatch(r"[0-9]{0,6}", nodes := as_text(recipe.get("min_nodes"), "min_nodes")):
-        raise BadInput(f"min_nodes is {nodes!r:.40}, and must be a whole number.")
+        raise BadInput(f"min_nodes is {quoted(nodes, 40)}, and must be a whole number.")
     launch.nodes = max(int(nodes or 1), 2 if is_true(recipe.get("cluster_only")) else 1)
     _note_the_rest(recipe, source)
     return launch, script
@@ -60,7 +60,7 @@ def _note_the_rest(recipe: dict[str, Any], source: Source) -> None:
 def _default_command(recipe: dict[str, Any], fields: "_Fields") -> str:
     runtime = as_text(recipe.get("runtime"), "runtime").lower() or next(iter(COMMANDS))
     if (known := next((start for start in COMMANDS if runtime.startswith(start)), None)) is None:
-        raise BadInput(f"its runtime is {runtime!r:.40}, and a lane runs vLLM or llama.cpp.")
+        raise BadInput(f"its runtime is {quoted(runtime, 40)}, and a lane runs vLLM or llama.cpp.")
     program, renamed = COMMANDS[known]
     words = [fields.fill("{model}")]
     for key in [key for key in fields.values if key != "model"]:

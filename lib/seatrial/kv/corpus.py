@@ -8,7 +8,7 @@ from typing import Any
 
 from seatrial.base import rows
 from seatrial.base.console import encodable
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, quoted
 from seatrial.models.causal_lm import render_chat
 from seatrial.models.chat import read_messages
 from seatrial.models.chat_turns import lowered, read_tools
@@ -99,9 +99,9 @@ class Corpus:
                 )
             text = "\n\n".join(message["content"] for message in messages)
         if text is None and "text" not in row:
-            raise ValueError(f"it has neither `text` nor `messages`. Its keys are {list(row)!r:.200}.")
+            raise ValueError(f"it has neither `text` nor `messages`. Its keys are {quoted(list(row), 200)}.")
         if not isinstance(text := "" if text is None else text, str):  # a table's empty cell is exported as null
-            raise ValueError(f"its `text` is {text!r:.60}, which is not text.")
+            raise ValueError(f"its `text` is {quoted(text, 60)}, which is not text.")
         return encodable(text) + "\n\n"
 
     def _packed(self, passages: Iterable[str], most_tokens: int) -> Iterator[Window]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seatrial.base.console import encodable
+from seatrial.base.errors import quoted
 
 Message = dict[str, Any]
 
@@ -100,7 +101,7 @@ def read_turn(given: Mapping[str, Any], ignored: set[str]) -> Message:
     fields = Fields(given, ignored, "messages.")
     spoken_by = str(fields.take("role", "from")).strip().lower()
     if (role := ROLES.get(spoken_by)) is None:
-        raise ValueError(f"a turn has the role {spoken_by!r:.40}, which is not system, user, assistant or tool")
+        raise ValueError(f"a turn has the role {quoted(spoken_by, 40)}, which is not system, user, assistant or tool")
     fields.require_text_only()
     parts = _Parts(is_rejected=_take_is_rejected_turn(fields))
     parts.thoughts += [text_of(fields.take(*REASONING_KEYS))] if role == "assistant" else []
@@ -167,7 +168,7 @@ class _Parts:
         elif kind in CALL_ROLES and (call := part.take(kind, "value")):
             self.add_calls(call, part.ignored)
         else:
-            raise NotText(f"a turn has a part of the type {kind!r:.40}")
+            raise NotText(f"a turn has a part of the type {quoted(kind, 40)}")
         part.close()
 
 

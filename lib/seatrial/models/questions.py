@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 from seatrial.base import parquet, rows, sheets
 from seatrial.base.console import encodable
-from seatrial.base.errors import BadInput, suggest
+from seatrial.base.errors import BadInput, quoted, suggest
 from seatrial.base.files import MIB, read_text
 from seatrial.models.chat_turns import Message, has_value, lowered, unpacked
 
@@ -111,14 +111,14 @@ def _question(row: dict[str, Any], place: str) -> Question:
     system = [{"role": "system", "content": encodable(str(row["system"]))}] if has_value(row.get("system")) else []
     messages = system + [turn | {"role": turn["role"].strip().lower()} for turn in messages]
     if odd := next((turn["role"] for turn in messages if turn["role"] not in ROLES), None):
-        raise ValueError(f"a turn has the role {odd!r:.40}. {suggest(odd, ROLES)}")
+        raise ValueError(f"a turn has the role {quoted(odd, 40)}. {suggest(odd, ROLES)}")
     if not isinstance(tools := unpacked(row.get("tools")) or None, list | None):
         raise ValueError("`tools` is a list, as in a request.")
     if messages[-1]["role"] == "assistant":
         raise ValueError("its last turn is the assistant's. Move that answer into `expect`.")
     written = str(row.get("match") or "words").strip().lower()
     if (match := MATCHES.get(written)) is None:
-        raise ValueError(f"match: {written!r:.40} is not allowed. {suggest(written, MATCHES)}")
+        raise ValueError(f"match: {quoted(written, 40)} is not allowed. {suggest(written, MATCHES)}")
     return Question(messages, _expected(row[expected[0]], match), match, place, tools)
 
 
@@ -132,12 +132,12 @@ def _expected(value: Any, match: Match) -> list[str]:
     if sum(map(len, texts)) > MAX_EXPECTED_CHARS:
         raise ValueError(f"expect: longer than the limit of {MAX_EXPECTED_CHARS:,} characters. Keep its key words.")
     if match == "number" and as_number(texts[0]) is None:
-        raise ValueError(f"expect: {texts[0]!r:.40} is not a number. Write it without a unit.")
+        raise ValueError(f"expect: {quoted(texts[0], 40)} is not a number. Write it without a unit.")
     for pattern in texts if match == "regex" else ():
         try:
             matches_anything = re.search(pattern, "")
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"expect: not a valid regular expression: {error}.") from None
         if matches_anything:
-            raise ValueError(f"expect: {pattern!r:.40} matches an empty reply, so no answer could be wrong.")
+            raise ValueError(f"expect: {quoted(pattern, 40)} matches an empty reply, so no answer could be wrong.")
     return texts

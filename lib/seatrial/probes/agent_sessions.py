@@ -8,7 +8,7 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, quoted
 from seatrial.base.verdict import Finding
 from seatrial.client.messages import READ_FILE, tool, tool_calls
 from seatrial.gate import CleanWindow
@@ -88,7 +88,7 @@ async def _session(target: Target, window: CleanWindow, file_tokens: int, turn_r
         session.prompt_tokens, session.wall_s = reply.prompt_tokens, round(time.monotonic() - began, 3)
         calls = [] if reply.error else tool_calls({"tool_calls": reply.tool_calls})
         if (error := reply.error or target.mismatch(reply)) or calls != [expected]:
-            session.error = error or f"expected {json.dumps(expected)}, got {calls or reply.text!r:.200}"
+            session.error = error or f"expected {json.dumps(expected)}, got {quoted(calls or reply.text, 200)}"
             break
         session.turns += 1
         if turn < TURNS:

@@ -3,6 +3,8 @@
 import re
 import zlib
 
+from seatrial.base.errors import quoted
+
 MAX_JUDGED_CHARS = 32_768  # twice the longest answer that a check asks for
 LOOP = re.compile(r"(.{5,200}?)\1{9,}")  # so a single character counts from 50 on
 # An underline, a round number and a table's rule repeat by design.
@@ -31,7 +33,7 @@ def junk_in(answer: str, asked: str = "") -> str | None:
             return f"it invents a turn ({role!r})"
     for loop in LOOP.finditer(" ".join(answer.split())):
         if not RULE.fullmatch(loop[0]) and loop[1] * 2 not in " ".join(asked.split()):
-            return f"it repeats {loop[1]!r:.40} {len(loop[0]) // len(loop[1])} times"
+            return f"it repeats {quoted(loop[1], 40)} {len(loop[0]) // len(loop[1])} times"
     data = answer.encode(errors="replace")
     if len(data) > MIN_COMPRESSED_BYTES and len(zlib.compress(data)) < MIN_COMPRESSED_SHARE * len(data):
         return "it repeats a long passage"

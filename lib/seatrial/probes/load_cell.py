@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from seatrial.base.console import Elapsed
+from seatrial.base.errors import quoted
 from seatrial.base.tables import shown
 from seatrial.base.verdict import Finding
 from seatrial.evidence.provenance import Scrubber
@@ -80,7 +81,11 @@ class LoadCell:
             *(self.unclean_because if self.clean is False else []),
             *(["the server took prompts from its cache"] if self.cold is False and not self.replayed else []),
             *([f"the server shortened {self.shortened} prompts or replies"] if self.shortened else []),
-            *([f"{self.garbled} replies are garbled: {self.sample!r:.60}"] if self._has_garbled_replies() else []),
+            *(
+                [f"{self.garbled} replies are garbled: {quoted(self.sample, 60)}"]
+                if self._has_garbled_replies()
+                else []
+            ),
             *(["no token was streamed"] if self.ttft_ms.p50 is None else []),
             *(["the replies have no usage"] if self.output_tps is None else []),
             *([f"the client was the bottleneck: {self.client_bottleneck}"] if self.client_bottleneck else []),

@@ -6,6 +6,7 @@ import secrets
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from seatrial.base.errors import quoted
 from seatrial.base.verdict import Finding, Verdict
 from seatrial.client.thinking import without_thinking
 from seatrial.gate import CleanWindow
@@ -107,7 +108,7 @@ def probe_cell(target: Target, work: NeedleWork, *, wait: bool = False) -> Needl
         is_cut = target.thinks and len(answer) < _chars_to_recall(reply, needles) + REWORDING_CHARS
         if cell.recalled and not is_cut and not needles.recalled(answer):
             cell.verdict = "fail"
-            cell.detail = f"{REPEAT_FAILED}: expected {', '.join(needles.codes)}, got {answer!r:.100}"
+            cell.detail = f"{REPEAT_FAILED}: expected {', '.join(needles.codes)}, got {quoted(answer, 100)}"
     cell.shortest_forced_reply = min(forced_lengths, default=math.inf)
     return cell
 
@@ -119,7 +120,7 @@ def _chars_to_recall(reply: Reply, needles: Needles) -> int:
 
 def _garbled(reply: Reply) -> str | None:
     text = reply.reasoning + reply.text
-    return f"the reply is garbled: {text!r:.100}" if is_garbled(text) else None
+    return f"the reply is garbled: {quoted(text, 100)}" if is_garbled(text) else None
 
 
 def _judge(
@@ -139,7 +140,7 @@ def _judge(
     elif still_thinking:
         verdict, detail = "inconclusive", f"the model was still thinking after {reply.completion_tokens} tokens"
     elif not recalled:
-        verdict, detail = "fail", f"expected {', '.join(needles.codes)}, got {answer!r:.100}"
+        verdict, detail = "fail", f"expected {', '.join(needles.codes)}, got {quoted(answer, 100)}"
     elif cold is False or (cold is None and window.delta.get("prefix_cache_hits")):
         verdict, detail = (
             "inconclusive",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from seatrial.base import rows
-from seatrial.base.errors import BadInput
+from seatrial.base.errors import BadInput, quoted
 from seatrial.base.files import MIB, file_hash
 from seatrial.client.api import is_count
 from seatrial.models.chat_turns import lowered, unpacked
@@ -109,7 +109,9 @@ def _time(fields: dict[str, Any]) -> tuple[float, str] | None:
             text = re.sub(r"\.(\d+)", lambda digits: f".{digits[1]:0<6.6}", str(value).strip()).replace("Z", "+00:00")
             moment = datetime.fromisoformat(text)
         except ValueError:
-            raise ValueError(f"{key}: {value!r:.40} is not a time. Write a number, or 2026-01-31T09:30:00.") from None
+            raise ValueError(
+                f"{key}: {quoted(value, 40)} is not a time. Write a number, or 2026-01-31T09:30:00."
+            ) from None
         return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp(), "s"
     return None
 

@@ -7,11 +7,13 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from seatrial.base.errors import quoted
+
 
 def matching(pattern: str, rule: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text!r:.60} is not allowed. {rule}")
+            raise ValueError(f"{quoted(text, 60)} is not allowed. {rule}")
         return text
 
     return AfterValidator(check)
@@ -29,13 +31,15 @@ def _address(text: str) -> str:
     try:
         return str(ipaddress.ip_address("127.0.0.1" if text == "localhost" else text))
     except ValueError:
-        raise ValueError(f"{text!r:.60} is not an IP address. Write 127.0.0.1, or 0.0.0.0 for all.") from None
+        raise ValueError(f"{quoted(text, 60)} is not an IP address. Write 127.0.0.1, or 0.0.0.0 for all.") from None
 
 
 def _origin(text: str) -> str:
     origin = text.strip().lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
-        raise ValueError(f'{text!r:.60} is not an origin. Write it like "https://chat.example.com", or "*" for any.')
+        raise ValueError(
+            f'{quoted(text, 60)} is not an origin. Write it like "https://chat.example.com", or "*" for any.'
+        )
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)  # as a browser sends it
 
 

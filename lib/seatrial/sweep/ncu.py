@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatrial.base import sheets
-from seatrial.base.errors import BadInput, CouldNotRun
+from seatrial.base.errors import BadInput, CouldNotRun, quoted
 from seatrial.base.files import read_text
 from seatrial.sweep.plan import Sweep
 
@@ -62,7 +62,7 @@ def read_launches(path: Path) -> list[Launch]:
         )
         raise BadInput(f"{path}: {cause}")
     if untimed := {row["id"] for row in sheet.rows.values() if row["id"]} - {sheet.rows[line]["id"] for line in timed}:
-        raise BadInput(f"{path}: launch {min(untimed)!r:.40} has no duration. Is the file cut short?")
+        raise BadInput(f"{path}: launch {quoted(min(untimed), 40)} has no duration. Is the file cut short?")
     values = [value for value, _ in timed.values()]
     try:
         mark = sheets.decimal_mark(path, values)
@@ -73,7 +73,8 @@ def read_launches(path: Path) -> list[Launch]:
         number, scale, row = sheets.read_number(value, mark), UNIT.fullmatch(unit.lower()), sheet.rows[line]
         if number is None or number <= 0 or scale is None or not row["kernel name"]:
             raise BadInput(
-                f"{path}: line {line}: {value!r:.40} {unit!r:.20} is not a kernel's duration, with its unit."
+                f"{path}: line {line}: {quoted(value, 40)} {quoted(unit, 20)} "
+                "is not a kernel's duration, with its unit."
             )
         # One launch may have its duration in two sections.
         launches[row.get("process id"), row["id"]] = Launch(row["kernel name"], number * MICROSECONDS[scale[1]])
