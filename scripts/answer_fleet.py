@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from seatrial.base.console import has_terminal
 from seatrial.base.errors import BadInput, SeatrialError
 from seatrial.base.wheel import build
 from seatrial.box.hosted_nodes import hosted_nodes
@@ -40,7 +41,7 @@ class Answer(command.Result):
 def answer_fleet() -> Answer:
     jobs: dict[str, Any] = {"look": _look, "start": _start, "collect": _collect, "down": _down, **NODE_JOBS}
     try:
-        request = json.loads("" if sys.stdin.isatty() else sys.stdin.read())
+        request = json.loads("" if has_terminal() else sys.stdin.read())
         job = jobs[request.pop("do")]
     except (ValueError, LookupError, TypeError, AttributeError):
         raise BadInput("This reads a fleet's request on stdin. You may want `seatrial fleet.status`.") from None
