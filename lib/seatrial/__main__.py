@@ -1,9 +1,11 @@
 """The `seatrial` command: the tasks of tasks.py, usable from any folder."""
 
+import io
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 
 from invoke import Collection, Program
 from invoke.exceptions import Exit, ParseError
@@ -39,6 +41,11 @@ class Seatrial(Program):
         flags = self.initial_context.help_tuples()
         flags = [row for row in flags if not row[0].rpartition("--")[2].startswith(UNUSED_FLAGS)]
         show("\n".join([*lines, "", "Flags before the command:", *_columns(flags, max(len(row[0]) for row in flags))]))
+
+    def print_task_help(self, name: str) -> None:
+        with redirect_stdout(io.StringIO()) as text:  # Invoke's own print gives a traceback after `| head`
+            super().print_task_help(name)
+        show(text.getvalue().rstrip())
 
     def parse_tasks(self) -> None:
         try:

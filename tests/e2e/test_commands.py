@@ -84,3 +84,9 @@ def test_a_probes_task_passes_its_flags_and_its_exit_code_on(box, engine):
 def test_calibrate_has_its_scripts_flags(box):
     assert "--import" in box.text("calibrate", "--help")
     assert "--out" in box.run("calibrate", "--model", "org/m", code=2)["error"]
+
+
+def test_help_into_a_pipe_that_has_closed_gives_no_traceback(box):
+    command = box.start("rollout", "--help")
+    command.stdout.close()
+    assert (command.stderr.read(), command.wait()) == ("", 0)
