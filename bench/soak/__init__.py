@@ -10,6 +10,7 @@ from bench.soak.run import soak
 
 RUNTIME_NAMES = ("process", "compose")
 MINUTES, SEED = float(os.environ.get("SOAK_MINUTES", 60)), int(os.environ.get("SOAK_SEED", 1))
+SLOWEST_S = 180  # a lane on demand sleeps through a whole rollout, and then through its restore
 MEMORY_NOISE_MIB = 1  # Python takes memory from the system in arenas of this size
 
 
@@ -44,6 +45,7 @@ def judged(runtime, report):
         commands=sum(count for name, count in done.items() if not name.startswith("kill")),
         kills=sum(count for name, count in done.items() if name.startswith("kill")),
         done=done,
+        adoptions=report.adoptions,
     )
     yield none_of(
         "failed",
@@ -56,7 +58,17 @@ def judged(runtime, report):
         longest_s=report.longest_outage_s,
     )
     yield none_of(
-        "faults", "Wrong exit codes, and faults that did not heal", report.faults, "{value} (target: {target})"
+        "faults",
+        "Wrong outcomes of commands, and faults that did not heal",
+        report.faults,
+        "{value} (target: {target})",
+    )
+    yield at_most(
+        f"{runtime}.slowest",
+        f"Slowest request, outside tuning runs: {runtime}",
+        report.slowest_s,
+        SLOWEST_S,
+        "{value:.0f} s (target: at most {target})",
     )
     yield none_of("strays", "Stray processes", report.strays, "{value} (target: {target})")
     for name, (before, after) in report.usage.items():

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import subprocess
 import time
 from collections import Counter
@@ -13,9 +14,11 @@ import requests
 from bench.soak.lanes import BROKEN_MARK, FAST_TOKEN_S, LANES, SOUND_MARKS, Lanes, script
 from bench.soak.traffic import Kill, Traffic
 from seatrial.base.errors import SeatrialError
-from seatrial.box.live import read_box
+from seatrial.box.live import read_box, rollback_target
+from seatrial.box.state import load_state
 from seatrial.box.watcher import watcher_status
 from seatrial.client.api import is_healthy
+from seatrial.render.store import stored_releases
 from seatrial.runtimes.process_table import is_alive
 from seatrial.scripts.show_status import show_status
 from seatrial.spec.replicas import lane_name
@@ -25,7 +28,8 @@ from tests.support.servers import wait_until
 HOLD_S = 900  # longer than a tuning run, through which three of the lanes wait
 HEAL_S = 240
 SHARE_WITH_A_KILL = 0.5  # of the commands
-ANY_VERDICT = (0, 1, 3, 4)
+# What a command may exit with, besides its usual codes, after each kind of kill. A restart that loses its lane gives 4.
+CODES_AFTER = {None: [], "watcher": [], "command": [-9], "lane": [1, 3], "gateway": [1, 3]}
 AB = {"gen_tokens": 16, "concurrency": 1, "depth_tokens": 300}
 
 
@@ -33,11 +37,19 @@ class NotHealed(Exception):
     pass
 
 
+def running_watcher():
+    if (found := watcher_status()).state != "running" or not found.pid:
+        raise NotHealed(f"the watcher is {found.state}")
+    return psutil.Process(found.pid)
+
+
 class Operator:
-    def __init__(self, box, rng):
-        self.box, self.rng, self.lanes = box, rng, Lanes(box)
+    def __init__(self, box, seed):
+        self.box, self.lanes = box, Lanes(box)
+        self.rng, self._kill_rng = random.Random(seed), random.Random(f"kills {seed}")
+        self.tuning_spans = []  # when each tuning run began and ended
         self.victims = []  # the kinds of process that may be killed now
-        self.done, self.kills, self.faults = Counter(), [], []
+        self.done, self.kills, self.faults, self.adoptions = Counter(), [], [], 0
         self._marks, self._key_names = itertools.cycle(SOUND_MARKS), (f"key-{number}" for number in itertools.count())
         self._watchers = []  # those that it has started
         first = dict.fromkeys(LANES, next(self._marks))
@@ -48,7 +60,8 @@ class Operator:
 
     def roll_out(self):
         marks = self._live_marks() | dict.fromkeys(self.rng.sample(LANES, self.rng.choice([1, 2])), next(self._marks))
-        self._command("rollout", "--shape", self._shape(marks, *self._way()), "--yes")
+        if self._command("rollout", "--shape", self._shape(marks, *self._way()), "--yes") == 0:
+            self._expect("a rollout", self._live_marks(), marks)
 
     def roll_out_broken(self):
         marks = self._live_marks() | {self.rng.choice(LANES): BROKEN_MARK}
@@ -57,22 +70,36 @@ class Operator:
             raise NotHealed("a broken release went live")
 
     def roll_back(self):
-        self._command("rollback", "--yes")
+        wanted = rollback_target().hash
+        if self._command("rollback", "--yes") == 0:
+            self._expect("a rollback", load_state().live, wanted)
 
     def tune(self, *flags):
-        scripts = [script(next(self._marks), token_s) for token_s in (FAST_TOKEN_S, 0.05)]
+        marks = [next(self._marks), next(self._marks)]
+        scripts = [script(marks[0], FAST_TOKEN_S), script(marks[1], 0.05)]
         tune = {"lane": "tuned", "space": {"env.FAKE": [*map(json.dumps, scripts)]}}
         path = self._shape(self._live_marks(), replicas=len(read_box().live.replicas_of("chat")), ab=AB, tune=tune)
+        before, began = self._live_marks(), time.monotonic()
         self._command("tune", "--shape", path, "--yes", *flags, codes=[0, 3], kill_within_s=60)
+        self.tuning_spans.append((began, time.monotonic()))
+        if flags and self._live_marks() != before:
+            self.adoptions += 1
+            before = before | {"tuned": marks[0]}
+        self._expect("a tuning run", self._live_marks(), before)
 
     def tune_and_adopt(self):
         self.tune("--adopt")
 
     def restart(self):
-        self._command("restart", "--lane", self.rng.choice(LANES), "--yes", kill_within_s=4)
+        lane, before = self.rng.choice(LANES), {seen.pid for seen in read_box().observed}
+        if self._command("restart", "--lane", lane, "--yes", kill_within_s=4) == 0:
+            old = [seen.pid for seen in read_box().observed if lane_name(seen.name) == lane and seen.pid in before]
+            self._expect("a restart", [*filter(None, old)], [])
 
     def prune(self):
-        self._command("prune", "--keep", self.rng.choice([1, 2]), "--yes", kill_within_s=2)
+        keep = self.rng.choice([1, 2])
+        if self._command("prune", "--keep", keep, "--yes", kill_within_s=2) == 0:  # one more may be for a rollback
+            self._expect("a prune", stored_releases()[keep + 2 :], [])
 
     def change_key(self):
         """Move the clients to a new key, and remove the one before their last."""
@@ -86,15 +113,18 @@ class Operator:
                 self.faults.append(f"the removed key {name} still works")
 
     def kill(self, command=None):
-        victim = self.rng.choice([victim for victim in self.victims if command or victim != "command"])
+        """Return the kind of process that was killed, if any."""
+        victims = [victim for victim in self.victims if command or victim != "command"]
+        victim = self._kill_rng.choice([victim for victim in victims if not self.done[f"kill {victim}"]] or victims)
         if victim == "command":
             command.kill()
         elif victim == "watcher":
             self._kill_watcher()
         elif not (victim := self._kill_service(victim == "gateway")):
-            return
+            return None
         self._say(f"killed the {victim}")
         self.done[f"kill {victim}"] += 1
+        return victim
 
     def wait_until_sound(self):
         """The box must heal by itself."""
@@ -128,7 +158,7 @@ class Operator:
         return name, self.box.run("keys.add", "--name", name)["key"]
 
     def _command(self, *argv, codes=(0,), kind="", kill_within_s=12):
-        """Run a command, and perhaps kill something meanwhile. After a kill it may give any verdict."""
+        """Run a command, and perhaps kill something meanwhile. Return its exit code."""
         kind, is_kill_due = kind or argv[0], self.rng.random() < SHARE_WITH_A_KILL
         kill_at, deadline = time.monotonic() + self.rng.uniform(0.3, kill_within_s), time.monotonic() + HOLD_S
         self._say(kind)
@@ -136,8 +166,8 @@ class Operator:
             start, command = log.tell(), self.box.start(*argv, stdout=log, stderr=log)
             while command.poll() is None:
                 if is_kill_due and time.monotonic() > kill_at:
-                    is_kill_due, codes = False, [*ANY_VERDICT, -9]
-                    self.kill(command)
+                    is_kill_due, victim = False, self.kill(command)
+                    codes = [*codes, *CODES_AFTER[victim], *([4] if kind == "restart" and victim == "lane" else [])]
                 if time.monotonic() > deadline:
                     command.kill()
                     raise NotHealed(f"{kind} has not ended in {HOLD_S} s")
@@ -149,13 +179,18 @@ class Operator:
         self.done[kind] += 1
         if command.returncode not in codes or "Traceback" in said:
             self.faults.append(f"{kind} exited with {command.returncode}: {said[-600:]}")
+        return command.returncode
+
+    def _expect(self, what, found, wanted):
+        if found != wanted:
+            self.faults.append(f"{what} left {found}, and not {wanted}")
 
     def _kill_service(self, is_gateway):
         """Return the kind of service that was killed, if one runs that the watcher would not give up on."""
         recent = Counter(kill.victim for kill in self.kills if time.monotonic() - kill.began < CRASH_WINDOW_S)
         running = [seen for seen in read_box().observed if seen.running and (seen.name == "gateway") == is_gateway]
         running = [seen for seen in running if recent[lane_name(seen.name)] < MAX_CRASHES - 3]
-        share = self.rng.random()
+        share = self._kill_rng.random()
         if not running:
             return None
         seen = sorted(running, key=lambda seen: seen.instance)[int(share * len(running))]
@@ -170,7 +205,7 @@ class Operator:
 
     def _kill_watcher(self):
         """Start the next as systemd would."""
-        process = psutil.Process(watcher_status().pid)
+        process = running_watcher()
         process.kill()
         wait_until(lambda: not is_alive(process))
         time.sleep(1)

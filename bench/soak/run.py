@@ -1,7 +1,6 @@
 """One box through the soak's phases, and what is left at the end."""
 
 import os
-import random
 import shutil
 import tempfile
 import time
@@ -11,12 +10,13 @@ from pathlib import Path
 
 import psutil
 
-from bench.soak.operator import NotHealed, Operator
+from bench.soak.operator import NotHealed, Operator, running_watcher
 from bench.soak.traffic import Tally, tally
 from seatrial.base import paths
 from seatrial.box.events import read_events
 from seatrial.box.live import read_box
 from seatrial.box.watcher import watcher_status
+from seatrial.runtimes import RUNTIMES
 from seatrial.runtimes.process_table import MARK_NAME, MARK_PROJECT, is_alive
 from tests.support.box import ScratchBox
 
@@ -38,6 +38,8 @@ PHASES = [
     (0.2, KEEPS_RELEASE, SOME_VICTIMS, None),
     (0.2, KEEPS_RELEASE, SOME_VICTIMS, "watcher"),
 ]
+MUST_HAPPEN = ["rollout", "broken rollout", "rollback", "tune", "restart", "prune", "keys"]
+MUST_HAPPEN += [f"kill {victim}" for victim in ("lane", "gateway", "watcher", "command")]
 REST_S = 10  # for idle connections to close
 
 
@@ -54,6 +56,8 @@ class SoakReport:
     done: dict = field(default_factory=dict)
     requests: Tally = field(default_factory=Tally)
     longest_outage_s: float = 0
+    slowest_s: float = 0  # of the requests that no tuning run held
+    adoptions: int = 0
     faults: list = field(default_factory=list)
     strays: list = field(default_factory=list)
     usage: dict = field(default_factory=dict)  # by process: before and after
@@ -66,7 +70,7 @@ def soak(runtime, seed, minutes):
     box, report, began = ScratchBox(folder, runtime), SoakReport(), time.monotonic()
     box.watch = None
     try:
-        operator = Operator(box, random.Random(f"{runtime} {seed}"))
+        operator = Operator(box, f"{runtime} {seed}")
         try:
             report.usage = run_phases(operator, minutes)
             report.strays += stray_processes()
@@ -76,7 +80,9 @@ def soak(runtime, seed, minutes):
         report.requests = tally(operator.traffic.replies, operator.kills)
         outages = [kill.is_back_at - kill.began for kill in operator.kills if kill.victim == "gateway"]
         report.longest_outage_s = min(max(outages, default=0), time.monotonic() - began)
-        report.faults = [*operator.faults, *logged_faults(folder), *replaced(report.usage)]
+        report.faults = [*operator.faults, *operator.traffic.faults, *logged_faults(box), *replaced(report.usage)]
+        report.faults += [f"it ran no {kind}" for kind in MUST_HAPPEN if not operator.done[kind]]
+        report.slowest_s, report.adoptions = slowest_s(operator), operator.adoptions
     finally:
         box.run("down", "--yes")
     time.sleep(1)
@@ -89,13 +95,15 @@ def soak(runtime, seed, minutes):
 
 
 def run_phases(operator, minutes):
-    before, deadline = {}, time.monotonic()
+    """The first actions are one of each, so that even a short run has them all."""
+    before, deadline, first = {}, time.monotonic(), operator.rng.sample([*EVERY_ACTION], len(EVERY_ACTION))
     for share, actions, operator.victims, counted in PHASES:
         before |= {counted: usage_at_rest(counted)} if counted else {}
         deadline += share * minutes * 60
         with operator.traffic.flowing():
-            while time.monotonic() < deadline:
-                getattr(operator, operator.rng.choices([*actions], [*actions.values()])[0])()
+            while first or time.monotonic() < deadline:
+                action = first.pop() if first else operator.rng.choices([*actions], [*actions.values()])[0]
+                getattr(operator, action)()
                 operator.wait_until_sound()
                 time.sleep(operator.rng.uniform(0, 4))
     return {name: (usage, usage_at_rest(name)) for name, usage in before.items()}
@@ -104,7 +112,7 @@ def run_phases(operator, minutes):
 def usage_at_rest(name):
     """Take a low count of open files, since each poll of the watcher opens a few for a moment."""
     time.sleep(REST_S)
-    process = psutil.Process(watcher_status().pid if name == "watcher" else read_box().instances[name].pid)
+    process = running_watcher() if name == "watcher" else psutil.Process(read_box().instances[name].pid or -1)
     counts = []
     for _ in range(120):
         counts.append(process.num_fds())
@@ -118,10 +126,20 @@ def replaced(usage):
     return [f"the {name} was replaced unasked" for name, (before, after) in usage.items() if before.pid != after.pid]
 
 
-def logged_faults(folder):
-    logs = [folder / "watchers.log", paths.watcher_log(), *folder.glob("home/logs/gateway*")]
+def slowest_s(operator):
+    return max(
+        reply.ended - reply.began
+        for reply in operator.traffic.replies
+        if not any(reply.began < ended and reply.ended > began for began, ended in operator.tuning_spans)
+    )
+
+
+def logged_faults(box):
+    files = [box.folder / "watchers.log", paths.watcher_log()]
+    logs = {file.name: file.read_text(errors="replace") for file in files if file.exists()}
+    logs["the gateway's log"] = RUNTIMES[box.runtime].logs("gateway", 10**6)
     events = [str(event) for event in read_events(10**6) if event.kind in ("error", "gave_up", "hung")]
-    return events + [f"a traceback in {log.name}" for log in logs if log.exists() and b"Traceback" in log.read_bytes()]
+    return events + [f"a traceback in {name}" for name, log in logs.items() if "Traceback" in log]
 
 
 def stray_processes():

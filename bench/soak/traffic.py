@@ -15,6 +15,7 @@ from tests.support.users import HELLO, Reply
 
 PAUSE_S = 0.5
 SHORT_TOKENS, STREAM_TOKENS = 4, 24
+NOTICE_S = 5  # a request that a kill has cut must end this soon
 
 
 @dataclass
@@ -60,18 +61,20 @@ def tally(replies, kills):
 
 
 def was_in_flight(reply, kill):
-    return kill.victim in (reply.lane, "gateway") and reply.began < kill.ended and reply.ended > kill.began
+    is_cut = reply.status in (0, 200, 502, 503) and kill.began < reply.ended < kill.ended + NOTICE_S
+    return kill.victim in (reply.lane, "gateway") and reply.began < kill.ended and is_cut
 
 
 def found_no_gateway(reply, kill):
-    return kill.victim == "gateway" and reply.status == 0 and kill.began < reply.began < kill.is_back_at
+    is_refused = reply.status == 0 and reply.ended - reply.began < NOTICE_S
+    return kill.victim == "gateway" and is_refused and kill.began < reply.began < kill.is_back_at
 
 
 class Traffic:
     """On each lane, one client of short replies on a kept connection, and one of streams on new connections."""
 
     def __init__(self, url, key):
-        self.url, self.key, self.replies = url, key, []
+        self.url, self.key, self.replies, self.faults = url, key, [], []
         self.history = []  # the marks of each release that has been live, in order
         self._live, self._noting = None, threading.Lock()
 
@@ -85,7 +88,8 @@ class Traffic:
 
     @contextmanager
     def flowing(self):
-        ended = threading.Event()
+        """Send until the block ends. By then each client must have had a whole reply."""
+        ended, earlier = threading.Event(), len(self.replies)
         kinds = [(lane, streams, ended) for lane in LANES for streams in (False, True)]
         clients = [threading.Thread(target=self._use, args=kind, daemon=True) for kind in kinds]
         for client in clients:
@@ -96,11 +100,17 @@ class Traffic:
             ended.set()
         for client in clients:
             client.join()
+        served = {(reply.lane, reply.tokens) for reply in self.replies[earlier:] if reply.is_whole}
+        if len(served) < len(clients):
+            self.faults.append(f"in one phase, only these clients had a whole reply: {sorted(served)}")
 
     def _use(self, lane, streams, ended):
         with requests.Session() as kept:
             while not ended.wait(PAUSE_S):
-                self.replies.append(self._ask(requests if streams else kept, lane, streams))
+                try:
+                    self.replies.append(self._ask(requests if streams else kept, lane, streams))
+                except Exception as error:  # such as a state that cannot be read
+                    self.faults.append(f"a client of {lane}: {error!r}")
 
     def _ask(self, client, lane, streams):
         first, reply = self.note_live(), MarkedReply(lane, STREAM_TOKENS if streams else SHORT_TOKENS)
