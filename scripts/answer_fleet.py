@@ -17,7 +17,7 @@ from seatrial.base.wheel import build
 from seatrial.box.hosted_nodes import hosted_nodes
 from seatrial.box.state import load_state
 from seatrial.cli import command
-from seatrial.fleet.bundle import unpack
+from seatrial.fleet.bundle import unpack, unpacked_experiments
 from seatrial.fleet.worker_box import NODE_JOBS
 from seatrial.render.shapefile import choose_shape, load_shape
 from seatrial.render.store import load_release
@@ -62,6 +62,7 @@ def _look() -> dict[str, Any]:
                 written = load_as_written(Path(release.source), release.arm or "").written()
         live = {"release": release.hash, "shape": release.name, "written": written, "waived": status.waived}
         live |= {key: getattr(release, key) for key in ("arm", "shape_hash", "source", "runtime", "url")}
+        live["experiments"] = unpacked_experiments(Path(release.source))
     problems = ["it is not healthy"] if status.verdict == "fail" and not problems else problems
     return {
         "build": build(),

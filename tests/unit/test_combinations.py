@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from seatrial.fleet.bundle import Bundle, unpack, unpacked_experiments
+from seatrial.render.shapefile import load_shape
 from tests.support.features import adapter, six_bit, vllm_lane
 from tests.support.memory import memory_box
 from tests.support.targets import write_target
@@ -148,3 +150,18 @@ def test_the_docs_table_says_the_same():
     expected = dict.fromkeys(covered_by(SCRIPTED), "scripted") | dict.fromkeys(pairs_in(REFUSED), "**refused**")
     expected |= dict.fromkeys([*covered_by(REAL), *pairs_in(*RECORDED.values())], "real")
     assert written == {(second, first): cell for (first, second), cell in expected.items()}
+
+
+def test_a_file_that_only_an_arm_names_is_sent_again_without_moving_the_lanes_model(box):
+    lanes, other = {"chat": box.fake_lane()}, box.folder / "other.gguf"
+    path = box.shape(lanes, arms={"other": {"lane": "chat", "model": "./other.gguf"}})
+    without = Bundle.of(load_shape(path))
+    other.write_text("one")
+    first = Bundle.of(load_shape(path))
+    sent = unpack(first.packed())
+    live = {"source": str(sent), "experiments": unpacked_experiments(sent)}
+    other.write_text("two")
+    second = Bundle.of(load_shape(path))
+    assert without.hash == first.hash == second.hash
+    assert [bundle.has_newer_experiments(live) for bundle in (first, second)] == [False, True]
+    assert (unpack(second.packed()), sent.with_name("other.gguf").read_text()) == (sent, "two")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from seatrial.render.validation import load_as_written, load_variations
 from seatrial.spec.shape import Shape
 
 MAX_MIB = 512
+EXPERIMENTS_FILE = ".experiments"  # in a bundle's folder on the host
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Bundle:
     hash: str  # comments and layout do not count
     root: Path
     files: list[Path]  # the shape first
-    has_experiments: bool = False  # some of the files are only for `ab` and `tune`
+    # Of the files that only `ab` and `tune` read. They are not in `hash`, which is in the path of a lane's model.
+    experiments_hash: str = ""
 
     @classmethod
     def of(cls, source: ShapeFile) -> Bundle:
@@ -34,27 +37,31 @@ class Bundle:
             files.append(file)
             if (size := size + file.stat().st_size) > MAX_MIB * MIB:
                 raise BadInput(f"{file}: over {MAX_MIB} MiB would be sent. Put it on the host, under an absolute path.")
-        files += (of_experiments := _files_of_experiments(source.path, files))
         shape = Path(os.path.normpath(source.path))
         root = Path(os.path.commonpath([path.parent for path in (shape, *files)]))
-        contents = {str(file.relative_to(root)): file_hash(file) for file in files}
-        identity = [source.name, source.arm, written.written(), list(written.lanes), contents]
-        return cls(source, content_hash(identity), root, [shape, *files], bool(of_experiments))
+        identity = [source.name, source.arm, written.written(), list(written.lanes), _hashes(files, root)]
+        more = [file for file in _files_of_experiments(source.path, files) if file.is_relative_to(root)]
+        experiments_hash = content_hash(_hashes(more, root)) if more else ""
+        return cls(source, content_hash(identity), root, [shape, *files, *more], experiments_hash)
 
     def is_live(self, live: dict[str, Any]) -> bool:
         """Tell whether the host serves this shape, as it was sent or as it was rolled out there by hand."""
-        is_all_hashed = not self.has_experiments and not any(
+        is_all_hashed = not any(
             file.is_relative_to(path) for file in self.files for path in self.source.file_fingerprints
         )
         is_same = (live["shape"], live["shape_hash"]) == (self.source.name, self.source.hash)
         return self.hash in Path(live["source"]).parts or (is_all_hashed and is_same)
+
+    def has_newer_experiments(self, live: dict[str, Any]) -> bool:
+        """Tell whether the host was sent this shape without these files for `ab` and `tune`."""
+        return self.hash in Path(live["source"]).parts and self.experiments_hash not in ("", live.get("experiments"))
 
     def packed(self) -> dict[str, Any]:
         files = [
             [str(file.relative_to(self.root)), os.access(file, os.X_OK), base64.b64encode(file.read_bytes()).decode()]
             for file in self.files
         ]
-        return {"hash": self.hash, "files": files}
+        return {"hash": self.hash, "files": files, "experiments": self.experiments_hash}
 
 
 def unpack(packed: dict[str, Any]) -> Path:
@@ -63,7 +70,20 @@ def unpack(packed: dict[str, Any]) -> Path:
     for name, is_program, text in packed["files"]:
         write_if_different(folder / name, base64.b64decode(text))
         (folder / name).chmod(0o755 if is_program else 0o644)  # the hash leaves modes out, so one may have changed
+    if experiments_hash := packed.get("experiments"):
+        write_if_different(folder / EXPERIMENTS_FILE, experiments_hash.encode())
     return Path(folder / packed["files"][0][0])
+
+
+def unpacked_experiments(shape: Path) -> str:
+    """Return the hash of the files for `ab` and `tune` that came with this shape, if it was sent with any."""
+    with suppress(OSError, ValueError):
+        return (paths.sent() / shape.relative_to(paths.sent()).parts[0] / EXPERIMENTS_FILE).read_text()
+    return ""
+
+
+def _hashes(files: list[Path], root: Path) -> dict[str, str]:
+    return {str(file.relative_to(root)): file_hash(file) for file in files}
 
 
 def _relative_files(shape: Shape, path: Path) -> Iterator[Path]:

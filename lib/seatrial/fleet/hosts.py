@@ -59,6 +59,8 @@ class Member:
             ours = load_as_written(bundle.source.path, bundle.source.arm or "").written()
             keys = differences(live["written"], ours) if live["written"] and live["shape"] == bundle.source.name else []
             reasons = [f"roll out {bundle.source.name} over {serving}", *keys, *reasons]
+        elif bundle.has_newer_experiments(live):
+            reasons.append("send the files that its arms, [ab] and [tune] name")
         action = "change" if reasons or seen.drift else "keep"
         return PlannedChange(action, reasons or [serving], facts, seen.drift)
 
