@@ -304,7 +304,7 @@ def test_a_bare_plan_says_that_it_replaces_the_live_shape_and_how_to_name_that(b
     shape = box.shape(name="my box")
     box.run("rollout", "--shape", shape)
     first_line = box.text("plan").splitlines()[0]
-    assert first_line == f"The shape cpu-small would replace the live one, my box. To keep that, pass --shape '{shape}'"
+    assert first_line == f"The shape cpu-small would replace the live one. To keep my box, pass --shape '{shape}'"
     assert "replaces" not in box.text("plan", "--shape", shape)
 
 

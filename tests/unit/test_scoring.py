@@ -80,6 +80,8 @@ def is_right(prompt, expect, reply, match="words"):
         ("Which grade?", "A+", ["A+", "It gets an **A+**."], ["A", "A-"]),
         ("Which blood type?", "O", ["Type O.", "An O-type"], ["O+", "O\N{MINUS SIGN}"]),
         ("Solve it for x.", "2", ["x = 4/2 = 2", "x^2 = 4, so it is 2"], ["The answer is 1/2", "10^2", "1e2", "x^2"]),
+        ("Solve it for x.", "2", ["6 / 3 is 2"], [r"It is $\frac{1}{2}$", "It is 1 / 2", "\u00bd", "Of 2 pies, 1/2"]),
+        ("Which letter?", "A", ["A- Paris"], ["It is A-", "She got an A- in it."]),
         ("Rate it from 1 to 5.", "4", ["4/5"], ["1/4"]),
         ("Which sign?", ">", ["It is >"], ["<"]),
         ("What is 17 + 25?", "42", ["17 + 25 = 42", "42.0"], ["142", "42 or 43", "-42", "42 is wrong, it is 41"]),

@@ -20,7 +20,6 @@ from seatrial.probes.target import Target
 from seatrial.probes.traffic import Sender, Traffic
 
 WARM_UP_TOKENS = 16
-MIN_JUDGED_TOKENS = 8  # a shorter reply may rightly have no word
 
 
 @dataclass(frozen=True)
@@ -81,11 +80,7 @@ class LoadCell:
             *(self.unclean_because if self.clean is False else []),
             *(["the server took prompts from its cache"] if self.cold is False and not self.replayed else []),
             *([f"the server shortened {self.shortened} prompts or replies"] if self.shortened else []),
-            *(
-                [f"{self.garbled} replies are garbled: {quoted(self.sample, 60)}"]
-                if self._has_garbled_replies()
-                else []
-            ),
+            *([f"{self.garbled} replies are garbled: {quoted(self.sample, 60)}"] if self.garbled else []),
             *(["no token was streamed"] if self.ttft_ms.p50 is None else []),
             *(["the replies have no usage"] if self.output_tps is None else []),
             *([f"the client was the bottleneck: {self.client_bottleneck}"] if self.client_bottleneck else []),
@@ -96,9 +91,6 @@ class LoadCell:
             measured += f", {self.cache_hit_rate:.0%} of the prompts' tokens from the cache"
             measured += ", which had some from before this pass. --fresh rules that out" if self.cold is False else ""
         return Finding("inconclusive" if doubts else "pass", "; ".join([measured, *doubts, *unproven]), asdict(self))
-
-    def _has_garbled_replies(self) -> bool:
-        return self.garbled > 0 and (self.total_output_tokens or 0) >= MIN_JUDGED_TOKENS * self.ok
 
 
 def warm_up(target: Target, work: LoadWork) -> None:

@@ -13,6 +13,7 @@ from seatrial.probes.stream import Client
 MAX_IN_FLIGHT = 10_000
 MANY_STREAMS = 8  # with fewer, the client has time to read each token as it comes
 TICK_S = 0.02
+LEAST_TOKENS_WITH_A_WORD = 8  # a shorter reply may well be only punctuation
 SAMPLE_CHARS = 200
 
 
@@ -100,7 +101,8 @@ class Sender:
         for _ in range(self.requests):
             reply = read_reply(await self._unread.get())
             text = reply.reasoning + reply.text
-            is_junk = not reply.error and is_garbled(text, is_forced=self.forced_tokens != 0)
+            needs_words = self.forced_tokens != 0 and (reply.completion_tokens or 0) >= LEAST_TOKENS_WITH_A_WORD
+            is_junk = not reply.error and is_garbled(text, is_forced=needs_words)
             self.traffic.garbled += is_junk
             self.traffic.sample = text[:SAMPLE_CHARS] if is_junk or not self.traffic.replies else self.traffic.sample
             reply.text = reply.reasoning = ""  # only the figures are kept, so that memory does not grow with the text

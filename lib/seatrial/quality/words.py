@@ -4,6 +4,7 @@ import re
 import statistics
 from collections.abc import Sequence
 from decimal import Decimal
+from typing import NamedTuple
 from unicodedata import normalize
 
 from seatrial.client.thinking import without_thinking
@@ -27,9 +28,17 @@ COMPARISONS = re.compile(rf"(?:\b(?:than|out of) |/ ?|\d(?: to |-)){NUMBER}|\d-\
 ALONE_FIRST = re.compile(rf"[\s*$]*({NUMBER})[*.]*[ \t]*\n")
 SIGNED = re.compile(r"(?:(?<![\w)] )(?<![\w)])-[$\u20ac\u00a3]|\bnegative )(?=\d)")
 NUMBER_WITH_LEAD = re.compile(r"(=|\b(?:is|are|was))?[\s*$]{0,4}((?:(?<!\w)-)?\d+(?:[.,]\d+)*)")
-DENOMINATORS_AND_EXPONENTS = re.compile(r"(?:(?<=\d)[/e]|\^)-?\d+")
-GRADE = r"\b(?:[a-fo]|ab)[-+](?![^\s.,;:!?)*'\"`])"  # or a blood type, whose sign is a part of it
+LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]{1,40})\}\{([^{}]{1,40})\}")
+BEFORE_A_DENOMINATOR_OR_EXPONENT = re.compile(r"(?:\d ?/ ?|\de|\^\{?)\Z")
+# A grade or a blood type, whose sign is a part of it. "A- Paris" at the start of a line is an option's letter.
+GRADE = r"\b(?!(?<![^\n])[a-f]- \w)(?:[a-fo]|ab)[-+](?![^\s.,;:!?)*'\"`])"
 WORD = re.compile(rf"{GRADE}|(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+(?:\+\+|#(?!\w))?")
+
+
+class WrittenNumber(NamedTuple):
+    value: Decimal
+    lead: str  # any "=" or "is" that leads to it
+    stands_alone: bool  # it is no denominator or exponent
 
 
 def folded(text: str) -> str:
@@ -50,16 +59,16 @@ def asserted(reply: str, expected_words: Sequence[str] = ()) -> str:
 
 def final_number(text: str, prompt: str) -> Decimal | None:
     """Return the number that is given as the answer, else the last that was worked out, else one of the prompt."""
+    text = LATEX_FRACTION.sub(r"\1/\2", text).replace("\N{FRACTION SLASH}", "/")
     if called := CALLED_THE_ANSWER.findall(text):
         return as_number(called[-1])
     if alone := ALONE_FIRST.match(text):
         return as_number(alone[1])
-    text, asked = ASIDES.sub(" ", text), {number for _, number in _numbers(prompt)}
-    worked_out = [number for lead, number in _numbers(text) if lead == "=" or number not in asked]
+    text, asked = ASIDES.sub(" ", text), {number.value for number in _numbers(prompt)}
+    worked_out = [number for number in _numbers(text) if number.lead == "=" or number.value not in asked]
     repeated = _numbers(COMPARISONS.sub(" ", text))
-    numbers = worked_out or [number for lead, number in repeated if lead] or [number for _, number in repeated]
-    whole = {number for _, number in _numbers(DENOMINATORS_AND_EXPONENTS.sub(" ", text))}
-    return numbers[-1] if numbers and numbers[-1] in whole else None
+    numbers = worked_out or [number for number in repeated if number.lead] or repeated
+    return numbers[-1].value if numbers and numbers[-1].stands_alone else None
 
 
 def share_asserted(reply: str, earning_words: Sequence[str], prompt: str = "") -> float:
@@ -77,7 +86,10 @@ def earning(prompt: str, expected: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(word for phrase in expected for word in words_of(phrase) if word not in asked))
 
 
-def _numbers(text: str) -> list[tuple[str, Decimal]]:
-    """Return each number, after any "=" or "is" that leads to it."""
-    found = ((lead, as_number(digits)) for lead, digits in NUMBER_WITH_LEAD.findall(folded(text)))
-    return [(lead, number) for lead, number in found if number is not None]
+def _numbers(text: str) -> list[WrittenNumber]:
+    text, numbers = folded(text), []
+    for found in NUMBER_WITH_LEAD.finditer(text):
+        if (value := as_number(found[2])) is not None:
+            is_part = BEFORE_A_DENOMINATOR_OR_EXPONENT.search(text[max(found.start(2) - 4, 0) : found.start(2)])
+            numbers.append(WrittenNumber(value, found[1] or "", stands_alone=not is_part))
+    return numbers

@@ -158,4 +158,4 @@ def _replacement(live: Release | None, release: Release) -> str | None:
         return None
     is_named = str(known_shapes().get(live.name, Path()).absolute()) == live.source
     flags = ["--shape", live.name if is_named else live.source, *(["--arm", live.arm] if live.arm else [])]
-    return f"The shape {release.name} would replace the live one, {live.name}. To keep that, pass {shlex.join(flags)}"
+    return f"The shape {release.name} would replace the live one. To keep {live.name}, pass {shlex.join(flags)}"
