@@ -28,8 +28,9 @@ from tests.support.servers import wait_until
 HOLD_S = 900  # longer than a tuning run, through which three of the lanes wait
 HEAL_S = 240
 SHARE_WITH_A_KILL = 0.5  # of the commands
-# What a command may exit with, besides its usual codes, after each kind of kill. A restart that loses its lane gives 4.
-CODES_AFTER = {None: [], "watcher": [], "command": [-9], "lane": [1, 3], "gateway": [1, 3]}
+# What a command may exit with, besides its usual codes, after each kind of kill. A restart or a restore that loses the
+# lane which it has just booted gives 4, and leaves that lane to the watcher.
+CODES_AFTER = {None: [], "watcher": [], "command": [-9], "lane": [1, 3, 4], "gateway": [1, 3]}
 AB = {"gen_tokens": 16, "concurrency": 1, "depth_tokens": 300}
 
 
@@ -167,7 +168,7 @@ class Operator:
             while command.poll() is None:
                 if is_kill_due and time.monotonic() > kill_at:
                     is_kill_due, victim = False, self.kill(command)
-                    codes = [*codes, *CODES_AFTER[victim], *([4] if kind == "restart" and victim == "lane" else [])]
+                    codes = [*codes, *CODES_AFTER[victim]]
                 if time.monotonic() > deadline:
                     command.kill()
                     raise NotHealed(f"{kind} has not ended in {HOLD_S} s")

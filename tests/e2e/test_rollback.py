@@ -7,6 +7,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -234,3 +235,23 @@ def test_the_unit_boots_without_an_evidence_folder(box, monkeypatch):
     monkeypatch.setenv("SEATRIAL_EVIDENCE", str(box.folder / "fake.gguf" / "evidence"))
     subprocess.run([sys.executable, "-m", "seatrial.scripts.boot_release"], capture_output=True, check=True)
     assert box.ask() == "Paris."
+
+
+def test_a_gateway_that_dies_during_the_restore_does_not_end_it(box):
+    old = box.roll_out({"chat": box.fake_lane({"ttft_s": 0.5})})
+    driver = box.start("rollout", "--shape", box.shape({"chat": box.fake_lane({"answer": "Lyon"})}), "--json")
+    wait_until(lambda: (run := load_state().run) and "prove" in run.step)
+    box.signal("gateway", signal.SIGKILL)
+    result = json.loads(driver.communicate()[0])
+    assert driver.returncode == 1
+    assert_restored(box, old, result)
+
+
+def test_a_gateway_that_dies_during_a_restart_does_not_cost_the_lane(box):
+    box.roll_out({"chat": box.fake_lane({"ttft_s": 0.5})})
+    driver = box.start("restart", "--lane", "chat", "--yes")
+    wait_until(lambda: (run := load_state().run) and run.step == "verify chat")
+    time.sleep(0.3)
+    box.signal("gateway", signal.SIGKILL)
+    driver.communicate()
+    assert (driver.returncode, box.ask()) == (3, "Paris.")

@@ -91,13 +91,11 @@ class Restart:
 
     def _boot_and_check(self, name: str) -> bool:
         """Boot the service, and let users in if it passes its quick checks. One that does not is stopped."""
-        journal, evidence, runtime = self.session.journal, self.session.evidence, RUNTIMES[self.live.runtime]
+        journal, evidence = self.session.journal, self.session.evidence
         try:
             seen = restart_gateway(self.live, journal) if name == GATEWAY else self._boot(name)
             evidence.add_facts(name, program=seen.program_for_evidence)
-            if not (name == GATEWAY or any(gateway.healthy for gateway in runtime.instances(GATEWAY))):
-                restart_gateway(self.live, journal)  # the checks go through it
-            has_passed = self._passes(seen)
+            has_passed = self._passes(seen) if name == GATEWAY else self._passes_through_gateway(seen)
         except CheckFailed as error:
             has_passed = False
             evidence.add_check(Check(evidence.current_step, "fail", str(error)))
@@ -122,6 +120,15 @@ class Restart:
         journal.evidence.note(self.summary())
         stop([self._running[name]], journal)
         return boot_lane(self.live, name, journal)
+
+    def _passes_through_gateway(self, seen: Observed) -> bool:
+        """If the gateway dies meanwhile, the checks say nothing of the lane. So there is a second try."""
+        gateway_pid = self._healthy_gateway().pid
+        return self._passes(seen) or (self._healthy_gateway().pid != gateway_pid and self._passes(seen))
+
+    def _healthy_gateway(self) -> Observed:
+        healthy = [seen for seen in RUNTIMES[self.live.runtime].instances(GATEWAY) if seen.healthy]
+        return healthy[0] if healthy else restart_gateway(self.live, self.session.journal)
 
     def _passes(self, seen: Observed) -> bool:
         journal, part = self.session.journal, self.live.only([seen.name] if seen.name != GATEWAY else [])

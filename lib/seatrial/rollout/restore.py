@@ -101,7 +101,26 @@ def _restore_replicas_in_turn(live: Release, journal: Journal) -> None:
 
 
 def _boot_and_verify(live: Release, journal: Journal) -> tuple[list[Check], Check | None]:
-    """Boot the release and run its quick checks. Return them, and the one that stopped them by not passing."""
+    """Boot the release and run its quick checks. Return them, and the one that stopped them by not passing.
+
+    If the gateway dies meanwhile, the checks say nothing of the lanes. So there is a second try.
+    """
+    try:
+        checks, failure = _try_once(live, journal)
+        if failure is None or _gateway_stayed_up(journal):
+            return checks, failure
+    except CouldNotRun:
+        if _gateway_stayed_up(journal):
+            raise
+    journal.evidence.note("trying again, since the gateway is not up")
+    return _try_once(live, journal)
+
+
+def _gateway_stayed_up(journal: Journal) -> bool:
+    return any(seen.name == GATEWAY and seen.healthy and seen.is_as_booted for seen in observe(journal.state))
+
+
+def _try_once(live: Release, journal: Journal) -> tuple[list[Check], Check | None]:
     by_name, checks = serving_checks(live, bring_up(live, journal, is_restore=True)), []
     with journal.evidence.step("prove"):
         before = _activity(journal)
