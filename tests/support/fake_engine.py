@@ -383,6 +383,7 @@ def meet_other_nodes():
 def plugins():
     import importlib.metadata
 
+    importlib.import_module("aiohttp")  # as vLLM needs its own packages before it gets to its plug-ins
     return importlib.metadata.entry_points(group="vllm.general_plugins")
 
 

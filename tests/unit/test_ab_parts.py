@@ -20,7 +20,7 @@ from seatrial.base.errors import BadInput, CheckFailed, CouldNotRun
 from seatrial.box.handover import Handover
 from seatrial.client import logprobs
 from seatrial.client.api import Server
-from seatrial.fleet.bundle import Bundle, unpack
+from seatrial.fleet.bundle import Bundle, unpack, unpacked_experiments
 from seatrial.probes.target import Target
 from seatrial.quality.answers import ScoredReply
 from seatrial.render.shapefile import load_shape
@@ -97,17 +97,18 @@ def test_a_fleet_sends_what_the_arms_and_the_space_name_as_far_as_that_exists_an
     arms = {name: {"lane": "chat", "model": f"./{name}.gguf"} for name in ("large", "absent", "arm")}
     tables = {"ab": {"questions": "q.csv", "traffic": "t.jsonl"}, "tune": {"space": {"model": ["./tuned.gguf"]}}}
     source = load_shape(box.shape(arms=arms, **tables), "arm")
-    sent = {file.name for file in unpack(Bundle.of(source).packed()).parent.iterdir()}
+    sent = {file.name for file in unpack(Bundle.of(source).packed()).parent.glob("[!.]*")}
     assert sent == {"scratch.toml", "fake.gguf", "arm.gguf", "tuned.gguf", "q.csv", "t.jsonl"}
 
 
 def test_a_host_whose_questions_have_changed_since_is_not_up_to_date(box):
     Path("q.csv").write_text("before")
     source = load_shape(box.shape({"chat": box.fake_lane(model="org/model")}, ab={"questions": "q.csv"}))
-    live = {"shape": source.name, "shape_hash": source.hash, "source": str(unpack(Bundle.of(source).packed()))}
-    assert Bundle.of(source).is_live(live)
+    sent = unpack(Bundle.of(source).packed())
+    live = {"source": str(sent), "experiments": unpacked_experiments(sent)}
+    assert not Bundle.of(source).has_newer_experiments(live)
     Path("q.csv").write_text("after")
-    assert not Bundle.of(source).is_live(live)
+    assert Bundle.of(source).has_newer_experiments(live)
 
 
 @pytest.mark.parametrize(
