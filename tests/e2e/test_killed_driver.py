@@ -49,7 +49,8 @@ def kill_at_every_step(box, users, strategy, script, stride=1):
             assert box.run("rollback")["release"] == old
         assert (mark_of(users.settle()), load_state().run) == ("a", None)
     assert unaccepted(users, releases) == []
-    return [step for step, _ in itertools.groupby(steps) if step != "drain chat"]
+    # A drain is a step only when a request is in flight.
+    return [step for step, _ in itertools.groupby(step for step in steps if step != "drain chat")]
 
 
 BEFORE = ["preflight", "fetch", "budget"]
