@@ -3,8 +3,11 @@ import threading
 
 import pytest
 
+from seatrial.ab.measurement import TimedReplies, _under_load
 from seatrial.base import paths
+from seatrial.base.errors import CheckFailed
 from seatrial.history import load_records
+from seatrial.probes.load_cell import LoadWork, measure_cell
 from seatrial.probes.load_figures import client_bottleneck, in_ms, knee
 from seatrial.probes.stream import Client
 from seatrial.probes.target import Target
@@ -133,3 +136,11 @@ def test_a_lane_that_writes_junk_has_no_throughput_to_pass_and_no_capacity(engin
     assert "2 replies are garbled: '" in bench("--requests", "2", code=3)["checks"][0]["detail"]
     assert bench("--find-capacity", "--slo-e2e-ms", "60000", "--max-users", "1", code=3)["capacity"] is None
     bench("--requests", "2", "--gen-tokens", "1")
+
+
+def test_an_ab_fails_short_replies_without_a_word_which_load_spares(engine):
+    engine.script(junk_above=50)
+    cell = measure_cell(Target.at(engine.url, "chat"), LoadWork(1, None, 2, 100, 1))
+    assert cell.finding().verdict == "pass"
+    with pytest.raises(CheckFailed, match="2 of 2 replies under load are garbled"):
+        _under_load(cell, TimedReplies())

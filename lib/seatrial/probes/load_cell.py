@@ -70,17 +70,18 @@ class LoadCell:
     replayed: bool = False  # then `cold` says that the cache held none of these prompts at the start
     # These have no annotation, so they are not dataclass fields and are not stored.
     is_key_refused = False
-    garbled, sample = 0, ""  # as in Traffic
+    garbled, short_wordless, sample = 0, 0, ""  # as in Traffic
 
     def finding(self) -> Finding:
         if self.failed:
             detail = f"{self.failed} of {self.ok + self.failed} requests failed: {next(iter(self.errors))}"
             return Finding("inconclusive" if self.is_key_refused else "fail", detail, asdict(self))
+        garbled = self.garbled - self.short_wordless
         doubts = [
             *(self.unclean_because if self.clean is False else []),
             *(["the server took prompts from its cache"] if self.cold is False and not self.replayed else []),
             *([f"the server shortened {self.shortened} prompts or replies"] if self.shortened else []),
-            *([f"{self.garbled} replies are garbled: {quoted(self.sample, 60)}"] if self.garbled else []),
+            *([f"{garbled} replies are garbled: {quoted(self.sample, 60)}"] if garbled else []),
             *(["no token was streamed"] if self.ttft_ms.p50 is None else []),
             *(["the replies have no usage"] if self.output_tps is None else []),
             *([f"the client was the bottleneck: {self.client_bottleneck}"] if self.client_bottleneck else []),
@@ -161,6 +162,7 @@ def measure_traffic(
     )
     cell.is_key_refused = 2 * sum(reply.status == 401 for reply in traffic.replies) > cell.failed
     cell.garbled, cell.sample = traffic.garbled, traffic.sample
+    cell.short_wordless = traffic.short_wordless
     return cell, good
 
 

@@ -27,6 +27,7 @@ class Traffic:
     cpu_share: float = 0
     garbled: int = 0  # replies
     sample: str = ""  # the start of one reply: a garbled one, if there is one
+    short_wordless: int = 0  # of the garbled, those whose only fault is no word in a few tokens. `load` spares them
 
 
 class Sender:
@@ -101,9 +102,10 @@ class Sender:
         for _ in range(self.requests):
             reply = read_reply(await self._unread.get())
             text = reply.reasoning + reply.text
-            needs_words = self.forced_tokens != 0 and (reply.completion_tokens or 0) >= LEAST_TOKENS_WITH_A_WORD
-            is_junk = not reply.error and is_garbled(text, is_forced=needs_words)
+            is_junk = not reply.error and is_garbled(text, is_forced=self.forced_tokens != 0)
+            is_short = (reply.completion_tokens or 0) < LEAST_TOKENS_WITH_A_WORD
             self.traffic.garbled += is_junk
+            self.traffic.short_wordless += is_junk and is_short and not is_garbled(text, is_forced=False)
             self.traffic.sample = text[:SAMPLE_CHARS] if is_junk or not self.traffic.replies else self.traffic.sample
             reply.text = reply.reasoning = ""  # only the figures are kept, so that memory does not grow with the text
             self.traffic.replies.append(reply)
