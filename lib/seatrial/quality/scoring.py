@@ -35,7 +35,7 @@ class Scorer:
             return Score(all(re.search(pattern, answer) for pattern in question.expect), answer)
         answer = _without_echo(answer, question.prompt)
         if len(question.expect) == 1 and (number := as_number(expected)) is not None:
-            said = final_number(asserted(answer), question.whole_text)
+            said = final_number(asserted(answer, prompt=question.whole_text), question.whole_text)
             return Score(said == number, label_of(answer) if said is None else f"{said.normalize():f}")
         rivals, are_listed = self._rivals(label, question) if (label := _label(question)) else (set(), False)
         if rivals:
@@ -47,7 +47,8 @@ class Scorer:
         are_whole = all(
             has_label(plain, label_of(part)) for part in " ".join(question.expect).split() if _is_compound(part)
         )
-        return Score(are_whole and share_asserted(answer.replace("_", " "), words) == 1, plain)
+        share = share_asserted(answer.replace("_", " "), words, question.whole_text)
+        return Score(are_whole and share == 1, plain)
 
     def _rivals(self, label: str, question: Question) -> tuple[set[str], bool]:
         """Return the other labels that a reply could choose, and whether the question lists them."""

@@ -30,6 +30,10 @@ SIGNED = re.compile(r"(?:(?<![\w)] )(?<![\w)])-[$\u20ac\u00a3]|\bnegative )(?=\d
 NUMBER_WITH_LEAD = re.compile(r"(=|\b(?:is|are|was))?[\s*$]{0,4}((?:(?<!\w)-)?\d+(?:[.,]\d+)*)")
 LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]{1,40})\}\{([^{}]{1,40})\}")
 BEFORE_A_DENOMINATOR_OR_EXPONENT = re.compile(r"(?:\d ?/ ?|\de|\^\{?)\Z")
+POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+WITH_POWER_OF_TEN = re.compile(rf"(?<![\d.,])(\d{{1,20}}(?:[.,]\d{{1,20}}){{0,6}}) ({'|'.join(POWERS_OF_TEN)})\b")
+DENIED_OF_SUBJECT = re.compile(r"\b\w+ (is|are|was|were)(?: not|n['\u2019]t) (the \w+|correct|right)\b")
+VERDICTS = ("the answer", "the correct", "the right", "correct", "right")
 # A grade or a blood type, whose sign is a part of it. "A- Paris" at the start of a line is an option's letter.
 GRADE = r"\b(?!(?<![^\n])[a-f]- \w)(?:[a-fo]|ab)[-+](?![^\s.,;:!?)*'\"`])"
 WORD = re.compile(rf"{GRADE}|(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+(?:\+\+|#(?!\w))?")
@@ -50,9 +54,9 @@ def words_of(text: str) -> list[str]:
     return WORD.findall(folded(text))
 
 
-def asserted(reply: str, expected_words: Sequence[str] = ()) -> str:
+def asserted(reply: str, expected_words: Sequence[str] = (), prompt: str = "") -> str:
     """Return the reply's answer in lower case, without what it denies and without a run of guesses."""
-    text = folded(without_thinking(reply))
+    text = _without_denied_subjects(folded(without_thinking(reply)), folded(prompt))
     text = text if {"not", "no", "never", "t"} & set(expected_words) else DENIED.sub(" ", text)
     return GUESSES.sub(" ", re.sub(r"(?<![\w.])\.(?=\d)", "0.", SIGNED.sub("-", text)))
 
@@ -60,6 +64,7 @@ def asserted(reply: str, expected_words: Sequence[str] = ()) -> str:
 def final_number(text: str, prompt: str) -> Decimal | None:
     """Return the number that is given as the answer, else the last that was worked out, else one of the prompt."""
     text = LATEX_FRACTION.sub(r"\1/\2", text).replace("\N{FRACTION SLASH}", "/")
+    text = _with_powers_of_ten_in_digits(text, folded(prompt))
     if called := CALLED_THE_ANSWER.findall(text):
         return as_number(called[-1])
     if alone := ALONE_FIRST.match(text):
@@ -73,7 +78,7 @@ def final_number(text: str, prompt: str) -> Decimal | None:
 
 def share_asserted(reply: str, earning_words: Sequence[str], prompt: str = "") -> float:
     """Return the share of the words that the reply asserts. A lone number must be the reply's final answer."""
-    text = asserted(reply, earning_words)
+    text = asserted(reply, earning_words, prompt)
     if len(earning_words) == 1 and (expected := as_number(earning_words[0])) is not None:
         return float(final_number(text, prompt) == expected)
     said = set(words_of(text if "or" in earning_words else ALTERNATIVES.sub(" ", text)))
@@ -84,6 +89,26 @@ def earning(prompt: str, expected: Sequence[str]) -> list[str]:
     """Return the expected words that an echo of the question would not give."""
     asked = set(words_of(prompt))
     return list(dict.fromkeys(word for phrase in expected for word in words_of(phrase) if word not in asked))
+
+
+def _without_denied_subjects(text: str, prompt: str) -> str:
+    """Drop "Paris is not the capital" if the prompt asks what is the capital. Of "which is not", it is an answer."""
+    is_negative = re.search(rf"{DENIAL}|\b(?:wrong|incorrect|false)\b", prompt)
+
+    def kept(found: re.Match[str]) -> str:
+        return " " if found[2] in VERDICTS or f"{found[1]} {found[2]}" in prompt else found[0]
+
+    return text if is_negative else DENIED_OF_SUBJECT.sub(kept, text)
+
+
+def _with_powers_of_ten_in_digits(text: str, prompt: str) -> str:
+    """Write "1.5 million" as 1500000, unless the prompt has that word, and so may count in millions."""
+
+    def in_digits(found: re.Match[str]) -> str:
+        number = None if found[2] in prompt else as_number(found[1])
+        return found[0] if number is None else f"{number.scaleb(POWERS_OF_TEN[found[2]]):f}"
+
+    return WITH_POWER_OF_TEN.sub(in_digits, text)
 
 
 def _numbers(text: str) -> list[WrittenNumber]:
