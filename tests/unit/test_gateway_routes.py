@@ -195,6 +195,15 @@ def test_a_named_key_works_at_once_and_is_stored_only_as_a_hash(front):
     assert (named_keys(), front.says("")) == ([], "invalid_api_key")
 
 
+def test_the_metrics_of_a_removed_key_are_dropped_and_the_others_kept(front):
+    laptop, front.key = add_key("laptop"), add_key("phone")
+    assert [front.says(key) for key in (laptop, front.key, key_for(front.url))] == ["old"] * 3
+    wait_until(lambda: front.metric("requests_total") == 3)
+    remove_key("laptop")
+    assert "laptop" not in requests.get(f"{front.url}/metrics/gateway", headers=front._headers(None)).text
+    assert [front.metric("requests_total", key=name) for name in ("phone", "seatrial")] == [1, 1]
+
+
 def test_seatrials_own_key_goes_only_to_its_own_gateway(front):
     add_key("laptop")
     assert front.says(key_for(f"{front.url}/v1/models")) == "old"

@@ -2,14 +2,14 @@
 
 import collections
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from .admission import Admission
 from .endpoints import COUNT_TOKENS, WITHOUT_THE_MODEL
 from .exchange import Exchange
-from .keys import PROBE
+from .keys import ANONYMOUS, DEFAULT, OWN, PROBE
 from .output import STDOUT, write_line
 from .usage import reported_tokens
 
@@ -88,6 +88,13 @@ class Monitor:
                 prompt_tokens=tokens.get("prompt"),
                 completion_tokens=tokens.get("completion"),
             )
+
+    def forget_removed_keys(self, names: Collection[str]) -> None:
+        """Drop the metrics of all but these named keys, which would otherwise pile up as keys are replaced."""
+        for key in {key for _, key in self._callers} - {*names, DEFAULT, ANONYMOUS, OWN, PROBE, ""}:
+            for metric in (self._requests, self._errors, self._tokens, self._first_byte, self._active, self._waiting):
+                metric.remove_by_labels({"key": key})
+            self._callers = {caller for caller in self._callers if caller[1] != key}
 
     def page(self, admission: Admission, states: Mapping[str, str]) -> bytes:
         self._state.clear()

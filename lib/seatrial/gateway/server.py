@@ -43,6 +43,7 @@ class GatewayServer:
         self.settings, self.admission = settings, Admission(settings)
         self.connections: set[ClientConnection] = set()
         self._pool, self._monitor, self._started = LanePool(), monitor.Monitor(logs_requests=logs_requests), time.time()
+        self._counted_keys = settings.keys
         pages: dict[str, Callable[[Exchange], Awaitable[None]]] = {
             "/health": self._health,
             "/ready": self._ready,
@@ -62,6 +63,9 @@ class GatewayServer:
     def inspect(self, exchange: Exchange) -> None:
         settings = self.settings
         settings.refresh()
+        if settings.keys is not self._counted_keys:
+            self._counted_keys = settings.keys
+            self._monitor.forget_removed_keys({key.name for key in (settings.keys or {}).values()})
         exchange.added_headers = cors.cors_headers(exchange, settings.routes.users.cors_origins)
         if cors.is_preflight(exchange):
             return
