@@ -101,6 +101,16 @@ def test_a_fleet_sends_what_the_arms_and_the_space_name_as_far_as_that_exists_an
     assert sent == {"scratch.toml", "fake.gguf", "arm.gguf", "tuned.gguf", "q.csv", "t.jsonl"}
 
 
+def test_a_file_outside_the_bundles_folder_takes_no_room_from_one_inside(box, monkeypatch):
+    monkeypatch.setattr("seatrial.fleet.bundle.MAX_MIB", 1)
+    Path("shapes").mkdir()
+    for name in ("q.csv", "shapes/t.jsonl"):
+        Path(name).write_bytes(bytes(700_000))
+    tables = {"ab": {"questions": "../q.csv", "traffic": "t.jsonl"}}
+    shape = Path(box.shape({"chat": box.fake_lane(model="org/model")}, **tables)).rename("shapes/one.toml")
+    assert [file.name for file in Bundle.of(load_shape(shape)).files] == ["one.toml", "t.jsonl"]
+
+
 def test_a_host_whose_questions_have_changed_since_is_not_up_to_date(box):
     Path("q.csv").write_text("before")
     source = load_shape(box.shape({"chat": box.fake_lane(model="org/model")}, ab={"questions": "q.csv"}))

@@ -9,6 +9,8 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from seatrial.ab import measurement
+from seatrial.ab.trial import Workload
 from seatrial.base.errors import BadInput
 from seatrial.gate import CleanWindow
 from seatrial.gateway.balancer import MAX_MARKS, Balancer
@@ -16,6 +18,7 @@ from seatrial.gateway.body import RequestBody
 from seatrial.gateway.conversation import LEAST_CHARS, READ_BYTES, Conversation, read_conversation
 from seatrial.gateway.replica_metrics import merge_pages
 from seatrial.gateway.routes import LaneRoute
+from seatrial.probes.target import Target
 from seatrial.render.renderer import render_release
 from seatrial.render.shapefile import load_shape
 from seatrial.spec.release import Release
@@ -121,6 +124,17 @@ def ask(url, text, **body):
 
 def said(url, text):
     return ask(url, text).json()["choices"][0]["message"]["content"]
+
+
+def test_a_round_of_an_ab_warms_up_each_replica_at_its_own_address(monkeypatch):
+    warmed = []
+    monkeypatch.setattr(measurement, "warm_up", lambda target, work: warmed.append(said(target.server.root, "Hello")))
+    with fake_engine(greeting="one", token_s=0.01) as one, fake_engine(greeting="two", token_s=0.01) as two:
+        lanes = {"chat": {"url": one.url, "engine": "vllm", "aliases": ["gpt"]}}
+        lanes["chat.R2"] = lanes["chat"] | {"url": two.url, "replica_of": "chat", "replica": 2}
+        with gateway(lanes) as front:
+            measurement.measure_arm(Target.at(front.url, "chat"), Workload.within(65536, 300, 16, 1, 0), "a", 1, [])
+    assert warmed == ["one", "two"]
 
 
 def test_another_replica_is_tried_only_before_the_first_byte_and_a_clean_window_covers_all(pair):

@@ -88,7 +88,8 @@ def measure_arm(
     }
     if work.sessions:
         jobs["agentic_wall_s",] = lambda: _agentic(target, work.sessions)
-    warm_up(target, load)  # so that an arm which has just booted is as warm as one that has not
+    for replica in target.each_replica():  # so that an arm which has just booted is as warm as one that has not
+        warm_up(replica, load)
     samples = []
     for metrics, job in jobs.items():
         figures: Figures = {}

@@ -36,6 +36,8 @@ def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgres
     progress, past = load_progress(trial), PastTimings(trial, box)
     span = _time_needed(trial, progress, past.costs())
     handovers = plan_handovers(trial, box, trial.releases)
+    if refusal := why_refused(handovers):
+        raise BadInput(refusal)
     is_beside = box.live is not None and not any(handover.replaced for handover in handovers.values())
     arms = ", ".join(f"{arm} ({release.hash})" for arm, release in trial.releases.items())
     lines = [f"A/B of {trial.source.name}, lane {trial.lane}: {arms}", str(trial)]
@@ -53,14 +55,18 @@ def confirm_downtime(request: ABRequest, session: BoxSession) -> tuple[ABProgres
 
 
 def plan_handovers(trial: ABTrial, box: Box, arms: Iterable[str]) -> dict[str, Handover]:
-    """Decide for each arm which live lanes stay up. Raise if the shape insists on `beside`, and an arm has no room."""
+    """Decide for each arm which live lanes stay up."""
     handovers = {}
     for arm in arms:
         release = trial.releases[arm].with_awake([trial.lane])
         handovers[arm] = plan_handover(release, box, plan_changes(release, box.observed, box.live))
-        if refusal := handovers[arm].refusal:
-            raise BadInput(f"An arm does not fit beside the live lane: {refusal}.")
     return handovers
+
+
+def why_refused(handovers: dict[str, Handover]) -> str:
+    """Say so if the shape insists on `beside`, and an arm has no room."""
+    refusal = next((handover.refusal for handover in handovers.values() if handover.refusal), "")
+    return refusal and f"An arm does not fit beside the live lane: {refusal}."
 
 
 def who_is_down(lane: str, handovers: dict[str, Handover], live: Release | None) -> str:

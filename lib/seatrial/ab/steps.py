@@ -9,14 +9,14 @@ from seatrial.ab.arm_runner import ArmRunner
 from seatrial.ab.deadline import Deadline
 from seatrial.ab.disturbance import UserTraffic
 from seatrial.ab.downtime import Costs, PastTimings, held_back_s
-from seatrial.ab.plan import confirm_downtime, plan_handovers, who_is_down
+from seatrial.ab.plan import confirm_downtime, plan_handovers, who_is_down, why_refused
 from seatrial.ab.progress import ABRecord, load_progress
 from seatrial.ab.request import ABRequest, Compared
 from seatrial.ab.rule import Judgement, judge, next_round
 from seatrial.ab.summary import arms_table, conclusion, gains_table
 from seatrial.ab.trial import ABTrial
 from seatrial.base.console import say
-from seatrial.base.errors import BadInput, CouldNotRun, Rejected
+from seatrial.base.errors import CouldNotRun, Rejected
 from seatrial.base.tables import clock
 from seatrial.base.verdict import Check
 from seatrial.base.waivers import as_flags
@@ -180,10 +180,9 @@ class ABSteps:
         """Decide which live lanes stay up, now that each arm's files can be read. Their lane stays for all or none."""
         trial, session, runner = self.trial, self.session, self._runner
         arms = [arm for arm, found in self._progress.arms.items() if not found.fault]
-        try:
-            handovers = plan_handovers(trial, session.box, arms)
-        except BadInput as error:  # the shape was sound when the run began
-            raise CouldNotRun(str(error)) from None
+        handovers = plan_handovers(trial, session.box, arms)
+        if refusal := why_refused(handovers):  # the shape was sound when the run began
+            raise CouldNotRun(refusal)
         runner.is_beside = not any(trial.lane in map(lane_name, found.replaced) for found in handovers.values())
         session.evidence.note(who_is_down(trial.lane, handovers, session.box.live), quiet=session.box.live is None)
         for arm, handover in handovers.items():

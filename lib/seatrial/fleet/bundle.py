@@ -40,7 +40,7 @@ class Bundle:
         shape = Path(os.path.normpath(source.path))
         root = Path(os.path.commonpath([path.parent for path in (shape, *files)]))
         identity = [source.name, source.arm, written.written(), list(written.lanes), _hashes(files, root)]
-        more = [file for file in _files_of_experiments(source.path, files) if file.is_relative_to(root)]
+        more = _files_of_experiments(source.path, files, root)
         experiments_hash = content_hash(_hashes(more, root)) if more else ""
         return cls(source, content_hash(identity), root, [shape, *files, *more], experiments_hash)
 
@@ -99,12 +99,13 @@ def _relative_files(shape: Shape, path: Path) -> Iterator[Path]:
         yield from _files_at(path.parent / text)
 
 
-def _files_of_experiments(path: Path, sent: list[Path]) -> list[Path]:
+def _files_of_experiments(path: Path, sent: list[Path], root: Path) -> list[Path]:
     """Return the further files that `ab` and `tune` read. A rollout needs none, so what does not fit is left out."""
     shapes, files = load_variations(path), {file: file.stat().st_size for file in sent}
     named = [*filter(_is_relative, (shapes[0].ab.questions, shapes[0].ab.traffic))]
     for text in dict.fromkeys(named + [text for shape in shapes for text in _relative_paths(shape, path)]):
-        more = files | {file: file.stat().st_size for file in _files_at(path.parent / text) if file.exists()}
+        found = [file for file in _files_at(path.parent / text) if file.is_relative_to(root) and file.exists()]
+        more = files | {file: file.stat().st_size for file in found}
         files = more if sum(more.values()) <= MAX_MIB * MIB else files
     return sorted(files.keys() - sent)
 

@@ -188,7 +188,7 @@ def send_bodies(
 
 
 def _commonest_errors(replies: Sequence[Reply]) -> dict[str, int]:
-    """Count the errors by their text. A server may quote the key that it was sent."""
+    """Count the errors by their text. They are printed too, and a server may quote the key that it was sent."""
     scrubber = Scrubber()
     return dict(Counter(scrubber.text(reply.error) for reply in replies if reply.error).most_common(5))
 

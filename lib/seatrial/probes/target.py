@@ -7,6 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
 from typing import Any
 from urllib.parse import urlencode
@@ -29,7 +30,7 @@ TEMPLATE_TOKENS = 32  # of a server that cannot be told to skip its cache: every
 class Target:
     def __init__(self, server: Server, model: ServedModel, silence_s: float | None = DEFAULT_SILENCE_S) -> None:
         """With None for `silence_s`, a request's timeout comes from its size and the server's answer timeout."""
-        self.server, self.model = server, model
+        self.server, self.model, self._silence_s = server, model, silence_s
         by_size = silence_s is None
         self.client = Client(server.root, silence_s or DEFAULT_SILENCE_S, server.answer_timeout_s if by_size else inf)
         self.engine = ENGINES.get(model.engine or "")
@@ -46,6 +47,14 @@ class Target:
             how = f"`seatrial accept` checks each, and --url {server.root}{REPLICAS}/2 asks the second alone"
             say(f"Note: each request goes to any one of {served.id}'s {served.replicas} replicas. {how}.")
         return cls(server, served, silence_s)
+
+    def each_replica(self) -> list[Target]:
+        """Return a target for each of the lane's replicas. The gateway sends a lane's requests to any one of them."""
+        if self.model.replicas <= 1:
+            return [self]
+        roots = [f"{self.server.root}{REPLICAS}/{number}" for number in range(1, self.model.replicas + 1)]
+        servers = [Server(root, self.server.answer_timeout_s, self.server.chat_options) for root in roots]
+        return [Target(server, replace(self.model, replicas=1), self._silence_s) for server in servers]
 
     def request(
         self, prompt: str, at_least: int, at_most: int, *, stream: bool = True, salt: str = "", warm: bool = False
