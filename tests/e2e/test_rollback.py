@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from seatrial.base import paths
+from seatrial.box.live import read_box
 from seatrial.box.state import load_state
 from seatrial.scripts.check_evidence import check_evidence
 from tests.support import fake_tool
@@ -244,6 +245,18 @@ def test_a_gateway_that_dies_during_the_restore_does_not_end_it(box):
     box.signal("gateway", signal.SIGKILL)
     result = json.loads(driver.communicate()[0])
     assert driver.returncode == 1
+    assert_restored(box, old, result)
+
+
+def test_a_gateway_that_dies_during_a_long_boot_is_back_before_that_boot_would_end(box):
+    old = box.roll_out({"chat": box.fake_lane()})
+    old_pid = box.pids()["chat"]
+    driver = box.start("rollout", "--shape", box.shape({"chat": box.fake_lane({"boot_s": 600})}), "--json")
+    wait_until(lambda: any(seen.name == "chat" and seen.pid != old_pid for seen in read_box().observed))
+    box.signal("gateway", signal.SIGKILL)
+    result = json.loads(driver.communicate()[0])
+    assert driver.returncode == 3
+    assert "The gateway died while chat was booting" in str(result["checks"])
     assert_restored(box, old, result)
 
 

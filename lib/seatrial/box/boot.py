@@ -6,11 +6,13 @@ a rollback, and the repair of a run that died halfway.
 
 import shlex
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict
+from typing import TypeVar
 
 from seatrial.base import paths
 from seatrial.base.console import Elapsed
+from seatrial.base.errors import CouldNotRun
 from seatrial.base.shared_files import delete_shared
 from seatrial.box.boot_failures import BootFailed, NoPlace, explained, how_boot_failed
 from seatrial.box.budget_inputs import memory_by_pool, rise_since
@@ -21,7 +23,7 @@ from seatrial.box.live import has_own_routes, observe
 from seatrial.box.page_cache import drop_caches
 from seatrial.box.preflight import require_port
 from seatrial.box.slots import in_free_slot
-from seatrial.runtimes import RUNTIMES, find_instance
+from seatrial.runtimes import RUNTIMES, find_instance, runs_containers
 from seatrial.runtimes.nodes import started_nodes, worker_logs
 from seatrial.runtimes.observed import Observed
 from seatrial.spec.release import Release, Service
@@ -32,7 +34,9 @@ LOG_LINES = 2000  # searched for a good boot's memory figures
 WHOLE_LOG_LINES = 10**7  # each runtime bounds its logs' size
 QUOTED_LINES = 30
 CLUSTER_POLL_S = 0.3
+LONG_BOOT_S = 2  # from then on, each poll also looks at the gateway
 POLL_S = (0.02, 2.0)  # it grows with the wait: a quick boot is seen quickly, and a long one is left in peace
+Result = TypeVar("Result")
 
 
 def bring_up(
@@ -92,6 +96,28 @@ def restart_gateway(release: Release, journal: Journal) -> Observed:
     return _boot_with_one_retry(release, release.services[GATEWAY], journal)
 
 
+def healthy_gateway(journal: Journal) -> Observed | None:
+    return next((seen for seen in observe(journal.state) if seen.name == GATEWAY and seen.healthy), None)
+
+
+def again_if_gateway_dies(
+    check_lanes: Callable[[], Result], has_passed: Callable[[Result], bool], journal: Journal
+) -> Result:
+    """Checks that lose their gateway say nothing of the lanes, so they get a second try. `check_lanes` boots one."""
+
+    def has_stayed_up() -> bool:
+        return bool((gateway := healthy_gateway(journal)) and gateway.is_as_booted)
+
+    try:
+        if has_passed(result := check_lanes()) or has_stayed_up():
+            return result
+    except CouldNotRun:
+        if has_stayed_up():
+            raise
+    journal.evidence.note("trying again, since the gateway did not stay up")
+    return check_lanes()
+
+
 def take_down(journal: Journal) -> None:
     stop(observe(journal.state), journal)
     journal.router.close()
@@ -114,8 +140,17 @@ def _boot_order(release: Release, healthy: Collection[str], journal: Journal) ->
     """The gateway comes last, unless users have lost it. Then no lane can be reached until it is back."""
     if GATEWAY in healthy or not (journal.state.live and release.has_routes_file):
         return list(release.services)
-    is_up = any(seen.healthy for seen in RUNTIMES[release.runtime].instances(GATEWAY))
-    return list(release.services) if is_up else [GATEWAY, *release.lanes]
+    return list(release.services) if healthy_gateway(journal) else [GATEWAY, *release.lanes]
+
+
+def _needs_this_gateway(release: Release, journal: Journal) -> bool:
+    """Tell whether a boot must end if the gateway dies. Nothing restarts a process while this run holds the box."""
+    is_new = journal.state.live not in (None, release.hash)
+    return is_new and not runs_containers(release.runtime) and _gateway_runs(release)
+
+
+def _gateway_runs(release: Release) -> bool:
+    return any(seen.running for seen in RUNTIMES[release.runtime].instances(GATEWAY))
 
 
 def _can_route(gateway: Observed, release: Release) -> bool:
@@ -150,6 +185,7 @@ def _boot(release: Release, service: Service, journal: Journal) -> Observed:
     for nodes in started_nodes(service.name):
         evidence.note(f"its {len(nodes.link.ends)} nodes talk over {nodes.link}")
         evidence.add_facts(service.name, link=[asdict(end) for end in nodes.link.ends])
+    needs_gateway = service.name != GATEWAY and _needs_this_gateway(release, journal)
     with Elapsed(f"waiting for {service.name}"):
         while True:
             seen, waited_s = find_instance(release.runtime, service.name, service.slot), time.monotonic() - began
@@ -160,6 +196,8 @@ def _boot(release: Release, service: Service, journal: Journal) -> Observed:
                     runtime.stop(service.name, service.slot)
                     raise NoPlace(service.name, str(seen.why_waiting))
                 raise _failure(release, service, journal, how, seen)
+            if needs_gateway and waited_s > LONG_BOOT_S and not _gateway_runs(release):
+                raise CouldNotRun(f"The gateway died while {service.name} was booting. Users need it back first.")
             time.sleep(min(max(waited_s / 20, CLUSTER_POLL_S if release.cluster else POLL_S[0]), POLL_S[1]))
     journal.booted(seen, *rise_since(before, release.board), boot_s=waited_s)
     evidence.note(f"healthy after {waited_s:.1f} s")

@@ -6,9 +6,9 @@ stream does not keep everyone else waiting. Then new ones are held, and the rest
 
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
-from seatrial.base.console import Elapsed
+from seatrial.base.console import Elapsed, say
 from seatrial.base.errors import CouldNotRun
 from seatrial.base.secrets import API_KEY
 from seatrial.box.live import has_own_routes
@@ -37,7 +37,7 @@ def drain(instances: list[Observed], router: Router, evidence: Evidence) -> None
             _drain(GATEWAY, lambda: _ages(router), lambda: _ages(router, pause=True), router.drain_s, evidence)
 
 
-def drain_lanes(instances: list[Observed], router: Router, evidence: Evidence) -> None:
+def drain_lanes(instances: list[Observed], router: Router, evidence: Evidence | None = None) -> None:
     """Drain these instances, and leave their lanes' users waiting."""
     names, routed = {seen.instance for seen in instances}, router.lanes_on(instances)
 
@@ -50,11 +50,11 @@ def drain_lanes(instances: list[Observed], router: Router, evidence: Evidence) -
     router.hold(routed, state="booting")
 
 
-def _drain(subject: str, serving_ages: Ages, held_ages: Ages, drain_s: float, evidence: Evidence) -> None:
+def _drain(subject: str, serving_ages: Ages, held_ages: Ages, drain_s: float, evidence: Evidence | None) -> None:
     if not (serving_ages() or held_ages()):
         return
-    began = time.monotonic()
-    with evidence.step("drain", subject), Elapsed(f"draining {subject}"):
+    began, note = time.monotonic(), evidence.note if evidence else say
+    with evidence.step("drain", subject) if evidence else nullcontext(), Elapsed(f"draining {subject}"):
         while (spent_s := time.monotonic() - began) < drain_s and max(serving_ages(), default=0) > spent_s:
             time.sleep(POLL_S)
         held_at = time.monotonic()
@@ -63,7 +63,7 @@ def _drain(subject: str, serving_ages: Ages, held_ages: Ages, drain_s: float, ev
                 break
             time.sleep(POLL_S)
         if ages:
-            evidence.note(f"Warning: drain_s ({drain_s:g} s) has run out. Requests that are cut: {len(ages)}.")
+            note(f"Warning: drain_s ({drain_s:g} s) has run out. Requests that are cut: {len(ages)}.")
 
 
 def _ages(router: Router, instances: Collection[str] | None = None, *, pause: bool = False) -> list[float]:

@@ -17,6 +17,7 @@ from seatrial.box.boot_failures import explained, how_boot_failed
 from seatrial.box.budget import Demand
 from seatrial.box.budget_demands import read_demands
 from seatrial.box.budget_inputs import held_now_gib, memory_by_pool, read_pools, rise_since
+from seatrial.box.drain import drain_lanes
 from seatrial.box.live import Box, read_box
 from seatrial.box.page_cache import drop_caches
 from seatrial.box.preflight import require_port, require_secrets
@@ -33,7 +34,6 @@ from seatrial.spec.release import Release, Service
 POLL_S = (0.01, 0.25)  # of the gateway. It grows with the wait
 LOOK_S = (1.0, 5.0)  # between two looks at whether the instance has exited, which cost much more
 READY_TIMEOUT_S = 1
-DRAIN_POLL_S = 0.05
 LOG_LINES = 2000
 
 
@@ -102,10 +102,7 @@ def with_lane_awake(box: Box, name: str, group: list[str]) -> Box:
     with closing(Router()) as router, pinned(box.secrets_in_use()):
         require_secrets(live.only([name]), box.observed)
         router.open(live, box.state, box.observed)
-        router.hold(sleeping, state="draining")
-        deadline = time.monotonic() + router.drain_s
-        while any(request.lane in sleeping for request in router.activity().active) and time.monotonic() < deadline:
-            time.sleep(DRAIN_POLL_S)
+        drain_lanes([seen for seen in box.observed if seen.name in sleeping], router)
         for lane in (*sleeping, name):
             put_to_sleep(live, lane, router)
         say(f"Waking {name}" + (f", in place of {', '.join(sleeping)}." if sleeping else "."))

@@ -6,7 +6,7 @@ It boots and is checked as in a rollout, and no other lane is sent a request.
 from seatrial.base.errors import BadInput, CheckFailed, NeedsPerson, suggest
 from seatrial.base.secrets import pinned
 from seatrial.base.verdict import Check
-from seatrial.box.boot import boot_lane, restart_gateway, stop
+from seatrial.box.boot import again_if_gateway_dies, boot_lane, healthy_gateway, restart_gateway, stop
 from seatrial.box.boot_failures import NoPlace
 from seatrial.box.budget import evictions
 from seatrial.box.budget_demands import read_demands
@@ -122,13 +122,13 @@ class Restart:
         return boot_lane(self.live, name, journal)
 
     def _passes_through_gateway(self, seen: Observed) -> bool:
-        """If the gateway dies meanwhile, the checks say nothing of the lane. So there is a second try."""
-        gateway_pid = self._healthy_gateway().pid
-        return self._passes(seen) or (self._healthy_gateway().pid != gateway_pid and self._passes(seen))
+        def check_lane() -> bool:
+            if not healthy_gateway(journal):
+                restart_gateway(self.live, journal)
+            return self._passes(seen)
 
-    def _healthy_gateway(self) -> Observed:
-        healthy = [seen for seen in RUNTIMES[self.live.runtime].instances(GATEWAY) if seen.healthy]
-        return healthy[0] if healthy else restart_gateway(self.live, self.session.journal)
+        journal = self.session.journal
+        return again_if_gateway_dies(check_lane, bool, journal)
 
     def _passes(self, seen: Observed) -> bool:
         journal, part = self.session.journal, self.live.only([seen.name] if seen.name != GATEWAY else [])

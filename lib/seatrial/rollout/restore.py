@@ -6,7 +6,7 @@ from contextlib import suppress
 from seatrial.base.errors import INTERRUPTED, CheckFailed, CouldNotRun, NeedsPerson, Rejected, SeatrialError
 from seatrial.base.secrets import pinned
 from seatrial.base.verdict import Check, Verdict
-from seatrial.box.boot import bring_up, make_room, stop, take_down
+from seatrial.box.boot import again_if_gateway_dies, bring_up, make_room, stop, take_down
 from seatrial.box.changes import best_instances, changed_files
 from seatrial.box.journal import Journal
 from seatrial.box.live import Box, observe
@@ -101,23 +101,8 @@ def _restore_replicas_in_turn(live: Release, journal: Journal) -> None:
 
 
 def _boot_and_verify(live: Release, journal: Journal) -> tuple[list[Check], Check | None]:
-    """Boot the release and run its quick checks. Return them, and the one that stopped them by not passing.
-
-    If the gateway dies meanwhile, the checks say nothing of the lanes. So there is a second try.
-    """
-    try:
-        checks, failure = _try_once(live, journal)
-        if failure is None or _gateway_stayed_up(journal):
-            return checks, failure
-    except CouldNotRun:
-        if _gateway_stayed_up(journal):
-            raise
-    journal.evidence.note("trying again, since the gateway is not up")
-    return _try_once(live, journal)
-
-
-def _gateway_stayed_up(journal: Journal) -> bool:
-    return any(seen.name == GATEWAY and seen.healthy and seen.is_as_booted for seen in observe(journal.state))
+    """Boot the release and run its quick checks. Return them, and the one that stopped them by not passing."""
+    return again_if_gateway_dies(lambda: _try_once(live, journal), lambda result: result[1] is None, journal)
 
 
 def _try_once(live: Release, journal: Journal) -> tuple[list[Check], Check | None]:
