@@ -10,7 +10,7 @@ from unicodedata import normalize
 from seatrial.client.thinking import without_thinking
 from seatrial.models.questions import as_number
 
-NUMBER = r"(?<![\w.])-?\d+(?:[.,]\d+)*"
+NUMBER = r"(?<![\w.])(?<!\d,)-?\d+(?:[.,]\d+)*"
 OPTION = r"(?:(?:the|an?|in|at|on) )?[^\s,;]*\w"
 HEDGES = r"very|entirely|really|quite|so|at all|completely|necessarily|considered|related to|about|be|as"
 DENIAL = rf"(?:(?:\b(?:not|no|never|neither|nothing|cannot)|n['\u2019]t)(?: (?:{HEDGES}))* |\bnon[- ])"
@@ -28,14 +28,20 @@ COMPARISONS = re.compile(rf"(?:\b(?:than|out of) |/ ?|\d(?: to |-)){NUMBER}|\d-\
 ALONE_FIRST = re.compile(rf"[\s*$]*({NUMBER})[*.]*[ \t]*\n")
 SIGNED = re.compile(r"(?:(?<![\w)] )(?<![\w)])-[$\u20ac\u00a3]|\bnegative )(?=\d)")
 NUMBER_WITH_LEAD = re.compile(r"(=|\b(?:is|are|was))?[\s*$]{0,4}((?:(?<!\w)-)?\d+(?:[.,]\d+)*)")
-LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]{1,40})\}\{([^{}]{1,40})\}")
+BRACED = r"\{((?:[^{}]|\{[^{}]{0,40}\}){1,40})\}"
+LATEX_FRACTION = re.compile(rf"\\[dt]?frac{BRACED}{BRACED}")
+POWER_OF_A_UNIT = re.compile(r"(?<=[ {])(?:[ckm]?m|ft|in|units)\}?\^?\{?[23]\b")
 BEFORE_A_DENOMINATOR_OR_EXPONENT = re.compile(r"(?:\d ?/ ?|\de|\^\{?)\Z")
 POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-WITH_POWER_OF_TEN = re.compile(rf"(?<![\d.,])(\d{{1,20}}(?:[.,]\d{{1,20}}){{0,6}}) ({'|'.join(POWERS_OF_TEN)})\b")
-DENIED_OF_SUBJECT = re.compile(r"\b\w+ (is|are|was|were)(?: not|n['\u2019]t) (the \w+|correct|right)\b")
+SCALED = re.compile(rf"({NUMBER})\*{{0,2}}((?: (?:{'|'.join(POWERS_OF_TEN)})\b){{1,3}})")  # "5 hundred thousand"
+SUM_OF_SCALED = re.compile(rf"{SCALED.pattern}(?: {SCALED.pattern}){{0,4}}")
+DENIED_OF_SUBJECT = re.compile(
+    rf"(?:{NUMBER}|\b\w+)\*{{0,2}} (is|are|was|were)(?: not|n['\u2019]t) (the \w+|correct|right)\b"
+)
+ASKS_FOR_A_FAULT = re.compile(rf"{DENIAL}|\b(?:wrong|incorrect|false|error|mistake|avoid)")
+OPTION_LETTER = re.compile(r"^([A-F])- (?=[A-Z\d])", re.MULTILINE)  # "A- Paris", but not "A- overall"
 VERDICTS = ("the answer", "the correct", "the right", "correct", "right")
-# A grade or a blood type, whose sign is a part of it. "A- Paris" at the start of a line is an option's letter.
-GRADE = r"\b(?!(?<![^\n])[a-f]- \w)(?:[a-fo]|ab)[-+](?![^\s.,;:!?)*'\"`])"
+GRADE = r"\b(?:[a-fo]|ab)[-+](?![^\s.,;:!?)*'\"`])"  # or a blood type. Its sign is a part of it
 WORD = re.compile(rf"{GRADE}|(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+(?:\+\+|#(?!\w))?")
 
 
@@ -46,7 +52,7 @@ class WrittenNumber(NamedTuple):
 
 
 def folded(text: str) -> str:
-    return normalize("NFKC", text).casefold().replace("\N{MINUS SIGN}", "-")
+    return OPTION_LETTER.sub(r"\1) ", normalize("NFKC", text)).casefold().replace("\N{MINUS SIGN}", "-")
 
 
 def words_of(text: str) -> list[str]:
@@ -56,15 +62,17 @@ def words_of(text: str) -> list[str]:
 
 def asserted(reply: str, expected_words: Sequence[str] = (), prompt: str = "") -> str:
     """Return the reply's answer in lower case, without what it denies and without a run of guesses."""
-    text = _without_denied_subjects(folded(without_thinking(reply)), folded(prompt))
-    text = text if {"not", "no", "never", "t"} & set(expected_words) else DENIED.sub(" ", text)
+    text, prompt = folded(without_thinking(reply)), folded(prompt)
+    if not {"not", "no", "never", "t"} & set(expected_words):
+        text = DENIED.sub(" ", _without_denied_subjects(text, prompt))
+    if not any(word in prompt or word in expected_words for word in POWERS_OF_TEN if word in text):
+        text = SUM_OF_SCALED.sub(_in_digits, text)  # else it may count in millions
     return GUESSES.sub(" ", re.sub(r"(?<![\w.])\.(?=\d)", "0.", SIGNED.sub("-", text)))
 
 
 def final_number(text: str, prompt: str) -> Decimal | None:
     """Return the number that is given as the answer, else the last that was worked out, else one of the prompt."""
-    text = LATEX_FRACTION.sub(r"\1/\2", text).replace("\N{FRACTION SLASH}", "/")
-    text = _with_powers_of_ten_in_digits(text, folded(prompt))
+    text = LATEX_FRACTION.sub(_plain_fraction, POWER_OF_A_UNIT.sub(" ", text)).replace("\N{FRACTION SLASH}", "/")
     if called := CALLED_THE_ANSWER.findall(text):
         return as_number(called[-1])
     if alone := ALONE_FIRST.match(text):
@@ -93,22 +101,27 @@ def earning(prompt: str, expected: Sequence[str]) -> list[str]:
 
 def _without_denied_subjects(text: str, prompt: str) -> str:
     """Drop "Paris is not the capital" if the prompt asks what is the capital. Of "which is not", it is an answer."""
-    is_negative = re.search(rf"{DENIAL}|\b(?:wrong|incorrect|false)\b", prompt)
+    asked = re.sub(r"['\u2019]s\b", " is", prompt)
 
     def kept(found: re.Match[str]) -> str:
-        return " " if found[2] in VERDICTS or f"{found[1]} {found[2]}" in prompt else found[0]
+        return " " if found[2] in VERDICTS or f"{found[1]} {found[2]}" in asked else found[0]
 
-    return text if is_negative else DENIED_OF_SUBJECT.sub(kept, text)
+    return text if ASKS_FOR_A_FAULT.search(asked) else DENIED_OF_SUBJECT.sub(kept, text)
 
 
-def _with_powers_of_ten_in_digits(text: str, prompt: str) -> str:
-    """Write "1.5 million" as 1500000, unless the prompt has that word, and so may count in millions."""
+def _in_digits(found: re.Match[str]) -> str:
+    """Write "1.5 million" as 1500000."""
+    total = Decimal(0)
+    for digits, powers in SCALED.findall(found[0]):
+        if (number := as_number(digits)) is None:
+            return found[0]
+        total += number.scaleb(sum(POWERS_OF_TEN[word] for word in powers.split()))
+    return f"{total:f}"
 
-    def in_digits(found: re.Match[str]) -> str:
-        number = None if found[2] in prompt else as_number(found[1])
-        return found[0] if number is None else f"{number.scaleb(POWERS_OF_TEN[found[2]]):f}"
 
-    return WITH_POWER_OF_TEN.sub(in_digits, text)
+def _plain_fraction(found: re.Match[str]) -> str:
+    """A fraction with a symbol in it has no number that could be the answer."""
+    return " " if None in map(as_number, found.groups()) else f"{found[1]}/{found[2]}"
 
 
 def _numbers(text: str) -> list[WrittenNumber]:
