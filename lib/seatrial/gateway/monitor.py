@@ -91,10 +91,13 @@ class Monitor:
 
     def forget_removed_keys(self, names: Collection[str]) -> None:
         """Drop the metrics of all but these named keys, which would otherwise pile up as keys are replaced."""
-        for key in {key for _, key in self._callers} - {*names, DEFAULT, ANONYMOUS, OWN, PROBE, ""}:
-            for metric in (self._requests, self._errors, self._tokens, self._first_byte, self._active, self._waiting):
-                metric.remove_by_labels({"key": key})
-            self._callers = {caller for caller in self._callers if caller[1] != key}
+        kept = {*names, DEFAULT, ANONYMOUS, OWN, PROBE, ""}
+        self._callers = {(lane, key) for lane, key in self._callers if key in kept}
+        for metric in (self._requests, self._errors, self._tokens, self._first_byte, self._active, self._waiting):
+            labelled = [sample.labels for family in metric.collect() for sample in family.samples]
+            gone = [labels for labels in labelled if labels["key"] not in kept and "le" not in labels]
+            for values in {tuple(labels.values()) for labels in gone}:
+                metric.remove(*values)
 
     def page(self, admission: Admission, states: Mapping[str, str]) -> bytes:
         self._state.clear()

@@ -63,7 +63,7 @@ class GatewayServer:
     def inspect(self, exchange: Exchange) -> None:
         settings = self.settings
         settings.refresh()
-        if settings.keys is not self._counted_keys:
+        if settings.keys != self._counted_keys:
             self._counted_keys = settings.keys
             self._monitor.forget_removed_keys({key.name for key in (settings.keys or {}).values()})
         exchange.added_headers = cors.cors_headers(exchange, settings.routes.users.cors_origins)
