@@ -121,10 +121,10 @@ def package(session: nox.Session) -> None:
 
 @nox.session(default=False, python=False)
 def drills(session: nox.Session) -> None:
-    """Run the longest end-to-end tests, and then the soak of an hour, which is recorded in evidence/."""
-    session.run(sys.executable, "-m", "pytest", "tests/e2e", "-m", "drill", *ON_TWO_CORES, *session.posargs)
+    """Run the soak of an hour, which is recorded in evidence/, and then the longest end-to-end tests."""
     if not session.posargs:
         session.run(sys.executable, "-m", "bench", "soak")
+    session.run(sys.executable, "-m", "pytest", "tests/e2e", "-m", "drill", *ON_TWO_CORES, *session.posargs)
 
 
 @nox.session(default=False, python=False)
