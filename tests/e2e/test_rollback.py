@@ -267,4 +267,4 @@ def test_a_gateway_that_dies_during_a_restart_does_not_cost_the_lane(box):
     time.sleep(0.3)
     box.signal("gateway", signal.SIGKILL)
     driver.communicate()
-    assert (driver.returncode, box.ask()) == (3, "Paris.")
+    assert (driver.returncode, box.ask()) == (0, "Paris.")

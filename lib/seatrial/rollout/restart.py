@@ -95,7 +95,7 @@ class Restart:
         try:
             seen = restart_gateway(self.live, journal) if name == GATEWAY else self._boot(name)
             evidence.add_facts(name, program=seen.program_for_evidence)
-            has_passed = self._passes(seen) if name == GATEWAY else self._passes_through_gateway(seen)
+            has_passed = self._passes(seen)
         except CheckFailed as error:
             has_passed = False
             evidence.add_check(Check(evidence.current_step, "fail", str(error)))
@@ -121,16 +121,22 @@ class Restart:
         stop([self._running[name]], journal)
         return boot_lane(self.live, name, journal)
 
-    def _passes_through_gateway(self, seen: Observed) -> bool:
-        def check_lane() -> bool:
+    def _passes(self, seen: Observed) -> bool:
+        journal = self.session.journal
+
+        def all_pass(checks: list[Check]) -> bool:
+            return all(check.verdict == "pass" for check in checks)
+
+        def check_lane() -> list[Check]:
             if not healthy_gateway(journal):
                 restart_gateway(self.live, journal)
-            return self._passes(seen)
+            return self._verify(seen)
 
-        journal = self.session.journal
-        return again_if_gateway_dies(check_lane, bool, journal)
+        checks = self._verify(seen) if seen.name == GATEWAY else again_if_gateway_dies(check_lane, all_pass, journal)
+        return all_pass([journal.evidence.add_check(check) for check in checks])
 
-    def _passes(self, seen: Observed) -> bool:
+    def _verify(self, seen: Observed) -> list[Check]:
+        """Run the service's quick checks, up to the first that does not pass."""
         journal, part = self.session.journal, self.live.only([seen.name] if seen.name != GATEWAY else [])
         journal.router.show(part, {seen.name: seen})
         own = {
@@ -138,8 +144,13 @@ class Restart:
             for name, check in first_checks(part, {seen.name: seen}).items()
             if part.lane_of(name) == seen.name and name not in journal.state.waived
         }
+        checks = []
         with journal.evidence.step("verify", seen.name):
-            return all(journal.evidence.add_check(check).verdict == "pass" for check in run_checks(own))
+            for check in run_checks(own):
+                checks.append(check)
+                if check.verdict != "pass":
+                    break
+        return checks
 
     def _why_not_beside(self) -> str:
         """Say why the live instance must stop first. Return nothing if it need not."""
