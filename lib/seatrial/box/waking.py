@@ -6,21 +6,17 @@ A lane passed its checks at the rollout, so a wake asks only for its health. `ha
 import json
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from seatrial.base.console import say
-from seatrial.base.errors import CheckFailed, CouldNotRun
+from seatrial.base.errors import CouldNotRun
 from seatrial.base.files import content_hash, file_fingerprint
-from seatrial.base.secrets import pinned
 from seatrial.box.boot_failures import explained, how_boot_failed
 from seatrial.box.budget import Demand
 from seatrial.box.budget_demands import read_demands
 from seatrial.box.budget_inputs import held_now_gib, memory_by_pool, read_pools, rise_since
-from seatrial.box.drain import drain_lanes
-from seatrial.box.live import Box, read_box
 from seatrial.box.page_cache import drop_caches
-from seatrial.box.preflight import require_port, require_secrets
+from seatrial.box.preflight import require_port
 from seatrial.box.router import Router
 from seatrial.box.sharing import Sharing
 from seatrial.box.slots import in_free_slot
@@ -88,30 +84,6 @@ def wake(
     state.note_boot(seen, *rise_since(before, release.board), boot_s=boot_s)
     state.save_even_if_full()
     return boot_s
-
-
-def with_lane_awake(box: Box, name: str, group: list[str]) -> Box:
-    """Wake the lane for a command that holds the box, sparing its group. Return the box as it is then."""
-    live = box.require_live()
-    if name in (awake := awake_lanes(live, box.observed)):
-        return box
-    sleeping = sharing_now(live, box.observed).must_sleep(name, awake, [lane for lane in awake if lane not in group])
-    if sleeping is None:
-        say(f"{name} does not fit in the memory that is free now.")
-        return box
-    with closing(Router()) as router, pinned(box.secrets_in_use()):
-        require_secrets(live.only([name]), box.observed)
-        router.open(live, box.state, box.observed)
-        drain_lanes([seen for seen in box.observed if seen.name in sleeping], router)
-        for lane in (*sleeping, name):
-            put_to_sleep(live, lane, router)
-        say(f"Waking {name}" + (f", in place of {', '.join(sleeping)}." if sleeping else "."))
-        try:
-            wake(live, name, box.state, router)
-        except CheckFailed as error:
-            say(str(error))
-            router.hold([name], has_failed=True)
-    return read_box()
 
 
 def put_to_sleep(release: Release, name: str, router: Router) -> None:
