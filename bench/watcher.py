@@ -167,8 +167,7 @@ def three_models():
         lanes = {name: lane(box, model, on_demand=True) for name, model in MODELS.items()}
         box.roll_out(lanes)
         box.run("down")
-        time.sleep(5)
-        budget = box.run("plan", "--shape", box.shape(lanes))["budget"]
+        budget = budget_at_rest(box, lanes)
         held = sorted(sized["holds_gib"] for sized in budget["lanes"].values())
         room_gib = sum(held) - held[0] / 2
         board = {"schema": 1, "memory_gib": budget["host_used_gib"] + room_gib}
@@ -180,16 +179,26 @@ def three_models():
         yield at_most(
             f"{box.runtime}.three_models",
             f"Failed requests, with three models in the room of two: {box.runtime}",
-            sum(not is_right for is_right, _ in replies) + (memory.most_awake > 2 or memory.peak_gib > room_gib),
+            sum(not is_right for is_right, _ in replies),
             0,
-            "{value} of 200 (target: {target}), over {wakes} wakes. At most {awake} were awake, in {peak_gib:.2f} of "
-            "{room_gib:.2f} GiB. The slowest reply took {slowest_s:.1f} s",
+            "{value} of 200 (target: {target}), over {wakes} wakes. The slowest reply took {slowest_s:.1f} s",
             wakes=len(happened("woke")),
-            awake=memory.most_awake,
-            peak_gib=memory.peak_gib,
-            room_gib=room_gib,
             slowest_s=max(took_s for _, took_s in replies),
         )
+        label, text = f"Most of them awake at once: {box.runtime}", "{value} (target: at most {target})"
+        yield at_most(f"{box.runtime}.three_models.awake", label, memory.most_awake, 2, text)
+        label, text = f"Their peak memory: {box.runtime}", "{value:.2f} GiB (target: at most {target:.2f})"
+        yield at_most(f"{box.runtime}.three_models.memory", label, memory.peak_gib, room_gib, text)
+
+
+def budget_at_rest(box, lanes):
+    """Memory that was just freed counts as used while Linux keeps it on its per-CPU lists. That can be more than half
+    the smallest lane, and a board sized by it would have room for all three."""
+    budgets = []
+    for _ in range(8):
+        time.sleep(5)
+        budgets.append(box.run("plan", "--shape", box.shape(lanes))["budget"])
+    return min(budgets, key=lambda budget: budget["host_used_gib"])
 
 
 def mixed_request(box, name):
